@@ -1,0 +1,1 @@
+"""An ONNX compiler: symbolic shapes, planned memory and fast generated C."""
