@@ -1,0 +1,149 @@
+"""The compiler's front door: load a model and apply the options to it as plain ONNX edits."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcc.errors import ModelError, UnsupportedError, UsageError, quote
+from onnxcc.graph import cutting, layouts, preprocessing, sizing
+from onnxcc.graph.compression import compress_weights
+from onnxcc.graph.editor import Editor, by_position, tensors_by_name
+from onnxcc.graph.loading import load
+from onnxcc.graph.weights import ExternalData
+from onnxcc.option_syntax import InputSpec
+from onnxcc.options import Options
+from onnxcc.sources import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A sorted model with no functions, whose inputs are the tensors to feed."""
+
+    model: ir.Model
+    bounds: dict[tuple[str, int], tuple[int, int | None]]
+    """The lowest and highest size, by input name and axis."""
+    external_files: tuple[Path, ...]
+    """The weights files that the model names."""
+
+
+def prepare(source: Source, options: Options, describe: cutting.Describe | None = None) -> Prepared:
+    """Load a model and edit it as the options say. `describe` infers a tensor at a cut."""
+    data, external = source.read(), ExternalData(source.path)
+    try:
+        model = load(data, external)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{quote(source.label)}: {error}") from error
+    return Prepared(model, _apply(Editor(model), options, describe), external.files)
+
+
+def _apply(
+    editor: Editor, options: Options, describe: cutting.Describe | None
+) -> dict[tuple[str, int], tuple[int, int | None]]:
+    graph, bounds = editor.graph, sizing.Bounds()
+    sizing.free_zero_sizes(graph, bounds)
+    specs = _cut(editor, options, describe)
+    listed = [value for value, spec in specs.items() if spec.value is None]
+
+    axes = {}
+    for value, entry in layouts.assign_layouts(graph, options.layouts(), listed).items():
+        shape = value.shape if value.shape is not None or value not in specs else specs[value].shape
+        axes[value] = layouts.expand_layout(
+            entry, value.name, None if shape is None else len(shape)
+        )
+        if value.shape is None:
+            value.shape = ir.Shape([None] * len(axes[value].order))
+
+    shapes = {value: spec.shape for value, spec in specs.items() if spec.shape is not None}
+    for value, shape in shapes.items():
+        sizing.set_shape(value, shape, axes.get(value), bounds)
+    for value, spec in specs.items():
+        if spec.value is not None:
+            sizing.freeze(graph, value, spec.value)
+    if options.batch is not None:
+        sizing.set_batch(graph, options.batch_size(), axes, list(shapes), bounds)
+    if bounds or specs or options.batch is not None:
+        sizing.forget_inner_sizes(editor.model)
+
+    # Before preprocessing, so that no scale is folded into weights that then underflow.
+    if options.half_weights():
+        compress_weights(editor)
+    for value, steps in preprocessing.plan_steps(graph, options, axes, listed).items():
+        dtype = _given_type(specs.get(value)) or value.dtype
+        assert dtype is not None
+        preprocessing.apply_steps(editor, value, steps, dtype, axes.get(value))
+    for value, layout in axes.items():
+        if layout.transposes and value.is_graph_output() and not value.is_graph_input():
+            layouts.transpose_output(editor, value, layout)
+    return {
+        (str(value.name), axes[value].order.index(axis) if value in axes else axis): bound
+        for (value, axis), bound in bounds.items()
+        if value.is_graph_input()
+    }
+
+
+def _given_type(spec: InputSpec | None) -> ir.DataType | None:
+    return ir.DataType.from_numpy(np.dtype(spec.dtype)) if spec and spec.dtype else None
+
+
+def _cut(
+    editor: Editor, options: Options, describe: cutting.Describe | None
+) -> dict[ir.Value, InputSpec]:
+    """Cut the graph, and give what the options say of each input that is left."""
+    model, graph = editor.model, editor.graph
+    specs = _find_inputs(graph, options)
+    inner = [value for value in specs if not value.is_graph_input()]
+    for value in inner:
+        cutting.annotate(model, value, describe)
+        dtype = value.dtype or _given_type(specs[value])
+        if dtype is None:
+            raise UsageError(
+                f"--input: the type of {quote(value.name)} is not stored and cannot be inferred. "
+                "Give its shape and type, as in name[1,64,?,?]{f32}."
+            )
+        value.type = ir.TensorType(dtype)
+    if options.output:
+        cutting.cut_after(model, options.output_names(), describe)
+    inputs = {value: cutting.cut_before(editor, value) for value in specs}
+    if inner or options.output:
+        cutting.prune(graph, list(inputs.values()), [inputs[value] for value in inner])
+    found = {inputs[value]: spec for value, spec in specs.items()}
+
+    if shapes := options.input_shapes():
+        fed = [value for value in graph.inputs if value not in found or found[value].value is None]
+        named = [value for value in found if value in fed]
+        choices = (named or fed, list(found), named or graph.inputs)
+        for value, shape in zip(by_position("--input_shape", len(shapes), *choices), shapes):
+            spec = found.get(value, InputSpec("", str(value.name)))
+            if spec.shape is not None:
+                raise UsageError(
+                    f"--input and --input_shape both give a shape for {quote(value.name)}. "
+                    "Give only one."
+                )
+            found[value] = spec._replace(shape=shape)
+    return found
+
+
+def _find_inputs(graph: ir.Graph, options: Options) -> dict[ir.Value, InputSpec]:
+    specs: dict[ir.Value, InputSpec] = {}
+    for position, spec in enumerate(options.input_specs()):
+        if spec.text in tensors_by_name(graph):  # A name such as "x[0]" is not a shape.
+            spec = InputSpec(spec.text, spec.text)
+        if spec.name:
+            value = cutting.find_tensor(graph, "--input", spec.name)
+        elif position < len(graph.inputs):
+            value = graph.inputs[position]
+        else:
+            raise UsageError(
+                f"--input: {quote(spec.text)} has no name, and the model has only "
+                f"{len(graph.inputs)} inputs. Name the tensor that it is for."
+            )
+        if value in specs:
+            if spec[2:4] != (None, None) or spec.value is None or specs[value].value is not None:
+                raise UsageError(f"--input names {quote(value.name)} twice. Give it one entry.")
+            spec = specs[value]._replace(value=spec.value)
+        specs[value] = spec
+    return specs

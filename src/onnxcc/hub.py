@@ -1,0 +1,74 @@
+"""Models on the Hugging Face hub, named as hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from pathlib import Path, PurePosixPath
+
+from onnxcc.errors import UsageError, printable, quote
+from onnxcc.extras import require_extra
+
+SCHEME = "hf://"
+
+# An external_data entry on the wire: the key "location", then the value's tag and its length.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+
+
+def fetch(address: str) -> Path:
+    """Download a model and its external data into the hub client's cache, and give its path."""
+    match = re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?/(.*[^/])", address.removeprefix(SCHEME))
+    if not match or not _stays_inside(match[3]):
+        raise UsageError(f"{quote(address)} names no file. Write hf://OWNER/REPO/FILE.")
+    repository, revision, name = match[1], match[2], PurePosixPath(match[3])
+    path = _download(repository, revision, name)
+    # The snapshot's folder is named for its commit, and the weights must be of the same one.
+    commit = path.parents[len(name.parts) - 1].name
+    for location in filter(_stays_inside, _external_locations(path)):
+        _download(repository, commit, name.parent / location)
+    return path
+
+
+def _stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _download(repository: str, revision: str | None, name: PurePosixPath) -> Path:
+    client = require_extra("huggingface_hub", "hub")
+    errors = require_extra("huggingface_hub.errors", "hub")
+    try:
+        return Path(client.hf_hub_download(repository, str(name), revision=revision))
+    except Exception as error:  # The client lets its HTTP library's own errors through.
+        causes = {
+            errors.LocalEntryNotFoundError: "it is not in the local cache, and the hub cannot be "
+            "reached or offline mode is on. Check the connection and HF_HUB_OFFLINE.",
+            errors.GatedRepoError: "the repository is gated. Accept its terms and set HF_TOKEN.",
+            errors.RepositoryNotFoundError: "the repository does not exist or is private. "
+            "Check its name, or set HF_TOKEN.",
+            errors.RevisionNotFoundError: "the repository has no such revision. Check its name.",
+            errors.EntryNotFoundError: "the repository has no such file. Check its name; "
+            "models are often in the folder onnx/.",
+        }
+        cause = next(
+            (text for kind, text in causes.items() if isinstance(error, kind)),
+            printable(str(error).strip().partition("\n")[0] or type(error).__name__),
+        )
+        raise UsageError(
+            f"cannot fetch {quote(f'{SCHEME}{repository}/{name}')}: {cause}"
+        ) from error
+
+
+def _external_locations(path: Path) -> list[str]:
+    """The files that a model's tensors name, found without the cost of importing onnx."""
+    if not path.stat().st_size:
+        return []
+    locations = set()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for match in _LOCATION.finditer(data):
+            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
+            entry_bytes = len(match[0]) + length
+            # TensorProto's field 13 (tag 0x6A) tells it from metadata that has the same key.
+            tag = match.start() - (2 if entry_bytes < 0x80 else 3)
+            if data[tag : tag + 1] == b"\x6a":
+                locations.add(data[match.end() : match.end() + length].decode(errors="replace"))
+    return sorted(locations)

@@ -1,0 +1,16 @@
+"""The largest models that onnxcc takes. Each limit is far above any real model."""
+
+MAX_NODES = 1_000_000
+"""Nodes in all graphs together, once local functions are inlined."""
+
+MAX_NESTING = 24
+"""Graphs within graphs, and function calls within function calls."""
+
+MAX_RANK = 32
+"""Axes of one tensor."""
+
+MAX_TENSOR_BYTES = 16 * 2**30
+"""Bytes of one stored tensor."""
+
+MAX_FILE_BYTES = 2**31 - 1
+"""Bytes of the model file itself, without external data. This is protobuf's own limit."""
