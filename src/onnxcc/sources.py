@@ -50,7 +50,7 @@ def resolve(source: object) -> Source:
         label = os.fsdecode(source)
         return _from_file(label, Path(os.path.expanduser(label)).absolute())
     if hasattr(source, "SerializeToString") and hasattr(source, "opset_import"):
-        from google.protobuf.message import EncodeError
+        from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
         try:
             return Source("<ModelProto>", data=source.SerializeToString())

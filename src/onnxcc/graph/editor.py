@@ -17,7 +17,10 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.graph = model.graph
-        self.names = Names(name for graph in model.graphs() for name in tensors_by_name(graph))
+        tensors = [name for graph in model.graphs() for name in tensors_by_name(graph)]
+        self.names = Names(
+            [*tensors, *(node.name for node in model.graph.all_nodes() if node.name)]
+        )
 
     def constant(self, stem: str, array: np.ndarray) -> ir.Value:
         """Add an initializer."""

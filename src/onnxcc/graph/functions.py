@@ -13,7 +13,7 @@ import onnx
 
 from onnxcc.errors import ModelError, UnsupportedError, quote
 from onnxcc.graph import protos
-from onnxcc.limits import MAX_NESTING, MAX_NODES, MAX_TENSOR_BYTES
+from onnxcc.limits import MAX_FILE_BYTES, MAX_NESTING, MAX_NODES
 
 _Key = tuple[str, str, str]
 
@@ -32,10 +32,10 @@ def _callee(node: onnx.NodeProto) -> _Key:
 
 
 def _check_size(nodes: int, size: int) -> None:
-    if nodes > MAX_NODES or size > MAX_TENSOR_BYTES:
+    if nodes > MAX_NODES or size > MAX_FILE_BYTES:
         raise UnsupportedError(
             f"with its functions inlined, the model is past the limit of {MAX_NODES:,} nodes or "
-            f"{MAX_TENSOR_BYTES >> 30} GiB. Export it with loops in place of repeated layers."
+            "2 GB. Export it with loops in place of repeated layers."
         )
 
 
@@ -44,7 +44,8 @@ class _Inliner:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._opsets = opsets
         self._sizes: dict[_Key, tuple[int, int]] = {}
-        self._nodes_made = 0
+        self._nodes_made = self._bytes_made = 0
+        self._node_names = protos.Names(node.name for node in protos.all_nodes(model.graph.node))
         self._names = protos.Names(
             name
             for graph in protos.all_graphs(model.graph)
@@ -150,7 +151,7 @@ class _Inliner:
         for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer)):
             tensor.name = rename(tensor.name)
         for node in graph.node:
-            node.name = f"{prefix}/{node.name or node.op_type}"
+            node.name = self._node_names.fresh(f"{prefix}/{node.name or node.op_type}")
             node.input[:] = [rename(name) for name in node.input]
             node.output[:] = [rename(name) for name in node.output]
             for inner in protos.subgraphs(node):
@@ -163,9 +164,10 @@ class _Inliner:
                     attribute.name = name
                 elif attribute.ref_attr_name:
                     del node.attribute[position]
-            # Graphs passed as attributes can multiply in a way that `measure` does not see.
+            # Graphs and tensors passed as attributes can multiply in a way that `measure` does not see.
             self._nodes_made += sum(1 for _ in protos.all_nodes([node]))
-            _check_size(self._nodes_made, 0)
+            self._bytes_made += node.ByteSize()
+            _check_size(self._nodes_made, self._bytes_made)
 
 
 def _since_version(node: onnx.NodeProto, opset: int) -> int | None:

@@ -29,7 +29,7 @@ def assign_layouts(
 ) -> dict[ir.Value, LayoutSpec]:
     """Find the input or output that each entry is for."""
     unnamed = [spec for spec in specs if not spec.name]
-    assigned = {}
+    assigned: dict[ir.Value, LayoutSpec] = {}
     if unnamed:
         images = [value for value in graph.inputs if len(value.shape or ()) == 4]
         inputs = by_position("--layout", len(unnamed), listed or graph.inputs, graph.inputs, images)

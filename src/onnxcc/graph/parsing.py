@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
 from onnxcc.errors import ModelError, quote
 from onnxcc.graph.protos import too_deep

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import onnx_ir as ir
-from google.protobuf.message import EncodeError
+from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
 from onnxcc.errors import UnsupportedError, UsageError, quote
 from onnxcc.files import atomic_write

@@ -17,6 +17,9 @@ from onnxcc.limits import MAX_FILE_BYTES, MAX_RANK, MAX_TENSOR_BYTES
 
 # A mapping holds a file descriptor, and some exporters write a file for each tensor.
 _SMALLEST_MAPPED_FILE = 2**24
+_DATA_FIELDS = {"data_location"} | {
+    f"{kind}_data" for kind in ("raw", "int32", "int64", "uint64", "float", "double")
+}
 
 
 def element_type(number: int, owner: str) -> ir.DataType:
@@ -62,18 +65,13 @@ def check_tensor(tensor: onnx.TensorProto, owner: str) -> None:
         del tensor.external_data[:]  # onnx warns of the keys that it does not know.
         for key, value in {"location": entries["location"], **numbers}.items():
             tensor.external_data.add(key=key, value=value)
-    elif dtype != ir.DataType.STRING and (held := len(tensor.raw_data)):
-        pass
-    else:
+    elif not (held := len(tensor.raw_data)) or dtype == ir.DataType.STRING:
         field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
         held, unit = len(getattr(tensor, field)), "values"
         if dtype == ir.DataType.STRING or dtype.bitwidth not in (2, 4):  # Those two are packed.
             needed = math.prod(tensor.dims) * (2 if "COMPLEX" in dtype.name else 1)
-        for name in {"int32_data", "int64_data", "uint64_data", "float_data", "double_data"}:
-            if name != field:
-                tensor.ClearField(name)
-        tensor.ClearField("raw_data")
-        tensor.ClearField("data_location")
+        for name in _DATA_FIELDS - {field}:  # onnx_ir reads the first that it finds set.
+            tensor.ClearField(name)
     if held != needed:
         raise ModelError(
             f"{owner} holds {held:,} {unit} where its dims {list(tensor.dims)} need {needed:,}, "

@@ -1,0 +1,1 @@
+"""Arrays, data files and images as users have them, made into a model's feeds."""
