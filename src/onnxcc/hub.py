@@ -40,8 +40,8 @@ def _download(repository: str, revision: str | None, name: PurePosixPath) -> Pat
         return Path(client.hf_hub_download(repository, str(name), revision=revision))
     except Exception as error:  # The client lets its HTTP library's own errors through.
         causes = {
-            errors.LocalEntryNotFoundError: "it is not in the local cache, and the hub cannot be "
-            "reached or offline mode is on. Check the connection and HF_HUB_OFFLINE.",
+            errors.LocalEntryNotFoundError: "it is not in the local cache, and the hub did not "
+            "serve it or offline mode is on. Check the name, the connection and HF_HUB_OFFLINE.",
             errors.GatedRepoError: "the repository is gated. Accept its terms and set HF_TOKEN.",
             errors.RepositoryNotFoundError: "the repository does not exist or is private. "
             "Check its name, or set HF_TOKEN.",

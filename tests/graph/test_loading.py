@@ -24,7 +24,9 @@ FUNCTIONS = """g (float[4] x) => (float[4] y, float[4] t, float[4] same) {
     same = local.Pass (x)
 }
 <domain: "local", opset_import: ["": 13, "local": 1]>
-Outer <slope: float = 0.25> (x) => (y) { t = local.Inner <a: float = @slope> (x)  u = Add(t, t)  y = Add(u, u) }
+Outer <slope: float = 0.25> (x) => (y) {
+    t = local.Inner <a: float = @slope> (x)  u = Add(t, t)  y = Add(u, u)
+}
 <domain: "local", opset_import: ["": 12]>
 Inner <a> (x, top) => (y) { y = LeakyRelu <alpha: float = @a> (x) }
 <domain: "local", opset_import: ["": 13]>

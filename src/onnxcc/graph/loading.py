@@ -107,17 +107,23 @@ def _mend_attributes(node: onnx.NodeProto, external: weights.ExternalData) -> No
         damaged = not attribute.type or attribute.ref_attr_name
         if attribute.type == attribute.GRAPH and not attribute.HasField("g"):
             damaged = True
+        if not node.domain and not _is_text(attribute.s):  # Only custom operators store blobs.
+            damaged = True
         if not (damaged or holds_tensor or attribute.tensors):
             continue
         owner = f"attribute {quote(attribute.name)} of {protos.node_label(node)}"
         if damaged:
-            raise ModelError(f"{owner} has no value. Export the model again.")
+            raise ModelError(f"{owner} has no valid value. Export the model again.")
         if attribute.type == attribute.SPARSE_TENSOR:
             dense = weights.densify(attribute.sparse_tensor, external, owner)
             name = attribute.name.removeprefix("sparse_")
             attribute.CopyFrom(onnx.helper.make_attribute(name, dense))
         for tensor in [attribute.t] if holds_tensor else attribute.tensors:
             weights.check_tensor(tensor, owner)
+
+
+def _is_text(data: bytes) -> bool:
+    return data.decode(errors="replace").encode() == data
 
 
 def _mend_type(value: onnx.ValueInfoProto) -> None:

@@ -193,7 +193,7 @@ def _takes_folding(node: ir.Node, graph: ir.Graph, steps: Steps) -> bool:
     if node.op_identifier() != ("", "Conv", "") or node.graph is not graph:
         return False
     operands = _constant_operands(node)
-    if node.attributes.get_int("group", 1) != 1 or not operands or operands[0].ndim < 3:
+    if _attribute(node, "group", 1) != 1 or not operands or operands[0].ndim < 3:
         return False
     counts = {each.size for each in (steps.mean, steps.scale) if each is not None} - {1}
     return counts | ({_COLOURS} if steps.reverse else set()) <= {operands[0].shape[1]} and all(
@@ -202,8 +202,13 @@ def _takes_folding(node: ir.Node, graph: ir.Graph, steps: Steps) -> bool:
 
 
 def _pads(node: ir.Node) -> bool:
-    automatic = node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
-    return automatic or any(node.attributes.get_ints("pads", ()))
+    automatic = _attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID")
+    return automatic or bool(np.any(np.asarray(_attribute(node, "pads", 0), object) != 0))
+
+
+def _attribute(node: ir.Node, name: str, default: object) -> object:
+    """An attribute's value, of whatever type: the operator's definition checks that later."""
+    return node.attributes[name].value if name in node.attributes else default
 
 
 def _replace_operand(editor: Editor, node: ir.Node, position: int, array: np.ndarray) -> None:
