@@ -14,3 +14,6 @@ MAX_TENSOR_BYTES = 16 * 2**30
 
 MAX_FILE_BYTES = 2**31 - 1
 """Bytes of the model file itself, without external data. This is protobuf's own limit."""
+
+MAX_SIZE = 2**31 - 1
+"""Length of one axis."""

@@ -1,0 +1,48 @@
+"""Element types. They are NumPy dtypes, with those that NumPy lacks taken from ml_dtypes."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+BOOL: DType = np.dtype(np.bool_)
+INT4: DType = np.dtype(ml_dtypes.int4)
+INT8: DType = np.dtype(np.int8)
+INT16: DType = np.dtype(np.int16)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+UINT4: DType = np.dtype(ml_dtypes.uint4)
+UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
+UINT64: DType = np.dtype(np.uint64)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT16: DType = np.dtype(np.float16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+FLOATS = frozenset((BFLOAT16, FLOAT16, FLOAT32, FLOAT64))
+SIGNED = frozenset((INT4, INT8, INT16, INT32, INT64))
+UNSIGNED = frozenset((UINT4, UINT8, UINT16, UINT32, UINT64))
+INTEGERS = SIGNED | UNSIGNED
+SUPPORTED = FLOATS | INTEGERS | {BOOL}
+
+_COMPUTED_AS = {BFLOAT16: FLOAT32, FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
+
+
+def computed_as(dtype: DType) -> DType:
+    """The type in which arithmetic is done. A narrower one is rounded when cast to or stored."""
+    return _COMPUTED_AS.get(dtype, dtype)
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer type, or of bool."""
+    if dtype == BOOL:
+        return 0, 1
+    info = ml_dtypes.iinfo(dtype)
+    return int(info.min), int(info.max)

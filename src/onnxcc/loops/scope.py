@@ -1,0 +1,244 @@
+"""The record that operator definitions write to: blocks of work, sizes and requirements."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxcc import symbolic
+from onnxcc.errors import ModelError, quote
+from onnxcc.loops.scalar import Scalar
+from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
+
+_SCAN = 512  # how far above its bound to look for the least size that meets a requirement
+
+
+class Origin(NamedTuple):
+    """The node that something came from."""
+
+    op_type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{quote(self.op_type)[1:-1]} {quote(self.name)}"
+
+
+class Size(Symbol):
+    """A symbolic size. An `early` one is known before any kernel runs."""
+
+    __slots__ = ("early", "meaning")
+    early: bool
+    meaning: str
+
+
+@dataclass(eq=False)
+class Define:
+    """Gives a size its value."""
+
+    size: Size
+    value: Scalar
+
+
+@dataclass(eq=False)
+class Check:
+    """A requirement that could not be proved. `{}` in the message stands for one of `values`.
+
+    With a `choice`, it is an assumption instead: the model can be compiled again the other way.
+    """
+
+    condition: Dim
+    message: str
+    values: tuple[Dim, ...]
+    origin: Origin
+    choice: str | None = None
+
+
+@dataclass(eq=False)
+class Block:
+    """Work in order: tensors, routines, definitions, checks, assignments and control flow."""
+
+    parent: Block | None = None
+    items: list[object] = field(default_factory=list)
+    known: dict[Hashable, Dim] = field(default_factory=dict)  # conditions checked, sizes defined
+
+    def recall(self, key: Hashable) -> Dim | None:
+        block: Block | None = self
+        while block is not None and key not in block.known:
+            block = block.parent
+        return None if block is None else block.known[key]
+
+
+def is_early(dim: Dim) -> bool:
+    return all(isinstance(leaf, Size) and leaf.early for leaf in symbolic.leaves(dim))
+
+
+class Scope:
+    """Everything recorded while one model's definitions run.
+
+    `flipped` names the assumptions that are to be made the other way this time.
+    """
+
+    def __init__(self, flipped: frozenset[str] = frozenset()) -> None:
+        self.root = self.block = Block()
+        self.early: list[Define | Check] = []
+        self.origin = Origin("Model", "inputs")
+        self.flipped = flipped
+        self.choices: list[str] = []
+        self._uses: dict[Hashable, int] = {}
+        self._names: set[str] = set()
+        self._atoms: dict[Atom, Dim] = {}
+        self._dims: dict[Dim, Dim] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[Scope]:
+        token = _SCOPE.set(self)
+        try:
+            yield self
+        finally:
+            _SCOPE.reset(token)
+
+    @contextmanager
+    def nested(self, block: Block | None = None) -> Iterator[Block]:
+        """Record into a block that may or may not run: a new one, or one to add to."""
+        outer, self.block = self.block, block or Block(self.block)
+        try:
+            yield self.block
+        finally:
+            self.block = outer
+
+    def count(self, key: Hashable) -> int:
+        self._uses[key] = self._uses.get(key, 0) + 1
+        return self._uses[key]
+
+    def size(
+        self, name: str, meaning: str, *, early: bool, low: int, limit: Dim, nominal: int
+    ) -> Size:
+        """A new size, under a name that no other has."""
+        unique = name
+        while unique in self._names:
+            unique = f"{name}_{self.count(name) + 1}"
+        self._names.add(unique)
+        size = Size(unique, low, limit, nominal)
+        size.early, size.meaning = early, meaning
+        return size
+
+    def canonical(self, dim: Dim) -> Dim:
+        """The simplest expression that the early checks so far make equal to this one."""
+        while isinstance(dim, Expr):
+            simpler = self._dims.get(dim)
+            if simpler is None:
+                simpler = symbolic.substitute(dim, self._atoms) if self._atoms else dim
+                if simpler == dim:
+                    break
+            dim = simpler
+        return dim
+
+    def check(self, check: Check) -> None:
+        self.block.known[check.condition] = 1
+        if self.block is self.root and all(map(is_early, (check.condition, *check.values))):
+            self.early.append(check)
+            self._learn(check.condition)
+        else:
+            self.block.items.append(check)
+
+    def equate(self, dim: Dim, simpler: Dim) -> None:
+        """Use one expression for two that an early check makes equal."""
+        if self.block is self.root and isinstance(dim, Expr) and is_early(dim - simpler):
+            atom = dim.atom
+            if isinstance(atom, Apply) and atom.op == "broadcast":
+                self._atoms[atom] = simpler
+            elif not isinstance(atom, Symbol):
+                self._dims[dim] = simpler
+
+    def _learn(self, condition: Dim) -> None:
+        """Narrow the symbols, which is safe because early checks run before everything else."""
+        atom = condition.atom if isinstance(condition, Expr) else None
+        *others, newest = sorted(symbolic.leaves(condition), key=lambda leaf: leaf.serial)
+        line = isinstance(atom, Apply) and symbolic.split_linear(atom.args[0], newest)
+        if isinstance(atom, Apply) and line and isinstance(slope := line[0], int):
+            rest = line[1]
+            lone = isinstance(rest, int) or _lone(rest * -slope)
+            if atom.op == "zero" and abs(slope) == 1 and lone:
+                self._atoms[newest] = rest * -slope
+                return
+            if atom.op == "not_negative" and isinstance(rest, int) and slope:
+                if slope > 0:
+                    newest.low = max(newest.low, -(rest // slope))
+                else:
+                    newest.high = min(newest.high, rest // -slope)
+                newest.nominal = int(min(max(newest.nominal, newest.low), newest.high))
+                return
+        if not others and isinstance(low := newest.low, int):
+            valid = symbolic.evaluate(condition, lambda _: np.arange(low, low + _SCAN))
+            if valid.any():
+                newest.low = low + int(valid.argmax())
+                newest.nominal = max(newest.nominal, newest.low)
+
+
+def _lone(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and isinstance(dim.atom, Symbol)
+
+
+_SCOPE: ContextVar[Scope] = ContextVar("scope")
+
+
+def current_scope() -> Scope:
+    return _SCOPE.get()
+
+
+def holds(condition: Dim) -> bool:
+    """Whether a condition is proved, or has been checked on the way here."""
+    scope = current_scope()
+    condition = scope.canonical(condition)
+    return symbolic.proved(condition) or scope.block.recall(condition) == 1
+
+
+def require(condition: Dim, message: str, *values: Dim) -> None:
+    """Prove a condition on sizes, or else check it at run time.
+
+    The message follows the node's name: `"needs a square matrix and gets {} by {}"`.
+    """
+    if holds(condition):
+        return
+    scope = current_scope()
+    condition = scope.canonical(condition)
+    if condition == 0:
+        raise ModelError(message.format(*map(symbolic.show, values)))
+    scope.check(Check(condition, message, values, scope.origin))
+
+
+def require_equal(left: Dim, right: Dim, message: str) -> Dim:
+    """Require two sizes, the message's two `{}`, to be equal. Returns the simpler one."""
+    scope = current_scope()
+    left, right = scope.canonical(left), scope.canonical(right)
+    if left == right:
+        return left
+    require(symbolic.equal(left, right), message, left, right)
+    simpler, other = sorted((left, right), key=lambda d: (not is_early(d), symbolic.weight(d)))
+    scope.equate(other, simpler)
+    return scope.canonical(simpler)
+
+
+def choose(condition: Dim, what: str, expected: bool | None = None) -> bool:
+    """Decide a condition on which the generated code itself depends, such as a rank.
+
+    What cannot be proved is assumed to be as `expected`, or else as at the reference size, and is
+    checked at run time. Where that check fails, the runtime compiles the other case.
+    """
+    scope = current_scope()
+    condition = scope.canonical(condition)
+    if holds(condition) or holds(1 - condition):
+        return holds(condition)
+    key = f"{scope.origin}#{scope.count(scope.origin)}"
+    if expected is None:
+        expected = bool(symbolic.nominal(condition))
+    outcome = expected != (key in scope.flipped)
+    message = f"was compiled for the case that {what} is {str(outcome).lower()}"
+    scope.choices.append(key)
+    scope.check(Check(condition if outcome else 1 - condition, message, (), scope.origin, key))
+    return outcome

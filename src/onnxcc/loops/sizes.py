@@ -1,0 +1,169 @@
+"""Turns elements into sizes: as an exact formula where there is one, and else as a new symbol."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from onnxcc import limits, symbolic
+from onnxcc.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
+from onnxcc.loops.rewrite import Rewriter, cost, loads, nodes
+from onnxcc.loops.scalar import Opaque, Scalar, apply, as_dim, const, from_dim, where
+from onnxcc.loops.scope import Define, Size, choose, current_scope, is_early
+from onnxcc.symbolic import Dim
+
+_DEPTH = 24  # how many tensors back an element is traced
+_WORK = 256  # and the most operations that it may take
+_EXACT = {FLOAT32: 2**24, FLOAT64: 2**53}  # integers up to here are exact
+
+
+def resolve(value: Scalar) -> Scalar:
+    """Replace loads at constant indices by their definitions, while the result stays small."""
+    done: dict[Scalar, Scalar] = {}
+
+    def trace(node: Scalar, depth: int) -> Scalar:
+        def load(old: Scalar, index: tuple[Dim, ...]) -> Scalar:
+            tensor, element = old.detail, old.detail[index]
+            fixed = all(isinstance(i, int) for i in index)
+            if element.op != "load" or tensor.body is None or not fixed or depth == _DEPTH:
+                return element  # type: ignore[no-any-return]
+            if element not in done:
+                done[element] = element
+                if cost(tensor.body) <= _WORK and len(done) <= _WORK:
+                    traced = trace(tensor.at(index, unroll=_WORK), depth + 1)
+                    if traced.weight <= _WORK and _from_inputs(traced):
+                        done[element] = traced
+            return done[element]
+
+        return Rewriter({}, load)(node)
+
+    return value if value.op in ("const", "index") else trace(value, 0)
+
+
+def _from_inputs(value: Scalar) -> bool:
+    """Whether it reads only single elements of the model's inputs and of other placeholders."""
+    return all(node.op != "reduce" for node in nodes(value)) and all(
+        load.detail.body is None and all(isinstance(i, int) for i in load.dims)
+        for load in loads(value)
+    )
+
+
+def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
+    """An integer or bool element as a size or condition.
+
+    A `bound` promises that the value lies between zero and it. Without one, a value that only a run
+    can tell is clamped to the largest size, either way.
+    """
+    value = resolve(value)
+    if value.dtype in FLOATS:
+        value = value.cast(INT64)
+    scope = current_scope()
+    exactness: list[Dim] = []
+    formula = _integer(value, exactness)
+    what = "a size is small enough to be exact as a float"
+    if formula is not None and all(choose(small, what, True) for small in exactness):
+        return scope.canonical(formula)
+    if (known := scope.block.recall(value)) is not None:
+        return scope.canonical(known)
+    early = (
+        _from_inputs(value)
+        and all(load.detail.is_input for load in loads(value))
+        and all(is_early(leaf.expr) for leaf in value.leaves)
+    )
+    if value.dtype == BOOL:
+        bound = 1
+    low, limit = (-limits.MAX_SIZE, limits.MAX_SIZE) if bound is None else (0, bound)
+    meaning = f"{'computed' if early else 'found at run time'} by {scope.origin}"
+    size = scope.size(name, meaning, early=early, low=low, limit=limit, nominal=_guess(value, bound))
+    definition = Define(size, apply("min", apply("max", value.cast(INT64), low), limits.MAX_SIZE))
+    (scope.early if early else scope.block.items).append(definition)
+    (scope.root if early else scope.block).known[value] = size.expr
+    return size.expr
+
+
+def _guess(value: Scalar, bound: Dim | None) -> int:
+    """A reference value, for cost models: the formula's if it scales a size, or else a modest one."""
+    if bound is not None:
+        return min(symbolic.nominal(bound), 256)
+    sizes = {leaf: leaf.nominal for leaf in value.leaves if isinstance(leaf, Size)}
+    guess = Rewriter(dict(sizes), lambda load, _: const(1, load.dtype))(value)
+    return max(int(guess.detail), 16) if guess.op == "const" else 16
+
+
+def _integer(value: Scalar, exactness: list[Dim]) -> Dim | None:
+    if any(isinstance(leaf, Opaque) for leaf in value.leaves):
+        return None
+    if (dim := as_dim(value)) is not None or not value.args or value.op == "reduce":
+        return dim
+    if value.args[0].dtype in FLOATS:
+        if value.op == "cast" and value.dtype in (INT32, INT64):
+            ratio = _quotient(value.args[0], exactness)
+            return None if ratio is None else symbolic.truncating_div(*ratio)
+        pair = _common(value.args, exactness) if value.op in ("lt", "le", "eq") else None
+        return None if pair is None else as_dim(apply(value.op, *pair[:2]))
+    dims = [_integer(arg, exactness) for arg in value.args]
+    args = [from_dim(dim, arg.dtype) for dim, arg in zip(dims, value.args) if dim is not None]
+    if len(args) < len(dims) or value.op == "bitcast":
+        return None
+    if value.op == "cast":
+        return as_dim(args[0].cast(value.dtype))
+    if value.op in ("select", "guard"):
+        return as_dim(where(*value.dims, *args))
+    return as_dim(apply(value.op, *args))
+
+
+def _quotient(value: Scalar, exactness: list[Dim]) -> tuple[Dim, Dim] | None:
+    """A fraction that rounds to the same integers as a float does.
+
+    One inexact division is allowed: a/b is at least 1/b from any integer that it does not equal,
+    which is more than the rounding error as long as a is exact.
+    """
+    if value.op != "div":
+        return _real(value, exactness)
+    pair = _common(value.args, exactness)
+    if pair is None or not symbolic.proved(pair[1] > 0):
+        return None
+    exactness.append(symbolic.maximum(pair[0], -pair[0]) <= _EXACT.get(value.dtype, 0))
+    return pair[:2]
+
+
+def _common(args: tuple[Scalar, ...], exactness: list[Dim]) -> tuple[Dim, Dim, int] | None:
+    left, right = (_real(arg, exactness) for arg in args)
+    if left is None or right is None:
+        return None
+    below = max(left[1], right[1])
+    return left[0] * (below // left[1]), right[0] * (below // right[1]), below
+
+
+def _real(value: Scalar, exactness: list[Dim]) -> tuple[Dim, int] | None:
+    """A float as an integer over a power of two, exact under the conditions that it appends."""
+    if value.dtype not in _EXACT or (result := _unrounded(value, exactness)) is None:
+        return None
+    exactness.extend(side <= _EXACT[value.dtype] for side in (result[0], -result[0]))
+    return result
+
+
+def _unrounded(value: Scalar, exactness: list[Dim]) -> tuple[Dim, int] | None:
+    match value.op:
+        case "const" if math.isfinite(value.detail):
+            fraction = Fraction(value.detail)
+            return (fraction.numerator, fraction.denominator) if fraction.denominator <= 256 else None
+        case "cast" if value.args[0].dtype in FLOATS:
+            return _real(value.args[0], exactness)
+        case "cast":
+            whole = _integer(value.args[0], exactness)
+            return None if whole is None else (whole, 1)
+        case "floor" | "ceil" if ratio := _quotient(value.args[0], exactness):
+            return (ratio[0] // ratio[1] if value.op == "floor" else symbolic.ceil_div(*ratio)), 1
+        case "add" | "sub" | "min" | "max" if pair := _common(value.args, exactness):
+            combined = as_dim(apply(value.op, *pair[:2]))
+            return None if combined is None else (combined, pair[2])
+        case "mul" | "div":
+            left, right = (_real(arg, exactness) for arg in value.args)
+            if left is None or right is None:
+                return None
+            if value.op == "mul":
+                return left[0] * right[0], left[1] * right[1]
+            if isinstance(right[0], int) and right[0] > 0 and right[0].bit_count() == 1:
+                return left[0] * right[1], left[1] * right[0]
+    return None

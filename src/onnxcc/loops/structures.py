@@ -1,0 +1,38 @@
+"""Forms of definition that kernel generators and the memory planner recognise.
+
+A structure is a hint: the tensor that carries one keeps its plain definition, which is used when
+no generator claims it and which the generators are tested against.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxcc.loops.tensor import Tensor
+from onnxcc.symbolic import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """`input` [N, C, ...] with `weights` [M, C/groups, ...] gives [N, M, ...]; no bias."""
+
+    input: Tensor
+    weights: Tensor
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[Dim, ...]  # before each spatial axis
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`left` [..., M, K] by `right`, which is [K, N] or has the same batch axes as `left`."""
+
+    left: Tensor
+    right: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenation:
+    parts: tuple[Tensor, ...]
+    axis: int

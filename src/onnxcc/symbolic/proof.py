@@ -1,0 +1,60 @@
+"""Proves inequalities by replacing atoms, outermost first, with bounds on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnxcc.symbolic import expr as core
+
+_STEPS = 48  # a proof is given up after this many replacements
+
+
+def prove_not_negative(dim: core.Dim) -> bool:
+    """True if `dim >= 0` always. False means only that this was not proved."""
+    low, high = core.bounds(dim)
+    if low >= 0:
+        return True
+    if high < 0 or core.nominal(dim) < 0:
+        return False
+    # Proving dim + 1 > 0 over the rationals lets fractions below one be rounded away.
+    return _positive(dim + 1, iter(range(_STEPS)))
+
+
+def _positive(dim: core.Dim, steps: Iterator[int]) -> bool:
+    low, high = core.bounds(dim)
+    if low > 0:
+        return True
+    if high <= 0 or not isinstance(dim, core.Expr) or next(steps, None) is None:
+        return False
+    atom = dim.atoms()[-1]
+    if any(monomial.count(atom) > 1 for monomial in dim.terms):
+        return False
+    factor = core.from_terms(
+        {tuple(a for a in m if a is not atom): c for m, c in dim.terms.items() if atom in m}
+    )
+    rest = core.from_terms({m: c for m, c in dim.terms.items() if atom not in m})
+    least, most = core.bounds(factor)
+    if least < 0 < most:
+        return False
+    return any(
+        all(_positive(rest * below + factor * above, steps) for above, below in cases)
+        for cases in _replacements(atom, upper=least < 0)
+    )
+
+
+def _replacements(atom: core.Atom, upper: bool) -> Iterator[list[tuple[core.Dim, core.Dim]]]:
+    """Ways to bound an atom. Each is a list of fractions, of which one is a true bound."""
+    if isinstance(atom, core.Apply):
+        first, last = atom.args[0], atom.args[-1]
+        if atom.op == "div":
+            yield [(first if upper else first - last + 1, last)]
+        elif atom.op == "mod" and upper:
+            yield [(last - 1, 1)]
+        elif atom.op == ("min" if upper else "max"):
+            yield from ([(arg, 1)] for arg in atom.args)
+        elif atom.op in ("min", "max", "broadcast"):
+            yield [(arg, 1) for arg in atom.args]
+    elif upper and isinstance(atom, core.Symbol) and isinstance(atom.limit, core.Expr):
+        yield [(atom.limit, 1)]
+    if isinstance(constant := atom.high if upper else atom.low, int):
+        yield [(constant, 1)]
