@@ -212,7 +212,10 @@ def _inputs_behind(tensor: Tensor, facts: Facts) -> dict[str, Aspect]:
             if item in facts.sizes:
                 needs.setdefault(facts.sizes[item][0], "shape")
             elif item in definitions:
-                pending += [*definitions[item].leaves, *(x.detail for x in loads(definitions[item]))]
+                pending += [
+                    *definitions[item].leaves,
+                    *(x.detail for x in loads(definitions[item])),
+                ]
             else:
                 return {}
         elif isinstance(item, Tensor) and not item.foldable:

@@ -200,7 +200,9 @@ def _changed_sizes(state: Sequence[Tensor], following: Sequence[Tensor]) -> set[
             raise UnsupportedError(
                 f"carries a value that changes from rank {before.rank} to rank {after.rank}"
             )
-        changed |= {(k, axis) for axis, (a, b) in enumerate(zip(before.shape, after.shape)) if a != b}
+        changed |= {
+            (k, axis) for axis, (a, b) in enumerate(zip(before.shape, after.shape)) if a != b
+        }
     return changed
 
 
@@ -217,7 +219,9 @@ def _stack(row: Tensor, length: Dim, count: Size | None, counter: Size, body: Bl
     with scope.nested(body):
         for size, dim in zip(sizes, row.shape):
             if size:
-                same = symbolic.any_of(symbolic.equal(counter.expr, 0), symbolic.equal(size.expr, dim))
+                same = symbolic.any_of(
+                    symbolic.equal(counter.expr, 0), symbolic.equal(size.expr, dim)
+                )
                 require(same, "cannot stack rows of size {} and {}", size.expr, dim)
                 body.items.append(Define(size, from_dim(dim)))
         if count:

@@ -108,7 +108,9 @@ def checked_indices(indices: Tensor, size: Dim, negative: bool = True) -> Callab
     def extreme(op: str) -> Dim:
         if indices.size == 1:
             return to_size(indices.item(), "index")
-        reduced = Tensor((), INT64, lambda _: fold(op, indices.shape, lambda k: indices[k].cast(INT64)))
+        reduced = Tensor(
+            (), INT64, lambda _: fold(op, indices.shape, lambda k: indices[k].cast(INT64))
+        )
         return to_size(reduced.item(), "index")
 
     least, most = extreme("min"), extreme("max")

@@ -65,7 +65,9 @@ def _extreme(numpy: Callable[..., Any], name: str, sign: str) -> Primitive:
     return Primitive(numpy, real, integer, f"v{name}({{0}}, {{1}})", lanes)
 
 
-def _libm(name: str, numpy: Callable[..., Any], vector: str | None = None, cost: int = 40) -> Primitive:
+def _libm(
+    name: str, numpy: Callable[..., Any], vector: str | None = None, cost: int = 40
+) -> Primitive:
     return Primitive(numpy, f"{name}{{f}}({{0}})", vector=vector and f"{vector}({{0}})", cost=cost)
 
 

@@ -75,18 +75,23 @@ class Rewriter:
         self._values, self._load, self._unroll = values, load, unroll
         self._done: dict[Scalar, Scalar] = {}
 
+    def replace(self, node: Scalar, replacement: Scalar) -> None:
+        self._done[node] = replacement
+
     def dim(self, dim: Dim) -> Dim:
         return symbolic.substitute(dim, self._values, self._leaf)
 
     def _leaf(self, atom: Atom) -> Dim:
-        return self(atom.value).index(atom.low, atom.high) if isinstance(atom, Opaque) else atom.expr
+        return (
+            self(atom.value).index(atom.low, atom.high) if isinstance(atom, Opaque) else atom.expr
+        )
 
     def __call__(self, node: Scalar) -> Scalar:
         if (result := self._done.get(node)) is None:
-            result = self._done[node] = self._rebuild(node)
+            result = self._done[node] = self.rebuild(node)
         return result
 
-    def _rebuild(self, node: Scalar) -> Scalar:
+    def rebuild(self, node: Scalar) -> Scalar:
         dims = tuple(map(self.dim, node.dims))
         if node.op == "load":
             return self._load(node, dims)

@@ -74,7 +74,9 @@ def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
         bound = 1
     low, limit = (-limits.MAX_SIZE, limits.MAX_SIZE) if bound is None else (0, bound)
     meaning = f"{'computed' if early else 'found at run time'} by {scope.origin}"
-    size = scope.size(name, meaning, early=early, low=low, limit=limit, nominal=_guess(value, bound))
+    size = scope.size(
+        name, meaning, early=early, low=low, limit=limit, nominal=_guess(value, bound)
+    )
     definition = Define(size, apply("min", apply("max", value.cast(INT64), low), limits.MAX_SIZE))
     (scope.early if early else scope.block.items).append(definition)
     (scope.root if early else scope.block).known[value] = size.expr
@@ -147,7 +149,9 @@ def _unrounded(value: Scalar, exactness: list[Dim]) -> tuple[Dim, int] | None:
     match value.op:
         case "const" if math.isfinite(value.detail):
             fraction = Fraction(value.detail)
-            return (fraction.numerator, fraction.denominator) if fraction.denominator <= 256 else None
+            return (
+                (fraction.numerator, fraction.denominator) if fraction.denominator <= 256 else None
+            )
         case "cast" if value.args[0].dtype in FLOATS:
             return _real(value.args[0], exactness)
         case "cast":

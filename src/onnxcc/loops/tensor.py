@@ -54,6 +54,15 @@ class Tensor:
         self.shape: Shape = _checked(shape)
         if dtype not in SUPPORTED:
             raise UnsupportedError(f"uses the type {dtype}, which onnxcc does not support")
+        fixed = [size for size in self.shape if isinstance(size, int)]
+        if (
+            math.prod(fixed) * dtype.itemsize > limits.MAX_TENSOR_BYTES
+            or max(fixed, default=0) > limits.MAX_SIZE
+        ):
+            raise UnsupportedError(
+                f"gives a tensor of {symbolic.show_shape(self.shape)}, and the limits are "
+                f"{limits.MAX_TENSOR_BYTES:,} bytes for a tensor and {limits.MAX_SIZE:,} for an axis"
+            )
         self.dtype, self.structure = dtype, structure
         self.origin, self.block = scope.origin, scope.block
         self.name = ""
@@ -209,7 +218,9 @@ class Tensor:
         """The elements of an argument, such as axes, that must be known when compiling."""
         if self.foldable:
             return [int(value) for value in self.numpy().flat]
-        sizes = [size for size in map(current_scope().canonical, self.ints()) if isinstance(size, int)]
+        sizes = [
+            size for size in map(current_scope().canonical, self.ints()) if isinstance(size, int)
+        ]
         if len(sizes) != self.size:
             raise NeedsValue(self)
         return sizes

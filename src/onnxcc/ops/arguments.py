@@ -41,7 +41,9 @@ def distinct_axes(axes: Sequence[int] | Tensor, rank: int) -> list[int]:
 def expect_rank(tensor: Tensor, name: str, least: int, most: int | None = None) -> None:
     """Require a rank of exactly `least`, or from there to `most`."""
     if not least <= tensor.rank <= (most or least):
-        wanted = f"{least} or more" if most and most > 8 else f"{least} to {most}" if most else least
+        wanted = (
+            f"{least} or more" if most and most > 8 else f"{least} to {most}" if most else least
+        )
         raise ModelError(f"needs {name} of rank {wanted} and gets rank {tensor.rank}")
 
 

@@ -116,7 +116,9 @@ def where_(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 @op("Clip")
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
     limits = [(name, bound.item()) for name, bound in (("max", min), ("min", max)) if bound]
-    return x.map(lambda v: reduce(lambda v, pair: apply(pair[0], v, pair[1].cast(v.dtype)), limits, v))
+    return x.map(
+        lambda v: reduce(lambda v, pair: apply(pair[0], v, pair[1].cast(v.dtype)), limits, v)
+    )
 
 
 @op("IsNaN")
@@ -127,7 +129,9 @@ def is_nan(x: Tensor) -> Tensor:
 @op("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return x.map(
-        lambda v: (v.eq(-math.inf) & bool(detect_negative)) | (v.eq(math.inf) & bool(detect_positive)),
+        lambda v: (
+            (v.eq(-math.inf) & bool(detect_negative)) | (v.eq(math.inf) & bool(detect_positive))
+        ),
         BOOL,
     )
 

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxcc.dtypes import FLOAT32, INT64
-from onnxcc.loops import Index, Routine, Scalar, Tensor, apply, cast, fold, require_equal, to_size, where
+from onnxcc.loops import (
+    Index,
+    Routine,
+    Scalar,
+    Tensor,
+    apply,
+    cast,
+    fold,
+    require_equal,
+    to_size,
+    where,
+)
 from onnxcc.ops.arguments import expect_rank
 from onnxcc.ops.movement import narrowed
 from onnxcc.ops.registry import op
@@ -61,7 +72,9 @@ def non_max_suppression(
             taken = routine.local(0)
             with heap.drain(taken.value < most) as (_, place):
                 corners = [boxes[image, place.index, k].cast(FLOAT32) for k in range(4)]
-                box = [routine.local(v).value for v in _edges_and_area(corners, bool(center_point_box))]
+                box = [
+                    routine.local(v).value for v in _edges_and_area(corners, bool(center_point_box))
+                ]
 
                 def clash(k: Index) -> Scalar:
                     other = [kept[field, k[0]] for field in range(5)]

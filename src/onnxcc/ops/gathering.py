@@ -45,7 +45,9 @@ def checked_elements(data: Tensor, indices: Tensor, axis: int) -> Callable[[Inde
     expect_rank(indices, "indices", data.rank)
     for a, (have, size) in enumerate(zip(indices.shape, data.shape)):
         if a != axis:
-            require(have <= size, f"has {{}} indices on axis {a}, where its data has {{}}", have, size)
+            require(
+                have <= size, f"has {{}} indices on axis {a}, where its data has {{}}", have, size
+            )
     read = checked_indices(indices, data.shape[axis])
     return lambda i: replace(i, axis, read(i))
 

@@ -23,7 +23,9 @@ from onnxcc.ops.registry import op
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's matmul, left in the type that it is computed in."""
     if a.dtype != b.dtype or not a.rank or not b.rank:
-        raise ModelError(f"cannot multiply {a.dtype} of rank {a.rank} by {b.dtype} of rank {b.rank}")
+        raise ModelError(
+            f"cannot multiply {a.dtype} of rank {a.rank} by {b.dtype} of rank {b.rank}"
+        )
     left = reshaped(a, (1, *a.shape) if a.rank == 1 else a.shape).cast(computed_as(a.dtype))
     right = reshaped(b, (*b.shape, 1) if b.rank == 1 else b.shape).cast(left.dtype)
     message = "multiplies rows of length {} by columns of length {}"
@@ -31,7 +33,9 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left = expanded(left, (*batch, *left.shape[-2:]))
     shared = all(size == 1 for size in right.shape[:-2])
-    right = reshaped(right, right.shape[-2:]) if shared else expanded(right, batch + right.shape[-2:])
+    right = (
+        reshaped(right, right.shape[-2:]) if shared else expanded(right, batch + right.shape[-2:])
+    )
 
     def element(i: Index) -> Scalar:
         outer = () if shared else i[:-2]

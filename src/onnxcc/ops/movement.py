@@ -104,7 +104,9 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 @op("Squeeze")
 def squeeze(data: Tensor, axes: Tensor | None = None) -> Tensor:
     if axes is None or axes.size == 0:
-        dropped = [a for a, size in enumerate(data.shape) if choose(equal(size, 1), f"axis {a} is 1")]
+        dropped = [
+            a for a, size in enumerate(data.shape) if choose(equal(size, 1), f"axis {a} is 1")
+        ]
     else:
         dropped = distinct_axes(axes, data.rank)
     for axis in dropped:

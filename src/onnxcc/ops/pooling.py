@@ -21,14 +21,18 @@ def _over_window(
     return fold(
         primitive,
         counts,
-        lambda k: term((*i[:2], *(g.source(o, f + t) for g, o, f, t in zip(geometry, i[2:], firsts, k)))),
+        lambda k: term(
+            (*i[:2], *(g.source(o, f + t) for g, o, f, t in zip(geometry, i[2:], firsts, k)))
+        ),
     )
 
 
 def pooled(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
     dtype = computed_as(x.dtype)
     shape = (*x.shape[:2], *(window.count for window in geometry))
-    return Tensor(shape, dtype, lambda i: _over_window(primitive, geometry, i, lambda j: x[j].cast(dtype)))
+    return Tensor(
+        shape, dtype, lambda i: _over_window(primitive, geometry, i, lambda j: x[j].cast(dtype))
+    )
 
 
 def _pooled_by_axis(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:

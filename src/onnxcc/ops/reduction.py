@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnxcc.dtypes import FLOAT64, FLOATS, INT32, INT64, DType, computed_as
-from onnxcc.loops import Index, Scalar, Tensor, apply, cast, elementwise, fold, normalize_axis, replace, require, where
+from onnxcc.loops import (
+    Index,
+    Scalar,
+    Tensor,
+    apply,
+    cast,
+    elementwise,
+    fold,
+    normalize_axis,
+    replace,
+    require,
+    where,
+)
 from onnxcc.ops.arguments import distinct_axes
 from onnxcc.ops.movement import reshaped
 from onnxcc.ops.registry import op
@@ -20,7 +32,9 @@ def reduced(x: Tensor, primitive: str, axes: Sequence[int], dtype: DType | None 
         return fold(
             primitive,
             [x.shape[axis] for axis in axes],
-            lambda k: x[[k[axes.index(a)] if a in axes else j for a, j in enumerate(i)]].cast(dtype),
+            lambda k: x[[k[axes.index(a)] if a in axes else j for a, j in enumerate(i)]].cast(
+                dtype
+            ),
         )
 
     return Tensor([1 if a in axes else size for a, size in enumerate(x.shape)], dtype, element)
@@ -66,7 +80,11 @@ def _without(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _definition(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[..., Tensor]:
     def reduce(
-        data: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        data: Tensor,
+        axes: Tensor | None = None,
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
     ) -> Tensor:
         along = distinct_axes(axes or [], data.rank)
         if not along and not noop_with_empty_axes:
@@ -99,7 +117,9 @@ def arg_extreme(x: Tensor, primitive: str, axis: int, last: bool = False) -> Ten
 
 
 def _arg_definition(primitive: str) -> Callable[..., Tensor]:
-    def arg(data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    def arg(
+        data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
         axis = normalize_axis(axis, data.rank)
         result = arg_extreme(data, primitive, axis, bool(select_last_index))
         return result if keepdims else _without(result, [axis])

@@ -92,7 +92,9 @@ def _nearest(x: Tensor, axes: Sequence[_Axis], rounding: str) -> Tensor:
         exact = a.scale is _ratio(a.new, a.old) or a.scale.detail == factor
         if whole and exact and (a.transform, rounding) in _REPEATING:
             return symbolic.nominal(factor)
-        return Tensor([a.new], INT32, lambda i: a.clamped(_rounded(a.coordinate(i[0]), rounding, a.scale)))
+        return Tensor(
+            [a.new], INT32, lambda i: a.clamped(_rounded(a.coordinate(i[0]), rounding, a.scale))
+        )
 
     sources = {a.axis: source(a) for a in axes}
 

@@ -1,0 +1,71 @@
+"""Memory as the generated code sees it: buffers, and strided views into them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from onnxcc import symbolic
+from onnxcc.dtypes import Array, DType
+from onnxcc.loops import Scalar, Shape
+from onnxcc.symbolic import Dim
+
+
+class Space(Enum):
+    ARENA = "arena"
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHTS = "weights"
+    LOCAL = "local"  # declared inside one function, under the buffer's name
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`position` says which input or output it is. Weights are made by `content` when needed."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    space: Space = Space.ARENA
+    position: int = 0
+    content: Callable[[], Array] | None = None
+
+    @property
+    def nominal_bytes(self) -> int:
+        return max(symbolic.nominal(symbolic.product(self.shape)), 0) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __getitem__(self, address: Dim) -> Scalar:
+        return Scalar("read", self.dtype, dims=(symbolic.recombine(address),), detail=self)
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor in a buffer. Offset and strides count elements."""
+
+    buffer: Buffer
+    offset: Dim
+    strides: tuple[Dim, ...]
+
+    @staticmethod
+    def dense(buffer: Buffer, shape: Shape, order: Sequence[int]) -> View:
+        """Packed without gaps, with the axes in `order` from outermost to innermost."""
+        place = {axis: depth for depth, axis in enumerate(order)}
+        strides = (
+            symbolic.product(shape[inner] for inner in order[place[axis] + 1 :])
+            for axis in range(len(shape))
+        )
+        return View(buffer, 0, tuple(strides))
+
+    def address(self, index: Sequence[Dim]) -> Dim:
+        steps = (i * stride for i, stride in zip(index, self.strides))
+        return symbolic.recombine(sum(steps, self.offset))
+
+    def shifted(self, axis: int, start: Dim) -> View:
+        return View(self.buffer, self.offset + start * self.strides[axis], self.strides)
+
+    def __getitem__(self, index: Sequence[Dim]) -> Scalar:
+        return self.buffer[self.address(index)]

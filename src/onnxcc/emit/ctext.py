@@ -1,0 +1,56 @@
+"""Spelling in C: types, literals, comments and identifiers."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+
+from onnxcc import dtypes
+from onnxcc.dtypes import DType, computed_as
+
+_NAMES = {dtypes.FLOAT32: "float", dtypes.FLOAT64: "double", dtypes.BOOL: "uint8_t"}
+
+
+def value_type(dtype: DType) -> str:
+    """The type of a variable that holds such an element."""
+    return _NAMES.get(computed_as(dtype)) or f"{computed_as(dtype)}_t"
+
+
+def storage_type(dtype: DType) -> str:
+    """The type of such an element in memory."""
+    return "uint16_t" if dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) else value_type(dtype)
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype not in dtypes.FLOATS:
+        if value == -(2**63):
+            return "INT64_MIN"
+        wide = f"{int(value)}{'u' * (dtype in dtypes.UNSIGNED)}ll"
+        text = str(int(value)) if abs(value) < 2**31 else wide
+    elif not math.isfinite(value):
+        text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    else:
+        text = repr(float(value)) if dtype == dtypes.FLOAT64 else f"{np.float32(value)!s}f"
+    return f"({text})" if text[0] == "-" else text
+
+
+def comment(text: str) -> str:
+    """A comment that no text can end, splice or nest."""
+    plain = re.sub(r"[^ -~]|[?\\]|(?<=/)\*|\*(?=/)", "_", text)
+    return f"/* {plain} */"
+
+
+def string(text: str) -> str:
+    plain = re.compile(rb"[\w .,:;/()\[\]{}<>=+-]")
+    return (
+        '"'
+        + "".join(chr(b) if plain.match(bytes([b])) else f"\\{b:03o}" for b in text.encode())
+        + '"'
+    )
+
+
+def identifier(text: str) -> str:
+    """Letters, digits and underscores only; the caller adds a prefix that makes it unique."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[-40:].lstrip("_")

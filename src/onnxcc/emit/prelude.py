@@ -1,0 +1,253 @@
+"""The small C functions that expressions call, written for a target's vector width.
+
+Vectors are GCC's and Clang's generic ones. Only the functions that a model uses are emitted.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from onnxcc.target import Target
+
+# Minimax fits, lowest power first.
+_EXP2 = (1.0, 0.693146978, 0.240222420, 0.0555073375, 0.00967151667, 0.00132647387)  # 9e-8
+_EXP2_M1 = (0.693147188, 0.240226511, 0.0555035710, 0.00961803076, 0.00133908708, 0.000154697371)
+_LOG = (2.0, 0.666668164, 0.399747548, 0.299265678)  # log((1+s)/(1-s))/s, in s*s
+_ERF_ABOVE = (1.12837915, 0.187901171, 0.0524801279, 0.00367406934, 0.000285676148, 2.10823011e-06)
+_ERF_BELOW = (1.0, 0.499855951, 0.113130361, 0.0147851717, 0.00114553131, 3.87314735e-05)
+# Adding this rounds to an integer n, and leaves n + 127 in the low bits: a float's exponent field.
+_SHIFTER = "12583039.0f"
+_LOG2_E = "1.44269504f"
+
+
+def _horner(x: str, coefficients: Sequence[float]) -> str:
+    text = f"{coefficients[-1]}f"
+    for depth, coefficient in enumerate(reversed(coefficients[:-1])):
+        text = f"{f'({text})' if depth else text} * {x} + {coefficient}f"
+    return text
+
+
+_SCALAR = {
+    "int64_t min64(int64_t a, int64_t b)": "return a < b ? a : b;",
+    "int64_t max64(int64_t a, int64_t b)": "return a > b ? a : b;",
+    "int64_t either(int64_t a, int64_t b)": "return a == 1 ? b : a;",
+    "int64_t quotient(int64_t a, int64_t b)": "return (int64_t)((uint64_t)a / (uint64_t)b);",
+    "int64_t modulo(int64_t a, int64_t b)": "return (int64_t)((uint64_t)a % (uint64_t)b);",
+    "int64_t floor_quotient(int64_t a, int64_t b)": "return b > 0 ? a / b - (a % b < 0) : 0;",
+    "int64_t floor_modulo(int64_t a, int64_t b)": "return b > 0 ? a % b + (a % b < 0) * b : 0;",
+    "int64_t divide(int64_t a, int64_t b)": (
+        "return b == 0 ? 0 : b == -1 ? (int64_t)-(uint64_t)a : a / b;"
+    ),
+    "int64_t power(int64_t a, int64_t b)": """
+        uint64_t result = 1, base = (uint64_t)a;
+        if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
+        for (; b; b >>= 1, base *= base) result *= b & 1 ? base : 1;
+        return (int64_t)result;""",
+    "int32_t to_int32(double x)": "return x > -2147483649.0 && x < 2147483648.0 ? (int32_t)x : INT32_MIN;",
+    "int64_t to_int64(double x)": "return x >= -0x1p63 && x < 0x1p63 ? (int64_t)x : INT64_MIN;",
+    "uint64_t to_uint64(double x)": "return x >= 0 && x < 0x1p64 ? (uint64_t)x : (uint64_t)to_int64(x);",
+    "uint32_t float32_bits(float x)": "uint32_t b; memcpy(&b, &x, 4); return b;",
+    "float float32_of(uint32_t b)": "float x; memcpy(&x, &b, 4); return x;",
+    "uint64_t float64_bits(double x)": "uint64_t b; memcpy(&b, &x, 8); return b;",
+    "double float64_of(uint64_t b)": "double x; memcpy(&x, &b, 8); return x;",
+    "float bfloat16_of(uint16_t b)": "return float32_of((uint32_t)b << 16);",
+    "uint16_t bfloat16_bits(float x)": """
+        uint32_t b = float32_bits(x);
+        return (uint16_t)(x != x ? b >> 16 | 64 : (b + 0x7fff + (b >> 16 & 1)) >> 16);""",
+    "float float16_of(uint16_t b)": """
+        uint32_t size = b & 0x7fffu, sign = (uint32_t)(b & 0x8000u) << 16;
+        if (size < 0x400) return float32_of(sign | float32_bits((float)size * 0x1p-24f));
+        return float32_of(sign | ((size << 13) + (size < 0x7c00 ? 0x38000000u : 0x70000000u)));""",
+    "uint16_t float16_bits(float x)": """
+        uint32_t b = float32_bits(x), size = b & 0x7fffffffu, sign = b >> 16 & 0x8000u;
+        if (size >= 0x477ff000u) return (uint16_t)(sign | (size > 0x7f800000u ? 0x7e00u : 0x7c00u));
+        if (size < 0x38800000u) return (uint16_t)(sign | (float32_bits(fabsf(x) + 0.5f) & 0x7ffu));
+        return (uint16_t)(sign | (size - 0x38000000u + 0xfffu + (size >> 13 & 1)) >> 13);""",
+    "int8_t int4_of(int64_t b)": "return (int8_t)(((b & 15) ^ 8) - 8);",
+    "int8_t int4_bits(int8_t x)": "return x & 15;",
+    "uint8_t uint4_of(int64_t b)": "return b & 15;",
+    "uint8_t uint4_bits(uint8_t x)": "return x & 15;",
+}
+
+# At width one a vector is a float, so that kernels are plain C there.
+_ONE_LANE = {
+    "vf vsplat(float x)": "return x;",
+    "vf vload(const float *p)": "return *p;",
+    "void vstore(float *p, vf x)": "*p = x;",
+}
+
+
+def _instruction(target: Target, fallback: str, **by_target: str) -> str:
+    """A body that uses an instruction of the target where the compiler has it enabled."""
+    key, macro = {
+        "x86-64-avx512": ("avx512", "__AVX512F__"),
+        "x86-64-avx2": ("avx2", "__AVX2__"),
+    }.get(target.name, ("", ""))
+    if key not in by_target:
+        return fallback
+    return f"#ifdef {macro}\n{by_target[key]}\n#else\n{fallback}\n#endif"
+
+
+def _vector(target: Target) -> dict[str, str]:
+    lanes = target.lanes
+
+    def listed(pattern: str) -> str:
+        return "{" + ", ".join(pattern.format(lane) for lane in range(lanes)) + "}"
+
+    def by_lane(function: str) -> str:
+        return (
+            f"#ifdef __clang__\nreturn __builtin_elementwise_{function}(x);\n#else\n"
+            f"return (vf){listed(function + 'f(x[{}])')};\n#endif"
+        )
+
+    def limit(name: str, sign: str) -> str:  # GCC does not find the instruction by itself
+        general = f"return vselect(a {sign} b, a, b);"
+        gcc = (
+            "#ifdef __clang__\n"
+            + general
+            + "\n#else\nreturn __builtin_ia32_"
+            + name
+            + "{};\n#endif"
+        )
+        return _instruction(
+            target,
+            general,
+            avx2=gcc.format("ps256(a, b)"),
+            avx512=gcc.format("ps512_mask(a, b, a, -1, 4)"),
+        )
+
+    def across(kind: str, combine: str) -> str:
+        steps = [1 << k for k in reversed(range(lanes.bit_length() - 1))]
+        swaps = (
+            "(" + kind + "){" + ", ".join(f"x[{k ^ step}]" for k in range(lanes)) + "}"
+            for step in steps
+        )
+        return (
+            "".join(f"{{ {kind} y = {swap}; x = {combine}; }}\n" for swap in swaps) + "return x[0];"
+        )
+
+    split = f"""
+        vf shifted = t + {_SHIFTER}, f = t - (shifted - {_SHIFTER});
+        vf scale = (vf)((vu)shifted << 23);"""
+    mask = "(unsigned short)((1u << n) - 1)"
+    return {
+        "vf vsplat(float x)": f"return (vf){listed('x')};",
+        "vi visplat(int32_t x)": f"return (vi){listed('x')};",
+        "vi viota(void)": f"return (vi){listed('{}')};",
+        "vf vload(const float *p)": "vf x; memcpy(&x, p, sizeof x); return x;",
+        "void vstore(float *p, vf x)": "memcpy(p, &x, sizeof x);",
+        "vi vpick(vi mask, vi a, vi b)": "return (a & mask) | (b & ~mask);",
+        "vf vselect(vi mask, vf a, vf b)": "return (vf)vpick(mask, (vi)a, (vi)b);",
+        "vf vload_some(const float *p, int64_t n)": _instruction(
+            target,
+            "vf x = {0};\nfor (int l = 0; l < n; l++) x[l] = p[l];\nreturn x;",
+            avx2="return __builtin_ia32_maskloadps256((const vf *)(const void *)p, viota() < (int32_t)n);",
+            avx512=f"return __builtin_ia32_loadups512_mask(p, vsplat(0), {mask});",
+        ),
+        "void vstore_some(float *p, vf x, int64_t n)": _instruction(
+            target,
+            "for (int l = 0; l < n; l++) p[l] = x[l];",
+            avx2="if (__builtin_constant_p(n)) memcpy(p, &x, (size_t)n * 4);\n"
+            "else __builtin_ia32_maskstoreps256((vf *)(void *)p, viota() < (int32_t)n, x);",
+            avx512=f"__builtin_ia32_storeups512_mask(p, x, {mask});",
+        ),
+        "vf vgather(const float *p, int64_t step)": (
+            f"return step == 1 ? vload(p) : (vf){listed('p[{} * step]')};"
+        ),
+        "void vscatter(float *p, vf x, int64_t step)": " ".join(
+            f"p[{lane} * step] = x[{lane}];" for lane in range(lanes)
+        ),
+        # These two give b where either is NaN, so a constant goes first.
+        "vf vabove(vf a, vf b)": limit("max", ">"),
+        "vf vbelow(vf a, vf b)": limit("min", "<"),
+        "vf vmax(vf a, vf b)": "return (vf)((vi)vabove(b, a) | (b != b));",
+        "vf vmin(vf a, vf b)": "return (vf)((vi)vbelow(b, a) | (b != b));",
+        "vf vclamp(vf x, float low, float high)": "return vbelow(vsplat(high), vabove(vsplat(low), x));",
+        "vf vabs(vf x)": "return (vf)((vi)x & INT32_MAX);",
+        "vf vfloor(vf x)": by_lane("floor"),
+        "vf vceil(vf x)": by_lane("ceil"),
+        "vf vround(vf x)": by_lane("rint"),
+        "vf vsqrt(vf x)": by_lane("sqrt"),
+        "float vf_add(vf x)": across("vf", "x + y"),
+        "float vf_mul(vf x)": across("vf", "x * y"),
+        "float vf_min(vf x)": across("vf", "vmin(x, y)"),
+        "float vf_max(vf x)": across("vf", "vmax(x, y)"),
+        "int32_t vi_add(vi x)": across("vi", "(vi)((vu)x + (vu)y)"),
+        "int32_t vi_mul(vi x)": across("vi", "(vi)((vu)x * (vu)y)"),
+        "int32_t vi_min(vi x)": across("vi", "vpick(x < y, x, y)"),
+        "int32_t vi_max(vi x)": across("vi", "vpick(x > y, x, y)"),
+        # The scale comes in two factors, so that results near both ends of the range are right.
+        "vf vexp(vf x)": f"""
+            x = vclamp(x, -104, 89);
+            vf shifted = x * {_LOG2_E} + 12582912.0f, n = shifted - 12582912.0f;
+            vf f = (x - n * 0.693359375f + n * 2.12194440e-4f) * {_LOG2_E};
+            vi whole = (vi)((vu)shifted - 0x4b400000u), half = whole >> 1;
+            vf p = ({_horner("f", _EXP2_M1)}) * f + 1;
+            return p * (vf)((vu)(half + 127) << 23) * (vf)((vu)(whole - half + 127) << 23);""",
+        # At -127 the scale is zero, and at 128 it is infinite.
+        "vf vdecay(vf x)": f"""
+            vf t = vabove(vsplat(-127), x * {_LOG2_E});{split}
+            return ({_horner("f", _EXP2)}) * scale;""",
+        "vf vgate(vf a, vf x)": f"""
+            vf t = vclamp(x * -{_LOG2_E}, -126, 128);{split}
+            return a / (({_horner("f", _EXP2)}) * scale + 1);""",
+        "vf vtanh(vf x)": f"""
+            vf t = vclamp(x * (2 * {_LOG2_E}), -30, 30);{split}
+            vf less_one = ({_horner("f", _EXP2_M1)}) * f * scale + (scale - 1);
+            return less_one / (less_one + 2);""",
+        "vf verf(vf x)": f"""
+            x = vclamp(x, -5, 5);
+            vf t = x * x;
+            vf above = {_horner("t", _ERF_ABOVE)};
+            vf below = {_horner("t", _ERF_BELOW)};
+            return vclamp(x * above / below, -1, 1);""",
+        "vf vlog(vf x)": f"""
+            vi tiny = x < 0x1p-126f;
+            vu bits = (vu)vselect(tiny, x * 0x1p24f, x) - 0x3f3504f3u;
+            vf m = (vf)((bits & 0x7fffffu) + 0x3f3504f3u), s = (m - 1) / (m + 1), t = s * s;
+            vf e = __builtin_convertvector(((vi)bits >> 23) - (tiny & 24), vf);
+            vf y = ({_horner("t", _LOG)}) * s + e * 0.693147181f;
+            y = vselect(x < INFINITY, y, x);
+            return vselect(x <= 0, vselect(x == 0, vsplat(-INFINITY), vsplat(NAN)), y);""",
+    }
+
+
+def _header(target: Target) -> str:
+    if target.lanes == 1:
+        return "#define NO_UNROLL\n#define KERNEL static\n#define HELPER static inline\n#define PREFETCH(p) (void)(p)\ntypedef float vf;\n"
+    size = 4 * target.lanes
+    return f"""\
+#ifdef __clang__ /* or it would split wide vectors in two when tuning for some processors */
+#define WIDE __attribute__((min_vector_width({8 * size})))
+#else
+#define WIDE
+#pragma GCC optimize("fp-contract=fast")
+#endif
+#pragma GCC diagnostic ignored "-Wpsabi"
+#define UNROLL _Pragma("GCC unroll {target.lanes}")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#define KERNEL static __attribute__((noinline)) WIDE
+#define HELPER static inline __attribute__((always_inline)) WIDE
+#define PREFETCH(p) __builtin_prefetch((const void *)(p), 0, 2)
+typedef float vf __attribute__((vector_size({size})));
+typedef int32_t vi __attribute__((vector_size({size})));
+typedef uint32_t vu __attribute__((vector_size({size})));
+""" + "".join(
+        f"typedef {kind}{bits}_t v{kind}{bits} __attribute__((vector_size({size * bits // 32})));\n"
+        for kind in ("int", "uint")
+        for bits in (8, 16)
+    )
+
+
+def prelude(target: Target, code: str) -> str:
+    """The definitions that `code` needs."""
+    bodies = _SCALAR | (_vector(target) if target.lanes > 1 else _ONE_LANE)
+    used, texts = set(re.findall(r"(\w+)\(", code)), []
+    for signature, body in reversed(bodies.items()):  # a function calls only earlier ones
+        if re.findall(r"(\w+)\(", signature)[0] in used:
+            used.update(re.findall(r"(\w+)\(", body))
+            lines = [line.strip() for line in body.strip().splitlines()]
+            inside = "".join(f"{'' if line[0] == '#' else '    '}{line}\n" for line in lines)
+            texts.append(f"HELPER {signature} {{\n{inside}}}\n")
+    return "\n".join([_header(target), *reversed(texts)])

@@ -1,0 +1,256 @@
+"""Decides which tensors are stored, and which are computed where they are read.
+
+The tensors are visited from last to first, so that each one's readers are settled before it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnxcc import symbolic
+from onnxcc.emit.axes import loops_over
+from onnxcc.kernels import Operand
+from onnxcc.loops import Index, Routine, Scalar, Tensor
+from onnxcc.loops.control import Repeat
+from onnxcc.loops.rewrite import Rewriter, children, cost, loads, nodes, reduced_count
+from onnxcc.loops.routine import Store
+from onnxcc.loops.scalar import from_dim
+from onnxcc.loops.scope import Block, Define
+from onnxcc.lower.copies import Work, items_of
+from onnxcc.lower.movement import Source, is_movement, order_for, source_of, trial_view, view_for
+from onnxcc.symbolic import Atom, Expr
+
+_DEEPEST = 64  # the height of a fused expression
+_LARGEST = 256  # and its number of nodes
+_LONGEST_ROW = 1 << 14  # elements that stay in the cache between a reduction and its use
+
+
+@dataclass(eq=False)
+class Stage:
+    """A stored tensor, with all that is computed in its loops."""
+
+    tensor: Tensor
+    claimed: tuple[Tensor, Index] | None = None  # the kernel of which it is the epilogue
+    rows: frozenset[Atom] | None = None  # the variables along which a reduction is reused
+    size: int = 0
+
+
+class _Reading(NamedTuple):
+    count: float  # of evaluations
+    depth: int
+
+
+@dataclass
+class Fusion:
+    stages: dict[Tensor, Stage] = field(default_factory=dict)
+    inlined: set[Tensor] = field(default_factory=set)
+    demands: dict[Tensor, tuple[int, ...]] = field(
+        default_factory=dict
+    )  # layouts that kernels want
+    sources: dict[Operand, Source] = field(default_factory=dict)
+
+    def expand(self, value: Scalar) -> Scalar:
+        """An expression with the definitions of the inlined tensors in place of their loads."""
+        done: dict[Scalar, Scalar] = {}
+
+        def load(old: Scalar, index: Index) -> Scalar:
+            tensor: Tensor = old.detail
+            element = tensor[index]
+            if element.op == "load" and tensor in self.inlined and tensor.body is not None:
+                if element not in done:
+                    done[element] = Rewriter(tensor.bindings(element.dims), load)(tensor.body)
+                return done[element]
+            return element
+
+        return Rewriter({}, load)(value)
+
+
+def fuse(root: Block, work: Work) -> Fusion:
+    items = list(items_of(root))
+    fuser = _Fuser(work, [item for item in items if isinstance(item, Tensor)])
+    for item in reversed(items):
+        if isinstance(item, Tensor):
+            fuser.visit(item)
+        for load in loads(*_expressions(item)):
+            fuser.pinned.setdefault(load.detail, 0)
+    return fuser.result
+
+
+def _expressions(item: object) -> Iterator[Scalar]:
+    if isinstance(item, Define):
+        yield item.value
+    elif isinstance(item, Repeat) and item.condition is not None:
+        yield item.condition
+    elif isinstance(item, Routine):
+        for statement in item.statements():
+            yield statement.value
+            if isinstance(statement, Store):
+                yield from map(from_dim, statement.index)
+
+
+def _readings(node: Scalar, count: float = 1, depth: int = 1) -> dict[Scalar, _Reading]:
+    """Each load, with how often one evaluation of the expression reads it and how deep it lies."""
+    found: dict[Scalar, _Reading] = {}
+    level = {node: count}
+    while level:
+        below: dict[Scalar, float] = {}
+        for part, times in level.items():
+            if part.op == "load":
+                found[part] = _Reading(max(times, found.get(part, (0, 0))[0]), depth)
+            times *= reduced_count(part) if part.op == "reduce" else 1
+            for child in children(part):
+                below[child] = max(times, below.get(child, 0))
+        level, depth = below, depth + 1
+    return found
+
+
+def _size(tensor: Tensor) -> int:
+    """At the reference size, where an axis that may be longer counts as at least two."""
+    return math.prod(max(symbolic.nominal(n), 1 if isinstance(n, int) else 2) for n in tensor.shape)
+
+
+class _Fuser:
+    def __init__(self, work: Work, tensors: list[Tensor]) -> None:
+        self.result, self._work = Fusion(), work
+        self.pinned: dict[Tensor, int] = {}  # read by statements, through so many rearrangements
+        self._forced = set(work.required)
+        self._sites: dict[Tensor, dict[tuple[Stage, Index], _Reading]] = {}
+        self._row: dict[Tensor, int] = {}  # of a reduction's result: how many elements went into it
+        self._after_kernel: set[Tensor] = set()  # elementwise results of a kernel
+        for tensor in tensors:
+            self._classify(tensor)
+
+    def _classify(self, tensor: Tensor) -> None:
+        if tensor in self._work.kernels:
+            self._after_kernel.add(tensor)
+        elif tensor.body is not None and not tensor.is_constant:
+            peers = [source for source in tensor.sources if _size(source) == _size(tensor)]
+            counts = [reduced_count(node) for node in nodes(tensor.body) if node.op == "reduce"]
+            if row := max([*counts, *(self._row.get(source, 0) for source in peers)], default=0):
+                self._row[tensor] = row
+            elif self._row.keys().isdisjoint(tensor.sources) and any(
+                load.detail in self._after_kernel and load.dims == tensor.index
+                for load in loads(tensor.body)
+            ):
+                self._after_kernel.add(tensor)
+
+    def visit(self, tensor: Tensor) -> None:
+        sites = self._sites.pop(tensor, {})
+        used = sites or tensor in self.pinned or tensor in self._forced
+        if not used or tensor.body is None or tensor.is_constant:
+            return
+        if tensor in self._forced or tensor in self._work.joined or not self._inline(tensor, sites):
+            stage = self.result.stages[tensor] = Stage(tensor)
+            sites = {(stage, tensor.index): _Reading(_size(tensor), 0)}
+        elif tensor not in self._work.kernels:
+            self.result.inlined.add(tensor)
+            if tensor in self.pinned:
+                (source,) = tensor.sources
+                self.pinned[source] = max(self.pinned.get(source, 0), self.pinned[tensor] + 1)
+        if tensor in self._work.kernels:
+            ((stage, index),) = sites
+            stage.claimed = (tensor, index)
+            for operand in self._work.kernels[tensor].operands:
+                self._demand(operand)
+        elif tensor in self._work.joined:
+            self._forced.update(self._work.joined[tensor])
+        else:
+            self._pass_on(tensor, tensor.body, sites)
+
+    def _inline(self, tensor: Tensor, sites: dict[tuple[Stage, Index], _Reading]) -> bool:
+        """The whole policy. Row reductions have their sites' counts corrected on the way."""
+        assert tensor.body is not None
+        stages = {stage for stage, _ in sites}
+        if any(r.depth > _DEEPEST for r in sites.values()) or any(
+            s.size > _LARGEST for s in stages
+        ):
+            return False
+        if is_movement(tensor):
+            return self.pinned.get(tensor, 0) < _DEEPEST // 4 and len(sites) <= _DEEPEST
+        if tensor.must_store or tensor in self.pinned:
+            return False
+        if any(stage.tensor.block is not tensor.block for stage in stages):
+            return False
+        if tensor in self._after_kernel:
+            # Anything else is best done in the kernel's epilogue, which has to store a result anyway.
+            (stage, index), *others = sites
+            free = stage.claimed is None or tensor not in self._work.kernels
+            return (
+                not others and free and stage.rows is None and _covers(stage.tensor, tensor, index)
+            )
+        repeats = sum(reading.count for reading in sites.values()) / max(_size(tensor), 1)
+        if repeats <= 1:
+            return True
+        if tensor in self._row:
+            return len(sites) == 1 and self._reuse_along_row(tensor, sites)
+        large = sum(
+            4 * _size(source) > _size(tensor) for source in tensor.sources if not source.is_constant
+        )
+        work = cost(tensor.body)
+        return (large <= 1 and work <= 2 and repeats <= 3) or (not tensor.sources and work <= 2)
+
+    def _reuse_along_row(self, tensor: Tensor, sites: dict[tuple[Stage, Index], _Reading]) -> bool:
+        """Whether a reduction can be done once for each row, just before the row that reads it."""
+        ((stage, index), reading), *_ = sites.items()
+        used = frozenset().union(*map(symbolic.leaves, index))
+        loops = loops_over(stage.tensor.index, stage.tensor.shape)
+        rows = {loop.variable: loop.extent for loop in loops if loop.variable not in used}
+        length = math.prod(max(symbolic.nominal(extent), 2) for extent in rows.values())
+        fits = length == self._row[tensor] <= _LONGEST_ROW and length * _size(tensor) == _size(
+            stage.tensor
+        )
+        own = {loop.variable for loop in loops}
+        if (
+            not fits
+            or stage.claimed
+            or stage.rows not in (None, frozenset(rows))
+            or not used <= own
+        ):
+            return False
+        stage.rows = frozenset(rows)
+        sites[stage, index] = reading._replace(count=_size(tensor))
+        return True
+
+    def _pass_on(
+        self, tensor: Tensor, body: Scalar, sites: dict[tuple[Stage, Index], _Reading]
+    ) -> None:
+        readings, size = _readings(body), sum(1 for _ in nodes(body))
+        for (stage, index), outer in sites.items():
+            stage.size += size
+            rewriter = Rewriter(tensor.bindings(index))
+            for load, inner in readings.items():
+                if load.detail.body is None or load.detail.is_constant:
+                    continue
+                place = load.dims if index == tensor.index else tuple(map(rewriter.dim, load.dims))
+                known = self._sites.setdefault(load.detail, {})
+                count, depth = known.get((stage, place), (0, 0))
+                known[stage, place] = _Reading(
+                    max(count, outer.count * inner.count), max(depth, outer.depth + inner.depth)
+                )
+
+    def _demand(self, operand: Operand) -> None:
+        """Have an operand stored: as the tensor that it is a view of, if that can serve."""
+        for through in (True, False):
+            source = source_of(operand.tensor, through)
+            order = order_for(source, operand.order or range(operand.tensor.rank))
+            fixed = source.base.body is None or source.base.is_constant
+            layout = (
+                range(source.base.rank) if fixed else self.result.demands.get(source.base, order)
+            )
+            if view_for(operand, source, trial_view(source.base, layout)):
+                break
+        self.result.sources[operand] = source
+        self._forced.add(source.base)
+        if operand.order:
+            self.result.demands.setdefault(source.base, order)
+
+
+def _covers(reader: Tensor, tensor: Tensor, index: Index) -> bool:
+    """Whether a reader visits each element of a tensor once, in some order of the axes."""
+    ours = {i: size for i, size in zip(index, tensor.shape) if size != 1}
+    theirs = {i: size for i, size in zip(reader.index, reader.shape) if size != 1}
+    distinct = len(ours) == sum(size != 1 for size in tensor.shape)
+    return ours == theirs and distinct and all(isinstance(i, Expr) for i in ours)

@@ -1,0 +1,1 @@
+"""Builds generated C, keeps it in a cache, loads it and calls it."""

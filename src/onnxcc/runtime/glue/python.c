@@ -1,0 +1,68 @@
+/* Calls a model on NumPy arrays, with less overhead than ctypes has for each argument. */
+#include <stddef.h>
+#include <time.h>
+
+#include "model.h"
+#include "pool.h"
+
+/* From Python's stable ABI. Its headers need not be installed. */
+void *PyEval_SaveThread(void);
+void PyEval_RestoreThread(void *);
+int PyErr_CheckSignals(void);
+void *PyList_GetItem(void *, ptrdiff_t);
+
+/* `native.Session` has the same fields. */
+typedef struct {
+    model_context context;
+    model_fault fault;
+    model_status (*run)(const model_plan *, const model_context *, const model_tensor *,
+            model_tensor *, model_fault *);
+    model_tensor *tensors; /* the inputs, then the outputs */
+    int64_t inputs, arrays;
+    int64_t data_offset; /* of the data pointer in an array object, its first field */
+    double *seconds;     /* for each step, when profiling */
+    double clock;
+    void *thread;
+} session;
+
+const size_t onnxcc_pool_bytes = sizeof(onnxcc_pool);
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static void finished(void *user, int step) {
+    session *s = user;
+    const double time = now();
+    s->seconds[step] += time - s->clock;
+    s->clock = time;
+}
+
+/* Lets Python run its signal handlers, rarely enough not to compete for the GIL. */
+static int interrupted(void *user) {
+    session *s = user;
+    const double time = now();
+    if (s->clock == 0) s->clock = time;
+    if (time - s->clock < 0.05 && !s->seconds) return 0;
+    if (!s->seconds) s->clock = time;
+    PyEval_RestoreThread(s->thread);
+    const int raised = PyErr_CheckSignals();
+    s->thread = PyEval_SaveThread();
+    return raised;
+}
+
+int onnxcc_call(session *s, const model_plan *plan, void *arrays) {
+    for (int64_t k = 0; k < s->arrays; k++)
+        s->tensors[k].data = *(void **)((char *)PyList_GetItem(arrays, k) + s->data_offset);
+    s->context.parallel = s->context.pool ? onnxcc_pool_run : NULL;
+    s->context.interrupted = interrupted;
+    s->context.finished = s->seconds ? finished : NULL;
+    s->context.user = s;
+    s->thread = PyEval_SaveThread();
+    s->clock = s->seconds ? now() : 0;
+    const model_status status = s->run(plan, &s->context, s->tensors, s->tensors + s->inputs, &s->fault);
+    PyEval_RestoreThread(s->thread);
+    return status;
+}
