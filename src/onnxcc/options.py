@@ -5,12 +5,21 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-from typing import Any, Self
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from onnxcc import option_syntax as syntax
 from onnxcc.errors import UsageError, nearest, quote
 
 _IS_HALF = {"fp16": True, "half": True, "fp32": False, "float": False}
+
+
+def _paths(flag: str, value: object) -> tuple[str, ...]:
+    paths = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise syntax.syntax_error(flag, value, "Give a path or a list of paths.")
+    return tuple(os.fspath(path) for path in paths)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,10 +75,20 @@ class Options:
     target: str = "host"
     """The processor to generate code for."""
 
+    optimize: Literal["speed", "memory"] | None = None
+    """Go for the shortest time or the least memory. The default is the target's."""
+
+    plugin: Sequence[str | os.PathLike[str]] = ()
+    """Python files that define custom operators."""
+
     def __post_init__(self) -> None:
         self._check_types()
         if self.threads is not None and self.threads < 1:
             raise UsageError(f"--threads is {self.threads}. Give 1 or more.")
+        if self.optimize not in (None, "speed", "memory"):
+            raise syntax.syntax_error("--optimize", self.optimize, "Give speed or memory.")
+        # A tuple of texts, however the paths were given, so that equal options hash alike.
+        object.__setattr__(self, "plugin", _paths("--plugin", self.plugin))
         self.input_specs()
         self.input_shapes()
         self.batch_size()
