@@ -1,4 +1,10 @@
-"""The first steps that every command shares: from a source to a prepared model."""
+"""The compiler's stages in order, from a source to C. Every command goes through these.
+
+with pipeline.compiling(source):
+    prepared = pipeline.prepare(source, options)
+    facts = pipeline.trace(prepared, options)
+    generated = pipeline.translate(facts, options)
+"""
 
 from __future__ import annotations
 
@@ -9,31 +15,75 @@ from contextlib import contextmanager
 import onnx_ir as ir
 
 from onnxcc import graph
+from onnxcc.codegen import Generated, generate
 from onnxcc.dtypes import DType
-from onnxcc.errors import ModelError, quote
-from onnxcc.infer import infer
+from onnxcc.errors import ModelError, UnsupportedError, quote
+from onnxcc.infer import Facts, infer
+from onnxcc.lower import Program, lower
+from onnxcc.memory import Placement, place
+from onnxcc.ops import BUILT_IN, Registry
 from onnxcc.options import Options
 from onnxcc.sources import Source
+from onnxcc.target import find_target
+from onnxcc.variant import Variant
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
-    """Pause the cycle collector, which would rescan the growing graph again and again."""
+def compiling(source: Source | None = None) -> Iterator[None]:
+    """Put the source's name on what is found wrong with the model.
+
+    This also pauses the cycle collector, which would rescan the growing graph again and again.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
+    except (ModelError, UnsupportedError) as error:
+        if source and quote(source.label) not in str(error):
+            error.args = (f"{quote(source.label)}: {error}",)
+        raise
     finally:
         if enabled:
             gc.enable()
 
 
+def registry(options: Options) -> Registry:
+    """The operators that a model may use."""
+    return BUILT_IN
+
+
 def prepare(source: Source, options: Options) -> graph.Prepared:
-    return graph.prepare(source, options, _describe)
+    """Load the model and edit it as the options say."""
+
+    def describe(model: ir.Model, name: str) -> tuple[DType, list[int | None]]:
+        facts = trace(graph.Prepared(model, {}, ()), options, dead_too=True)
+        if (tensor := facts.tensors.get(name)) is None:
+            raise facts.error or ModelError(f"the type and shape of {quote(name)} are not known")
+        return tensor.dtype, [size if isinstance(size, int) else None for size in tensor.shape]
+
+    return graph.prepare(source, options, describe)
 
 
-def _describe(model: ir.Model, name: str) -> tuple[DType, list[int | None]]:
-    facts = infer(graph.Prepared(model, {}, ()), dead_too=True)
-    if (tensor := facts.tensors.get(name)) is None:
-        raise facts.error or ModelError(f"the type and shape of {quote(name)} are not known")
-    return tensor.dtype, [size if isinstance(size, int) else None for size in tensor.shape]
+def trace(
+    prepared: graph.Prepared,
+    options: Options,
+    variant: Variant | None = None,
+    dead_too: bool = False,
+) -> Facts:
+    """Infer shapes, types and requirements. A fault of the model is left in `Facts.error`."""
+    return infer(prepared, variant, registry(options), dead_too)
+
+
+def schedule(facts: Facts, options: Options) -> tuple[Program, Placement]:
+    """Choose kernels and their order, and place the buffers. This uses up the facts."""
+    if facts.error:
+        raise facts.error
+    program = lower(facts, find_target(options.target))
+    return program, place(program)
+
+
+def translate(
+    facts: Facts, options: Options, name: str = "model", rank: int = 0, values: int = 0
+) -> Generated:
+    """Schedule the model and write its C. The last three arguments are those of `generate`."""
+    return generate(*schedule(facts, options), name, rank, values)

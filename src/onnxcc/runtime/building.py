@@ -7,15 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from onnxcc import limits, pipeline, symbolic
-from onnxcc.codegen import Generated, generate, support
+from onnxcc.codegen import Generated, support
 from onnxcc.data.arrays import Port
 from onnxcc.graph import Prepared
-from onnxcc.infer import Facts, Specialize, infer
+from onnxcc.infer import Facts, Specialize
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Check, Define
-from onnxcc.lower import lower
 from onnxcc.lower.program import buffers_of
-from onnxcc.memory import place
 from onnxcc.ops.arguments import dtype_of
 from onnxcc.options import Options
 from onnxcc.runtime.manifest import (
@@ -45,16 +43,13 @@ def build_glue(folder: Path) -> None:
 def build_model(
     source: Source, options: Options, variant: Variant, target: Target, folder: Path
 ) -> None:
-    with pipeline.compiling():
+    with pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
-        facts = infer(prepared, variant)
+        facts = pipeline.trace(prepared, options, variant)
         if isinstance(facts.error, Specialize):
             manifest = Manifest(_declared_inputs(prepared), needs=facts.error.needs)
-        elif facts.error:
-            raise facts.error
         else:
-            program = lower(facts, target)
-            generated = generate(program, place(program), rank=limits.MAX_RANK, values=FAULT_VALUES)
+            generated = pipeline.translate(facts, options, "model", limits.MAX_RANK, FAULT_VALUES)
             manifest = _describe(facts, generated)
             _write(generated, target, folder)
     home = source.path.parent if source.path else Path()
