@@ -12,6 +12,7 @@ from onnxcc.ops import (  # noqa: F401
     movement,
     normalization,
     pooling,
+    quantization,
     reduction,
     resize,
     sorting,

@@ -56,6 +56,12 @@ def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return Tensor(shape, x.dtype, element)
 
 
+def scalar(x: Tensor) -> Tensor:
+    """A tensor of one element, without its axes."""
+    require(equal(x.size, 1), "needs a single value and gets {}", x.size)
+    return Tensor((), x.dtype, lambda _: x[(0,) * x.rank]) if x.rank else x
+
+
 def _cancel(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, Dim]:
     """The products of two shapes, without the sizes that they share."""
     mine, others = [], list(right)
