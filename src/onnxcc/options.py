@@ -15,11 +15,10 @@ from onnxcc.errors import UsageError, nearest, quote
 _IS_HALF = {"fp16": True, "half": True, "fp32": False, "float": False}
 
 
-def _paths(flag: str, value: object) -> tuple[str, ...]:
-    paths = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise syntax.syntax_error(flag, value, "Give a path or a list of paths.")
-    return tuple(os.fspath(path) for path in paths)
+def _plugins(value: object) -> tuple[object, ...]:
+    """What is not a path is checked where plug-ins are loaded."""
+    given = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in given)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +78,7 @@ class Options:
     """Go for the shortest time or the least memory. The default is the target's."""
 
     plugin: Sequence[str | os.PathLike[str]] = ()
-    """Python files that define custom operators."""
+    """Python files that define custom operators, or from Python `Operators` objects too."""
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -88,7 +87,7 @@ class Options:
         if self.optimize not in (None, "speed", "memory"):
             raise syntax.syntax_error("--optimize", self.optimize, "Give speed or memory.")
         # A tuple of texts, however the paths were given, so that equal options hash alike.
-        object.__setattr__(self, "plugin", _paths("--plugin", self.plugin))
+        object.__setattr__(self, "plugin", _plugins(self.plugin))
         self.input_specs()
         self.input_shapes()
         self.batch_size()
