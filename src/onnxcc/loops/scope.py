@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.errors import ModelError, quote
+from onnxcc.errors import ModelError, UnsupportedError, quote
 from onnxcc.loops.scalar import Scalar
 from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
 
@@ -80,7 +80,8 @@ def is_early(dim: Dim) -> bool:
 class Scope:
     """Everything recorded while one model's definitions run.
 
-    `flipped` names the assumptions that are to be made the other way this time.
+    `flipped` names the assumptions that are to be made the other way this time. A `cautious`
+    scope makes none, so that what it records is true of every input that the model accepts.
     """
 
     def __init__(self, flipped: frozenset[str] = frozenset()) -> None:
@@ -88,6 +89,7 @@ class Scope:
         self.early: list[Define | Check] = []
         self.origin = Origin("Model", "inputs")
         self.flipped = flipped
+        self.cautious = False
         self.choices: list[str] = []
         self._uses: dict[Hashable, int] = {}
         self._names: set[str] = set()
@@ -234,6 +236,8 @@ def choose(condition: Dim, what: str, expected: bool | None = None) -> bool:
     condition = scope.canonical(condition)
     if holds(condition) or holds(1 - condition):
         return holds(condition)
+    if scope.cautious:
+        raise UnsupportedError(f"depends on whether {what}, which only a run can tell")
     key = f"{scope.origin}#{scope.count(scope.origin)}"
     if expected is None:
         expected = bool(symbolic.nominal(condition))
@@ -242,3 +246,11 @@ def choose(condition: Dim, what: str, expected: bool | None = None) -> bool:
     scope.choices.append(key)
     scope.check(Check(condition if outcome else 1 - condition, message, (), scope.origin, key))
     return outcome
+
+
+def assume(condition: Dim, what: str) -> bool:
+    """Whether to take a shortcut that is right under a condition which nearly always holds.
+
+    The caller's other way must be right whether or not it holds.
+    """
+    return holds(condition) if current_scope().cautious else choose(condition, what, True)

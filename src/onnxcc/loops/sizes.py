@@ -9,7 +9,7 @@ from onnxcc import limits, symbolic
 from onnxcc.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from onnxcc.loops.rewrite import Rewriter, cost, loads, nodes
 from onnxcc.loops.scalar import Opaque, Scalar, apply, as_dim, const, from_dim, where
-from onnxcc.loops.scope import Define, Size, choose, current_scope, is_early
+from onnxcc.loops.scope import Define, Size, assume, current_scope, is_early
 from onnxcc.symbolic import Dim
 
 _DEPTH = 24  # how many tensors back an element is traced
@@ -61,7 +61,7 @@ def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
     exactness: list[Dim] = []
     formula = _integer(value, exactness)
     what = "a size is small enough to be exact as a float"
-    if formula is not None and all(choose(small, what, True) for small in exactness):
+    if formula is not None and all(assume(small, what) for small in exactness):
         return scope.canonical(formula)
     if (known := scope.block.recall(value)) is not None:
         return scope.canonical(known)
