@@ -5,13 +5,14 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable
 
-from onnxcc import limits, symbolic
+from onnxcc import limits
 from onnxcc.codegen.support import TOO_LARGE
 from onnxcc.codegen.tables import Driver, Tables
 from onnxcc.emit import Buffer
 from onnxcc.errors import quote
-from onnxcc.loops.scope import Size, is_early
-from onnxcc.symbolic import Atom, Dim, Expr
+from onnxcc.loops.scope import is_early
+from onnxcc.memory.ceilings import at_worst
+from onnxcc.symbolic import Expr
 
 _CHUNK = 200  # statements in one C function; the time to compile one grows faster than its length
 
@@ -77,20 +78,15 @@ def _stack(out: Driver, kinds: dict[object, int], shapes: list[Buffer]) -> str:
 
 
 def _allow_for_data(out: Driver) -> None:
-    """Add room for the late buffers, with every late size at its bound."""
-    slots = out.tables.placement.slots
-    late: dict[Atom, Dim] = {}
-    pending = [dim for buffer in slots for dim in buffer.shape]
-    while pending:
-        for leaf in symbolic.leaves(pending.pop()) - late.keys():
-            if isinstance(leaf, Size) and not leaf.early and leaf.limit is not None:
-                late[leaf] = leaf.limit
-                pending.append(leaf.limit)
-    for size in sorted(late, key=lambda size: size.serial):
-        out.line(f"{out.size(size)} = min64({out.dim(late[size])}, {limits.MAX_SIZE});")
-    for buffer in slots:
-        out.line(f"plan->arena_bytes += {out.bytes_of(buffer)};")
-    if slots:
+    """Add room for each slot's largest buffer, with every late size at its bound."""
+    placement = out.tables.placement
+    for buffers in placement.sharing():
+        out.line("top = 0;")
+        worst = (out.bytes_of(at_worst(buffer, placement.capacities)) for buffer in buffers)
+        for count in dict.fromkeys(worst):
+            out.line(f"top = max64(top, {count});")
+        out.line("plan->arena_bytes += top;")
+    if placement.slots:
         out.line(f"plan->arena_bytes += {out.tables.slack};")
 
 

@@ -43,7 +43,7 @@ class Runner:
         const {name}_tensor *inputs, {name}_tensor *outputs, {name}_fault *fault) {{
     if (context->arena_bytes < plan->least_arena_bytes)
         {out.fail("SMALL_ARENA", SMALL_ARENA, "1, &plan->least_arena_bytes")}
-    state whole = {{plan, context, inputs, outputs, fault, context->arena, context->weights, {{0}}, {{{{0, 0}}}}, 0}};
+    state whole = {{plan, context, inputs, outputs, fault, context->arena, context->weights, {{0}}, {{{{0, 0, 0}}}}, 0}};
     state *const s = &whole;
     int64_t *const size = s->size;
     {name}_status status = {out.status("OK")};

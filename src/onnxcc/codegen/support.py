@@ -20,7 +20,7 @@ typedef struct {
     char *arena;
     const char *weights;
     int64_t size[$sizes];
-    struct { int64_t offset, room; } slot[$slots];
+    struct { int64_t offset, room, used; } slot[$slots];
     uint32_t iterations;
 } state;
 
@@ -30,6 +30,38 @@ static ${name}_status fail(${name}_fault *fault, ${name}_status status, const ch
     fault->check = check;
     for (int k = 0; k < count; k++) fault->values[k] = values[k];
     return status;
+}
+
+const char *${name}_status_text(${name}_status status) {
+    switch (status) {
+    case ${NAME}_OK: return "success";
+    case ${NAME}_BAD_INPUT: return "the model cannot take these inputs";
+    case ${NAME}_SMALL_ARENA: return "the arena is too small";
+    case ${NAME}_TOO_LARGE: return "a tensor is too large";
+    case ${NAME}_INTERRUPTED: return "interrupted";
+    case ${NAME}_OVER_CAPACITY: return "a capacity is exceeded";
+    }
+    return "unknown status";
+}
+
+char *${name}_fault_text(const ${name}_fault *fault, char *text, size_t room) {
+    const int64_t *value = fault->values, *const end = value + sizeof fault->values / sizeof *value;
+    size_t length = 0;
+    for (const char *next = fault->message; *next; next++) {
+        char reversed[20];
+        int count = 0;
+        if (next[0] == '{' && next[1] == '}' && value < end) {
+            uint64_t rest = *value < 0 ? 0 - (uint64_t)*value : (uint64_t)*value;
+            do reversed[count++] = (char)('0' + rest % 10); while (rest /= 10);
+            if (*value++ < 0) reversed[count++] = '-';
+            next++;
+        } else {
+            reversed[count++] = *next;
+        }
+        while (count > 0 && length + 1 < room) text[length++] = reversed[--count];
+    }
+    if (room > 0) text[length] = 0;
+    return text;
 }
 """
 
@@ -48,22 +80,53 @@ static int64_t bytes_of(int64_t bytes, int rank, const int64_t *shape) {
 }
 """,
     "reserve": """\
-/* Finds a slot room above the planned buffers, in the lowest gap between the other slots. */
-static ${name}_status reserve(state *s, int slot, int64_t bytes, int keep) {
-    if (bytes <= s->slot[slot].room) return ${NAME}_OK;
-    if (bytes > TOO_LARGE) return fail(s->fault, ${NAME}_TOO_LARGE, "$too_large", -1, 0, NULL);
-    const int64_t room = keep && bytes < 2 * s->slot[slot].room ? 2 * s->slot[slot].room : bytes;
-    int64_t at = s->plan->least_arena_bytes;
-    for (int k = 0; k < $slots; k++) {
-        const int64_t start = s->slot[k].offset, end = start + s->slot[k].room;
-        if (k != slot && start < at + room && at < end) at = end, k = -1;
+/* Closes the gaps between the slots, and then opens one so that `slot` holds `bytes`. */
+static void compact(state *s, int slot, int64_t bytes) {
+    int64_t top = s->plan->least_arena_bytes;
+    for (;;) {
+        int lowest = -1;
+        for (int k = 0; k < $slots; k++)
+            if (s->slot[k].used && s->slot[k].offset >= top
+                    && (lowest < 0 || s->slot[k].offset < s->slot[lowest].offset)) lowest = k;
+        if (lowest < 0) break;
+        memmove(s->arena + top, s->arena + s->slot[lowest].offset, (size_t)s->slot[lowest].used);
+        s->slot[lowest].offset = top;
+        top += s->slot[lowest].used;
     }
-    const int64_t needed = at + room + $slack;
-    if (needed > s->context->arena_bytes)
-        return fail(s->fault, ${NAME}_SMALL_ARENA, "$small_arena", -1, 1, &needed);
-    if (keep) memmove(s->arena + at, s->arena + s->slot[slot].offset, (size_t)s->slot[slot].room);
-    s->slot[slot].offset = at;
-    s->slot[slot].room = room;
+    if (!s->slot[slot].used) s->slot[slot].offset = top;
+    const int64_t end = s->slot[slot].offset + s->slot[slot].used, more = bytes - s->slot[slot].used;
+    memmove(s->arena + end + more, s->arena + end, (size_t)(top - end));
+    for (int k = 0; k < $slots; k++) {
+        if (k != slot && s->slot[k].used && s->slot[k].offset >= end) s->slot[k].offset += more;
+        s->slot[k].room = s->slot[k].used;
+    }
+    s->slot[slot].room = bytes;
+}
+
+/* Finds a slot room above the planned buffers, in the lowest gap between the other slots. It fails
+ * only if the slots do not fit side by side. With `keep`, what the slot holds moves with it. */
+static ${name}_status reserve(state *s, int slot, int64_t bytes, int keep) {
+    if (bytes > TOO_LARGE) return fail(s->fault, ${NAME}_TOO_LARGE, "$too_large", -1, 0, NULL);
+    if (!keep) s->slot[slot].used = 0;
+    if (bytes > s->slot[slot].room) {
+        const int64_t room = keep ? max64(bytes, 2 * s->slot[slot].room) : bytes;
+        int64_t at = s->plan->least_arena_bytes, needed = at + bytes + $slack;
+        for (int k = 0; k < $slots; k++) needed += k == slot ? 0 : s->slot[k].used;
+        if (needed > s->context->arena_bytes)
+            return fail(s->fault, ${NAME}_SMALL_ARENA, "$small_arena", -1, 1, &needed);
+        for (int k = 0; k < $slots; k++) {
+            const int64_t start = s->slot[k].offset, end = start + s->slot[k].room;
+            if (k != slot && start < end && start < at + room && at < end) at = end, k = -1;
+        }
+        if (at + room + $slack > s->context->arena_bytes) {
+            compact(s, slot, bytes);
+        } else {
+            memmove(s->arena + at, s->arena + s->slot[slot].offset, (size_t)s->slot[slot].used);
+            s->slot[slot].offset = at;
+            s->slot[slot].room = room;
+        }
+    }
+    s->slot[slot].used = bytes;
     return ${NAME}_OK;
 }
 """,
@@ -113,8 +176,10 @@ def _filled(text: str, name: str, **values: object) -> str:
     return Template(text).substitute(name=name, NAME=name.upper(), alignment=ALIGNMENT, **values)
 
 
-def header(name: str, **values: int) -> str:
-    return _filled((resources.files(__package__) / "model.h.in").read_text(), name, **values)
+def header(name: str, details: str = "", **lengths: int) -> str:
+    """`details` is C that tells of one model in particular."""
+    text = (resources.files(__package__) / "model.h.in").read_text()
+    return _filled(text, name, details=details, **lengths)
 
 
 def support(name: str, code: str, sizes: int, slots: int, slack: int) -> str:

@@ -95,6 +95,11 @@ class Driver(Writer):
                 self.line(
                     f"{self.size(item.size)} = {self.scalar(item.value)}; {comment(item.size.name)}"
                 )
+                if (capacity := self.tables.placement.capacities.get(item.size)) is not None:
+                    what = f"{item.size.name}, {item.size.meaning},".replace("{}", "{ }")
+                    message = f"{what} is {{}} and has a capacity of {capacity}"
+                    refuse = self.fail("OVER_CAPACITY", message, f"1, &{self.size(item.size)}")
+                    self.line(f"if ({self.size(item.size)} > {capacity}) {refuse}")
             return
         message = f"{str(item.origin).replace('{}', '{ }')} {item.message}"
         values = f"{len(item.values)}, {self.listed(item.values)}"

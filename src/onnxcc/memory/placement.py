@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxcc.emit import Buffer
 from onnxcc.emit.function import ALIGNMENT
-from onnxcc.loops.scope import is_early
+from onnxcc.loops.scope import Size, is_early
 from onnxcc.lower import Program
+from onnxcc.memory.capacities import counts, read_capacities
 from onnxcc.memory.lifetimes import Lifetime, lifetimes, overlapping
 
 _ATTEMPTS = 24  # reorderings tried while the arena is above its lower bound
@@ -32,6 +33,7 @@ class Placement:
     spans: dict[Buffer, Lifetime]
     below: dict[Buffer, list[Buffer]]  # in an order in which each comes after those below it
     slots: dict[Buffer, int]
+    capacities: dict[Size, int] = field(default_factory=dict)  # a user's bounds on late sizes
 
     def offsets(self, sizes: Sizes) -> dict[Buffer, int]:
         offsets: dict[Buffer, int] = {}
@@ -41,6 +43,13 @@ class Placement:
 
     def height(self, sizes: Sizes) -> int:
         return max((at + aligned(sizes[b]) for b, at in self.offsets(sizes).items()), default=0)
+
+    def sharing(self) -> list[list[Buffer]]:
+        """For each slot, the buffers that take turns in it."""
+        groups: dict[int, list[Buffer]] = {}
+        for buffer, slot in self.slots.items():
+            groups.setdefault(slot, []).append(buffer)
+        return list(groups.values())
 
     def lower_bound(self, sizes: Sizes) -> int:
         """The most that is alive at one time, which no placement of this schedule can beat."""
@@ -127,12 +136,15 @@ def _slots(spans: dict[Buffer, Lifetime]) -> dict[Buffer, int]:
     return slots
 
 
-def place(program: Program) -> Placement:
+def place(program: Program, capacity: str | int | None = None) -> Placement:
+    """`capacity` is the option of that name."""
     spans = lifetimes(program)
     late = {buffer: span for buffer, span in spans.items() if not all(map(is_early, buffer.shape))}
     sizes = {buffer: buffer.nominal_bytes for buffer in spans}
     placement = Placement(
         spans, stack({b: s for b, s in spans.items() if b not in late}, sizes), _slots(late)
     )
+    if capacity is not None:
+        placement.capacities = read_capacities(str(capacity), counts(program, late))
     placement.check(sizes)
     return placement

@@ -1,0 +1,119 @@
+"""An exported project on disk: building it, and running its example program on arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxcc.data.arrays import Port, coerce
+from onnxcc.dtypes import Array
+from onnxcc.errors import InputError, UsageError, quote
+from onnxcc.runtime.toolchain import zig
+from onnxcc.target import SEMANTICS, find_target, runs_here
+
+_DESCRIPTION = "project.json"
+_REFUSED = 1  # the example's exit status when the model or the files are at fault
+
+
+def _execute(
+    command: Sequence[str | Path], environment: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise UsageError(
+            f"cannot run {quote(command[0])}: {error.strerror}. Install or build it first."
+        ) from error
+
+
+def _succeeded(done: subprocess.CompletedProcess[str]) -> str:
+    if done.returncode:
+        raise UsageError(
+            f"{quote(done.args[0])} failed with status {done.returncode}:\n"
+            f"{done.stdout[-1000:]}{done.stderr[-4000:]}"
+        )
+    return done.stdout
+
+
+@dataclasses.dataclass(frozen=True)
+class Project:
+    """`max_arena_bytes` is None where the sizes have no bound, and `remedy` says how to give one."""
+
+    folder: Path
+    name: str
+    target: str
+    inputs: list[Port]
+    outputs: list[Port]
+    weight_bytes: int
+    max_arena_bytes: int | None
+    remedy: str
+
+    def save(self) -> None:
+        fields = {key: value for key, value in vars(self).items() if key != "folder"}
+        (self.folder / _DESCRIPTION).write_text(json.dumps(fields, default=str) + "\n")
+
+    @staticmethod
+    def open(folder: str | os.PathLike[str]) -> Project:
+        try:
+            fields = json.loads(Path(folder, _DESCRIPTION).read_bytes())
+            for side in ("inputs", "outputs"):
+                fields[side] = [Port(n, np.dtype(t), tuple(shape)) for n, t, shape in fields[side]]
+            return Project(Path(folder), **fields)
+        except (OSError, ValueError, TypeError, KeyError):
+            raise UsageError(
+                f"{quote(folder)} is not an exported project. Write one with onnxcc export."
+            ) from None
+
+    def make(self, *arguments: str) -> str:
+        """Run `make` with such arguments as `CC=clang` or `check`, and return what it printed."""
+        return _succeeded(_execute(["make", "-s", "-C", self.folder, *arguments]))
+
+    def build_library(self) -> Path:
+        """Build `libNAME.a` for the project's target with Zig's Clang, which needs no other tool."""
+        target, folder = find_target(self.target), self.folder.absolute()
+        library = folder / f"lib{self.name}.a"
+        # Zig has no C library for a bare machine. The headers of any with the same ABI will do.
+        system = "linux-musleabihf" if target.bare else "linux-gnu"
+        flags = ["-target", f"{target.machine or 'native'}-{system}", f"-mcpu={target.cpu}"]
+        flags += ["-O2", "-g0", "-fno-stack-protector", "-fno-pic" if target.bare else "-fPIC"]
+        with tempfile.TemporaryDirectory() as scratch:
+            caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
+            objects = [Path(scratch, f"{self.name}{part}.o") for part in ("", "_weights")]
+            for result in objects:
+                source = folder / f"{result.stem}.c"
+                command = ["cc", *flags, *SEMANTICS, f"-I{folder}", "-c", str(source), "-o"]
+                _succeeded(_execute([zig(), *command, result], os.environ | caches))
+            _succeeded(_execute([zig(), "ar", "rcs", library, *objects]))
+        return library
+
+    def run(self, feed: Mapping[str, Any], runner: Sequence[str] = ()) -> dict[str, Array]:
+        """The outputs of the example program, once `make` has built it, under a `runner` if given."""
+        if not runner and not runs_here(find_target(self.target)):
+            raise UsageError(
+                f"this processor cannot run code for {self.target}. "
+                "Run `make check` on the device or under an emulator."
+            )
+        if missing := [port.name for port in self.inputs if port.name not in feed]:
+            raise InputError(f"no value is given for {', '.join(map(quote, missing))}.")
+        with tempfile.TemporaryDirectory() as scratch:
+            files = [Path(scratch, f"input_{k}.npy") for k in range(len(self.inputs))]
+            for file, port in zip(files, self.inputs):
+                np.save(file, coerce(port, feed[port.name]))
+            done = _execute([*runner, self.folder.absolute() / "example", scratch, *files])
+            if done.returncode == _REFUSED and done.stderr.startswith("error: "):
+                raise InputError(done.stderr.removeprefix("error: ").strip())
+            _succeeded(done)
+            return {
+                port.name: np.load(Path(scratch, f"output_{k}.npy")).view(port.dtype)
+                for k, port in enumerate(self.outputs)
+            }
