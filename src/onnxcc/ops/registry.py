@@ -93,7 +93,8 @@ class Registry:
 
         return register
 
-    def find(self, domain: str, name: str, opset: int) -> Definition | None:
+    def find(self, domain: str, name: str, opset: int, node: str = "") -> Definition | None:
+        """`node` is the node's name, by which a user's definitions may be told apart."""
         versions = self._definitions.get((domain, name), {})
         since = max((version for version in versions if version <= opset), default=None)
         return None if since is None else versions[since]
