@@ -14,14 +14,13 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
-from onnxcc import graph
+from onnxcc import custom, graph
 from onnxcc.codegen import Generated, generate
 from onnxcc.dtypes import DType
 from onnxcc.errors import ModelError, UnsupportedError, quote
 from onnxcc.infer import Facts, infer
 from onnxcc.lower import Program, lower
 from onnxcc.memory import Placement, place
-from onnxcc.ops import BUILT_IN, Registry
 from onnxcc.options import Options
 from onnxcc.sources import Source
 from onnxcc.target import find_target
@@ -47,9 +46,10 @@ def compiling(source: Source | None = None) -> Iterator[None]:
             gc.enable()
 
 
-def registry(options: Options) -> Registry:
-    """The operators that a model may use."""
-    return BUILT_IN
+def registry(options: Options, variant: Variant | None = None) -> custom.Extended:
+    """The operators that a model may use: the built-in ones, and those of the plug-ins."""
+    rules = [rule for each in custom.load_plugins(options.plugin) for rule in each.rules]
+    return custom.Extended(rules, dict(variant.results if variant else ()))
 
 
 def prepare(source: Source, options: Options) -> graph.Prepared:
@@ -71,7 +71,10 @@ def trace(
     dead_too: bool = False,
 ) -> Facts:
     """Infer shapes, types and requirements. A fault of the model is left in `Facts.error`."""
-    return infer(prepared, variant, registry(options), dead_too)
+    operators = registry(options, variant)
+    facts = infer(prepared, variant, operators, dead_too)
+    operators.review(prepared.model, facts)
+    return facts
 
 
 def schedule(facts: Facts, options: Options) -> tuple[Program, Placement]:
@@ -86,4 +89,10 @@ def translate(
     facts: Facts, options: Options, name: str = "model", rank: int = 0, values: int = 0
 ) -> Generated:
     """Schedule the model and write its C. The last three arguments are those of `generate`."""
+    for call in custom.python_calls(facts):
+        if not (call.hook.is_input or facts.error):
+            raise UnsupportedError(
+                f"{call.origin} is a NumPy operator, which runs only inside Python. "
+                "Define it over tensors, as an ONNX function or in C."
+            )
     return generate(*schedule(facts, options), name, rank, values)

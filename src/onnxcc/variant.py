@@ -1,20 +1,30 @@
 """What a build of a model assumes beyond the file and the options.
 
 Nearly every model needs one build. Others are made when a run shows that an assumption about a rank
-was wrong, or gives the value of an input that names axes.
+was wrong, gives the value of an input that names axes, or shows what a NumPy operator returns.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
-from onnxcc.dtypes import Array, DType
+if TYPE_CHECKING:
+    from onnxcc.dtypes import Array, DType
 
 Aspect: TypeAlias = Literal["rank", "shape", "value"]
+Kinds: TypeAlias = tuple[tuple[str, int], ...]  # the type's name and the rank of each result
+
+
+class OtherResults(Exception):
+    """A NumPy operator returned other types or ranks than the build expects."""
+
+    def __init__(self, node: str, kinds: Kinds) -> None:
+        super().__init__(f"{node} returns arrays whose type or rank changes within one run")
+        self.node, self.kinds = node, kinds
 
 
 @dataclass(frozen=True)
@@ -22,9 +32,13 @@ class Variant:
     flipped: frozenset[str] = frozenset()
     shapes: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
     values: tuple[tuple[str, bytes], ...] = ()
+    results: tuple[tuple[str, Kinds], ...] = ()  # of NumPy operators, by node
 
     def flip(self, choice: str) -> Variant:
         return replace(self, flipped=self.flipped ^ {choice})
+
+    def returning(self, node: str, kinds: Kinds) -> Variant:
+        return replace(self, results=tuple((dict(self.results) | {node: kinds}).items()))
 
     def knowing(self, needs: Mapping[str, Aspect], feed: Mapping[str, Array]) -> Variant:
         """This variant, specialised on some aspects of the given inputs."""
@@ -33,7 +47,7 @@ class Variant:
             shapes[name] = (None,) * feed[name].ndim if aspect == "rank" else feed[name].shape
             if aspect == "value":
                 values[name] = feed[name].tobytes()
-        return Variant(self.flipped, tuple(shapes.items()), tuple(values.items()))
+        return replace(self, shapes=tuple(shapes.items()), values=tuple(values.items()))
 
     def value_of(self, name: str, dtype: DType) -> Array | None:
         if (data := dict(self.values).get(name)) is None:
@@ -41,4 +55,4 @@ class Variant:
         return np.frombuffer(data, dtype).reshape([size or 0 for size in dict(self.shapes)[name]])
 
     def fingerprint(self) -> str:
-        return repr((sorted(self.flipped), self.shapes, self.values))
+        return repr((sorted(self.flipped), self.shapes, self.values, self.results))

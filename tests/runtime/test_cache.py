@@ -128,7 +128,7 @@ def test_fingerprint_follows_the_sources(tmp_path, monkeypatch):
     source.parent.mkdir(parents=True)
     source.write_text("one")
     monkeypatch.setattr(cache, "__file__", str(source))
-    before = cache.toolchain_fingerprint()
-    assert cache.toolchain_fingerprint() == before
+    before = cache.toolchain_fingerprint.__wrapped__()
+    assert cache.toolchain_fingerprint.__wrapped__() == before
     source.write_text("edited")
-    assert cache.toolchain_fingerprint() != before
+    assert cache.toolchain_fingerprint.__wrapped__() != before

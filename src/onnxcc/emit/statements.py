@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnxcc.emit.ctext import value_type
+from onnxcc import limits
+from onnxcc.dtypes import FLOAT32
+from onnxcc.emit.ctext import literal, string, value_type
 from onnxcc.emit.function import Function
-from onnxcc.loops import Routine, Scalar
-from onnxcc.loops.routine import For, Set, Statement, Store, When
+from onnxcc.loops import Routine, Scalar, Tensor
+from onnxcc.loops.routine import Argument, For, Invoke, Set, Statement, Store, When
+from onnxcc.loops.scalar import Counter
 
 
 def emit_routine(out: Function, routine: Routine, lowered: Callable[[Scalar], Scalar]) -> None:
@@ -19,6 +22,22 @@ def emit_routine(out: Function, routine: Routine, lowered: Callable[[Scalar], Sc
         with out.block():
             out.line(f"{name} = {out.scalar(lowered(value))};")
         return name
+
+    def passed(argument: Argument) -> str:
+        match argument:
+            case Tensor():  # any element shows the buffer, but a constant's first is a literal
+                anywhere = [Counter(limits.MAX_SIZE).expr] * argument.rank
+                return out.base(lowered(argument[anywhere]).detail)
+            case tuple() if not argument:
+                return "NULL"
+            case tuple():
+                kind = "float" if isinstance(argument[0], float) else "int64_t"
+                return f"(const {kind}[]){{{', '.join(map(passed, argument))}}}"
+            case str():
+                return string(argument)
+            case float():
+                return literal(argument, FLOAT32)
+        return out.dim(argument)
 
     def emit(statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -42,6 +61,11 @@ def emit_routine(out: Function, routine: Routine, lowered: Callable[[Scalar], Sc
                 case When(value, _, body):
                     with out.block(f"if ({evaluated('int', value)})"):
                         emit(body)
+                case Invoke(function, texts, arguments, status):
+                    for text in texts:
+                        out.share(text, text.__str__)
+                    listed = ", ".join(map(passed, arguments))
+                    out.line(f"*{passed(status)} = {function}({listed});")
 
     for local in routine.locals:
         out.names[local] = out.assign(value_type(local.dtype), "0", "x")

@@ -76,7 +76,25 @@ class When:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement: TypeAlias = Set | Store | For | When
+Argument: TypeAlias = Tensor | Dim | float | str | tuple[Dim | float, ...]
+
+
+@dataclass(eq=False)
+class Invoke:
+    """Calls a C function, which `texts` define, and stores the int that it returns in `status`.
+
+    A tensor is passed as a pointer, so it must be a constant or a placeholder. A tuple is passed as
+    an array. `owner` is for whoever made the statement to know it by.
+    """
+
+    function: str
+    texts: tuple[str, ...]
+    arguments: tuple[Argument, ...]
+    status: Tensor
+    owner: object
+
+
+Statement: TypeAlias = Set | Store | For | When | Invoke
 
 
 class Routine:
@@ -145,15 +163,16 @@ class Routine:
         with self._inside(When(condition, repeat=True)):
             yield
 
-    def statements(self) -> Iterator[Statement]:
+    def statements(self) -> Iterator[Set | Store | For | When]:
+        """Those that evaluate an expression, each before those inside it."""
         pending = list(reversed(self.body))
         while pending:
-            statement = pending.pop()
-            yield statement
+            if not isinstance(statement := pending.pop(), Invoke):
+                yield statement
             if isinstance(statement, For | When):
                 pending.extend(reversed(statement.body))
 
 
 def _varies(extent: Scalar) -> bool:
-    """Whether an extent reads data, and so may be another number inside the loop than at its top."""
+    """Whether an extent reads data, and so may change while its loop runs."""
     return any(node.op in ("local", "load") for node in nodes(extent))

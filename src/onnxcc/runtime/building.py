@@ -1,33 +1,28 @@
-"""Fills a cache entry: the library, the weights and the manifest. Only a cold start imports this."""
+"""Fills a cache entry: the library, the weights and the manifest. A cached start skips this."""
 
 from __future__ import annotations
 
+import hashlib
 import os
+import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import BinaryIO, cast
 
-from onnxcc import limits, pipeline, symbolic
+from onnxcc import custom, limits, pipeline
 from onnxcc.codegen import Generated, support
-from onnxcc.data.arrays import Port
-from onnxcc.graph import Prepared
-from onnxcc.infer import Facts, Specialize
-from onnxcc.loops import Tensor
-from onnxcc.loops.scope import Check, Define
-from onnxcc.lower.program import buffers_of
-from onnxcc.ops.arguments import dtype_of
+from onnxcc.errors import UsageError, printable
+from onnxcc.infer import Specialize
 from onnxcc.options import Options
-from onnxcc.runtime.manifest import (
-    FAULT_VALUES,
-    LIBRARY,
-    WEIGHTS,
-    Layer,
-    Manifest,
-    Requirement,
-    stamp,
-)
+from onnxcc.runtime import cache, describing
+from onnxcc.runtime.describing import port as port
+from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
 from onnxcc.runtime.toolchain import build_library
 from onnxcc.sources import Source
-from onnxcc.target import Target
 from onnxcc.variant import Variant
 
 _GLUE = Path(__file__).with_name("glue")
@@ -35,87 +30,85 @@ _GLUE = Path(__file__).with_name("glue")
 
 def build_glue(folder: Path) -> None:
     counts = dict.fromkeys(("inputs", "outputs", "sizes", "offsets"), 1)
-    header = support.header("model", rank=limits.MAX_RANK, values=FAULT_VALUES, **counts)
+    header = support.header("model", "", rank=limits.MAX_RANK, values=FAULT_VALUES, **counts)
     (folder / "model.h").write_text(header)
     build_library([_GLUE / "python.c", _GLUE / "pool.c"], folder / LIBRARY)
 
 
-def build_model(
-    source: Source, options: Options, variant: Variant, target: Target, folder: Path
-) -> None:
-    with pipeline.compiling(source):
+@contextmanager
+def progress(doing: str, source: Source) -> Iterator[None]:
+    """On a terminal, show what is under way until it ends."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    spinner = Spinner("dots", Text(f"{doing} {printable(source.label)}"))
+    with Live(spinner, console=Console(stderr=True), transient=True, redirect_stdout=False):
+        yield
+
+
+@dataclass
+class Draft:
+    """A model that has been through the compiler, and not yet through the C compiler."""
+
+    source: Source
+    manifest: Manifest
+    generated: Generated | None = None
+    c_calls: Sequence[custom.CCall] = ()
+    python_calls: Sequence[custom.PythonCall] = ()
+
+    def fingerprint(self) -> str:
+        """A hash of all that `write` would write."""
+        total = hashlib.sha256(self.manifest.text().encode())
+        if self.generated:
+            total.update((self.generated.header + self.generated.source).encode())
+            self.generated.tables.write_weights(cast(BinaryIO, SimpleNamespace(write=total.update)))
+        return total.hexdigest()
+
+    def write(self, folder: Path) -> None:
+        if self.generated:
+            with progress("Building", self.source), pipeline.compiling(self.source):
+                self._build(self.generated, folder)
+        (folder / MANIFEST).write_text(self.manifest.text())
+
+    def _build(self, generated: Generated, folder: Path) -> None:
+        code, cpu = folder / "model.c", generated.tables.program.target.cpu
+        (folder / "model.h").write_text(generated.header, "utf-8")
+        code.write_text(generated.source, "utf-8")
+        with ThreadPoolExecutor(1) as beside, (folder / WEIGHTS).open("wb") as weights:
+            compiled = beside.submit(build_library, [code], folder / LIBRARY, cpu)
+            generated.tables.write_weights(weights)
+            if compiled.exception():
+                self._blame(folder / "operator.c", cpu)
+            compiled.result()
+
+    def _blame(self, code: Path, cpu: str) -> None:
+        """Raise for the first custom operator whose C does not compile by itself."""
+        for call in self.c_calls:
+            code.write_text(call.alone(), "utf-8")
+            try:
+                build_library([code], code.with_suffix(".so"), cpu)
+            except UsageError as error:
+                raise UsageError(f"{call.origin} has C source on which {error}") from None
+
+
+def draft(source: Source, options: Options, variant: Variant) -> Draft:
+    with progress("Compiling", source), pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
+        # Before the weights are read, so that a change while they are makes the entry stale.
+        home = source.path.parent if source.path else Path()
+        external = {os.path.relpath(p, home): str(cache.stamp(p)) for p in prepared.external_files}
         facts = pipeline.trace(prepared, options, variant)
         if isinstance(facts.error, Specialize):
-            manifest = Manifest(_declared_inputs(prepared), needs=facts.error.needs)
+            result = Draft(source, describing.unfinished(prepared, facts.error))
         else:
+            c_calls, python_calls = custom.c_calls(facts), custom.connect(facts)
             generated = pipeline.translate(facts, options, "model", limits.MAX_RANK, FAULT_VALUES)
-            manifest = _describe(facts, generated)
-            _write(generated, target, folder)
-    home = source.path.parent if source.path else Path()
-    manifest.external = {
-        os.path.relpath(path, home): stamp(path) for path in prepared.external_files
-    }
-    manifest.save(folder)
-
-
-def _write(generated: Generated, target: Target, folder: Path) -> None:
-    (folder / "model.h").write_text(generated.header)
-    (folder / "model.c").write_text(generated.source)
-    with ThreadPoolExecutor(1) as beside, (folder / WEIGHTS).open("wb") as weights:
-        compiled = beside.submit(build_library, [folder / "model.c"], folder / LIBRARY, target.cpu)
-        generated.tables.write_weights(weights)
-        compiled.result()
-
-
-def port(name: str, tensor: Tensor) -> Port:
-    shape = tuple(size if isinstance(size, int) else symbolic.show(size) for size in tensor.shape)
-    return Port(name, tensor.dtype, shape)
-
-
-def _declared_inputs(prepared: Prepared) -> list[Port]:
-    return [
-        Port(
-            value.name or "",
-            dtype_of(value.dtype or 0),
-            None
-            if value.shape is None
-            else tuple(n if isinstance(n, int) else n.value or "?" for n in value.shape),
-        )
-        for value in prepared.model.graph.inputs
-    ]
-
-
-def _describe(facts: Facts, generated: Generated) -> Manifest:
-    program, positions = generated.tables.program, {name: k for k, name in enumerate(facts.inputs)}
-    axes = {size: {(positions[name], axis)} for size, (name, axis) in facts.sizes.items()}
-    deciding = set()
-    for item in program.early:
-        if isinstance(item, Define):
-            axes[item.size] = {pair for leaf in item.value.leaves for pair in axes.get(leaf, ())}
-            deciding.update(buffer.position for buffer in buffers_of(item))
-
-    def requirement(check: Check) -> Requirement:
-        pairs = {pair for leaf in symbolic.leaves(check.condition) for pair in axes.get(leaf, ())}
-        return Requirement(sorted(pairs), check.choice)
-
-    return Manifest(
-        inputs=[port(*pair) for pair in facts.inputs.items()],
-        outputs=[port(*pair) for pair in facts.outputs],
-        fixed=[
-            [n if isinstance(n, int) else None for n in shape] for shape in facts.declared.values()
-        ],
-        deciding=sorted(deciding),
-        requirements=[requirement(check) for check in generated.tables.checks],
-        layers=[
-            Layer(
-                call.origin.name,
-                call.origin.op_type,
-                call.kind,
-                call.summary,
-                symbolic.show(call.flops),
-            )
-            for call in generated.calls
-        ],
-        plan_words=generated.plan_words,
-    )
+            manifest = describing.finished(prepared, facts, generated)
+            result = Draft(source, manifest, generated, c_calls, python_calls)
+        result.manifest.external = external
+    return result

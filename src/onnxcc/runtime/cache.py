@@ -21,7 +21,9 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
@@ -32,10 +34,29 @@ MAX_BYTES = 8 * 2**30
 MAX_ENTRIES = 500
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}-\w+")
+_PACKAGES = ("onnxcc", "onnx-", "onnx_ir", "ziglang")
 _RECORD = ".record"
 _LOCK = ".lock"  # Its modification time is that of the entry's last use.
 _ALWAYS_SUMMED_BYTES = 2**20
 _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "NoSpaceLeft", "DiskQuota")
+
+
+class Stamp(NamedTuple):
+    """Changes when a file is written or replaced. The times are in nanoseconds."""
+
+    size: int
+    modified: int
+    changed: int
+    inode: int
+
+
+def stamp(path: Path) -> Stamp | None:
+    """None for a file that cannot be reached."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def cache_folder() -> Path:
@@ -43,8 +64,9 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("onnxcc", appauthor=False).absolute() / "models"
 
 
+@cache  # a process keeps the code that it started with
 def toolchain_fingerprint() -> str:
-    """A hash that changes with any install or edit of onnxcc, and with the version of ziglang."""
+    """A hash that changes with any install or edit of onnxcc, and with what it builds on."""
     package = Path(__file__).parents[1]
     facts: list[object] = []
     for folder, children, names in os.walk(package):
@@ -56,7 +78,7 @@ def toolchain_fingerprint() -> str:
     # These folders' names hold the versions, and importlib.metadata is slow to import.
     zig = importlib.util.find_spec("ziglang")
     for site in [package.parent, *([Path(zig.origin).parents[1]] if zig and zig.origin else [])]:
-        facts += sorted(name for name in os.listdir(site) if name.startswith(("onnxcc", "ziglang")))
+        facts += sorted(name for name in os.listdir(site) if name.startswith(_PACKAGES))
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
@@ -124,6 +146,7 @@ def _locked(path: Path, flags: int, operation: int) -> Iterator[None]:
                 yield
                 return
         finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile would keep it
             os.close(descriptor)
 
 
@@ -178,11 +201,6 @@ def _checksum(path: Path) -> int:
     return total
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-
-
 def _seal(folder: Path) -> None:
     """Record the stamp and the checksum of each file, once it is safely on disk."""
     record = {}
@@ -193,7 +211,7 @@ def _seal(folder: Path) -> None:
             # Backdated, so that even a write in the same tick of the clock changes the stamp.
             earlier = path.stat().st_mtime - 10
             os.utime(path, (earlier, earlier))
-            record[str(path.relative_to(folder))] = [_stamp(path), _checksum(path)]
+            record[str(path.relative_to(folder))] = [stamp(path), _checksum(path)]
     _write_record(folder, record)
 
 
@@ -208,11 +226,11 @@ def _is_intact(folder: Path) -> bool:
         record = json.loads((folder / _RECORD).read_bytes())
         current = {}
         for name, (recorded, checksum) in record.items():
-            stamp = _stamp(folder / name)
-            trusted = stamp == recorded and stamp[0] > _ALWAYS_SUMMED_BYTES
-            if stamp[0] != recorded[0] or not (trusted or _checksum(folder / name) == checksum):
+            now = list(stamp(folder / name) or ())
+            trusted = now == recorded and now[0] > _ALWAYS_SUMMED_BYTES
+            if now[0] != recorded[0] or not (trusted or _checksum(folder / name) == checksum):
                 return False
-            current[name] = [stamp, checksum]
+            current[name] = [now, checksum]
     except (ValueError, TypeError, AttributeError, LookupError):
         return False
     if current != record:  # Copied or restored: spare the next start the checksums.

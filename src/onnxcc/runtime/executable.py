@@ -1,23 +1,21 @@
-"""One build of a model, taken from the cache and ready to call."""
+"""One build of a model, ready to call."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxcc.dtypes import Array
 from onnxcc.errors import InputError
-from onnxcc.options import Options
-from onnxcc.runtime import cache, native
+from onnxcc.runtime import native
 from onnxcc.runtime.explain import check_shapes, refusal
-from onnxcc.runtime.manifest import Manifest, stamp
 from onnxcc.runtime.native import Fault, Library, Plan, Status, Workspace
-from onnxcc.sources import Source
-from onnxcc.target import Target
-from onnxcc.variant import Variant
+
+if TYPE_CHECKING:
+    from onnxcc.custom import PythonCall
+    from onnxcc.dtypes import Array
 
 _PLANS = 256  # sets of sizes whose plans are kept
 _SPARE = 1 << 22  # arena for the buffers whose sizes hang on data, to begin with
@@ -26,64 +24,49 @@ _SPARE = 1 << 22  # arena for the buffers whose sizes hang on data, to begin wit
 class WrongAssumption(Exception):
     """The inputs call for the build that makes one choice the other way."""
 
-    def __init__(self, choice: str, error: InputError) -> None:
-        self.choice, self.error = choice, error
-
-
-def load(
-    source: Source, digest: str, options: Options, variant: Variant, target: Target
-) -> Library | Manifest:
-    """A manifest alone says what more must be known before there can be a library."""
-    home = source.path.parent if source.path else Path()
-
-    def build(folder: Path) -> None:
-        from onnxcc.runtime.building import build_model
-
-        build_model(source, options, variant, target, folder)
-
-    def fresh(folder: Path) -> bool:
-        return all(
-            stamp(home / name) == old for name, old in Manifest.load(folder).external.items()
-        )
-
-    parts = (
-        digest,
-        options.fingerprint(),
-        variant.fingerprint(),
-        target,
-        cache.toolchain_fingerprint(),
-    )
-    with cache.entry(repr(parts), build, fresh) as folder:
-        manifest = Manifest.load(folder)
-        return manifest if manifest.needs else Library(folder, manifest)
+    def __init__(self, choice: str, fault: Fault) -> None:
+        self.choice, self.fault = choice, fault
 
 
 class Executable:
     """Several threads may call it at once: each call takes a workspace for itself."""
 
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, library: Library, threads: int, calls: Sequence[PythonCall] = ()) -> None:
         self.library, self.manifest, self._threads = library, library.manifest, threads
+        self.inputs = self.manifest.inputs[: len(self.manifest.inputs) - len(calls)]
+        self._python_calls = calls  # each has an input of its own, after the model's
         self._call = native.glue().onnxcc_call
         self._types = [port.dtype for port in self.manifest.outputs]
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, Plan | Fault] = {}
         self._idle: list[Workspace] = []
 
     def plan(self, arrays: Sequence[Array]) -> Plan:
         key: object = tuple([array.shape for array in arrays])
         if self.manifest.deciding:
             key = (key, *[arrays[k].tobytes() for k in self.manifest.deciding])
-        if (plan := self._plans.get(key)) is None:
-            check_shapes(self.manifest, arrays)
+        if (outcome := self._plans.get(key)) is None:
+            check_shapes(self.manifest.inputs, self.manifest.fixed, arrays)
             outcome = self.library.plan([array.shape for array in arrays], arrays, self._threads)
-            if isinstance(outcome, Fault):
-                raise self._error(outcome, arrays, planning=True)
             if len(self._plans) >= _PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = outcome
-        return plan
+            self._plans[key] = outcome
+        if isinstance(outcome, Fault):
+            raise self._error(outcome, arrays)
+        return outcome
 
     def run(self, arrays: list[Array], seconds: Array | None = None) -> list[Array]:
         """`seconds`, if given, has each step's time added to it."""
+        if not self._python_calls:
+            return self._run(arrays, seconds)
+        callbacks = [call.callback() for call in self._python_calls]
+        try:
+            return self._run([*arrays, *(callback.address for callback in callbacks)], seconds)
+        except InputError:
+            if not (raised := [each.raised for each in callbacks if each.raised]):
+                raise
+        raise raised.pop()
+
+    def _run(self, arrays: list[Array], seconds: Array | None) -> list[Array]:
         plan = self.plan(arrays)
         try:
             results = [
@@ -103,7 +86,7 @@ class Executable:
             space.session.seconds = None if seconds is None else seconds.ctypes.data
             while status := self._call(space.address, plan.address, arrays + results):
                 if status != Status.SMALL_ARENA:
-                    raise self._error(space.session.fault, arrays, planning=False)
+                    raise self._error(Fault.from_buffer_copy(space.session.fault), arrays)
                 space.grow(2 * space.session.fault.values[0] - plan.arena_bytes)
             if None in plan.shapes:
                 for k, port in enumerate(self.manifest.outputs):
@@ -113,7 +96,6 @@ class Executable:
         finally:
             self._idle.append(space)
 
-    def _error(self, fault: Fault, arrays: Sequence[Array], planning: bool) -> Exception:
+    def _error(self, fault: Fault, arrays: Sequence[Array]) -> Exception:
         choice = self.manifest.requirements[fault.check].choice if fault.check >= 0 else None
-        error = refusal(self.library, fault, arrays, search=planning and not choice)
-        return WrongAssumption(choice, error) if choice else error
+        return WrongAssumption(choice, fault) if choice else refusal(self.library, fault, arrays)

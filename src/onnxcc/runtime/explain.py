@@ -2,73 +2,163 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from onnxcc.dtypes import Array
-from onnxcc.errors import InputError, quote
-from onnxcc.runtime.manifest import Manifest
+from onnxcc.data.arrays import Port
+from onnxcc.errors import InputError, nearest, printable, quote
 from onnxcc.runtime.native import Fault, Library
 
+if TYPE_CHECKING:
+    from onnxcc.dtypes import Array
+
+Axis: TypeAlias = tuple[int, int]  # an input's position, and one of its axes
+
 _SEARCH = 1024  # how far on either side to look for a size that works
+_AXES = 3  # how many axes of one requirement are tried
+_REPAIRS = 24  # how many requirements in turn are met by moving a size
+
+
+def misnamed(names: Sequence[str], feed: object) -> InputError:
+    listed = f"The inputs are {', '.join(map(quote, names))}." if names else "It has no inputs."
+    if not isinstance(feed, Mapping):
+        kind = type(feed).__name__
+        return InputError(f"run takes a dict of arrays by name, not {kind}. {listed}")
+    for name in feed:
+        if name not in names:
+            remedy = nearest(str(name), names) or f" {listed}"
+            return InputError(f"the model has no input {quote(name)}.{remedy}")
+    missing = [name for name in names if name not in feed]
+    return InputError(f"no value is given for {', '.join(map(quote, missing))}. {listed}")
 
 
 def _written(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "a scalar"
 
 
-def check_shapes(manifest: Manifest, arrays: Sequence[Array]) -> None:
+def _fits(fixed: Sequence[int | None], shape: Sequence[int]) -> bool:
+    return len(shape) == len(fixed) and all(n in (None, m) for n, m in zip(fixed, shape))
+
+
+def check_shapes(
+    ports: Sequence[Port], sizes: Sequence[Sequence[int | None]], arrays: Sequence[Array]
+) -> None:
     """Refuse a wrong rank, or a wrong size where the file fixes one."""
-    for port, fixed, array in zip(manifest.inputs, manifest.fixed, arrays):
-        if array.ndim != len(fixed) or any(n not in (None, m) for n, m in zip(fixed, array.shape)):
-            raise InputError(
-                f"input {quote(port.name)} is {_written(array.shape)}, "
-                f"and the model takes {_written(port.shape or ())}"
+    for port, fixed, array in zip(ports, sizes, arrays):
+        if _fits(fixed, shape := array.shape):
+            continue
+        wanted = printable(f"[{', '.join(map(str, port.shape))}]") if port.shape else "a scalar"
+        if _fits(fixed, (1, *shape)):
+            remedy = "Add an axis of size 1 in front."
+        elif len(shape) != len(fixed):
+            remedy = f"Give an array of rank {len(fixed)}."
+        elif len(shape) == 4 and _fits(fixed, (shape[0], shape[3], *shape[1:3])):
+            remedy = (
+                'If its channels come last, transpose it or compile with --layout "nchw->nhwc".'
             )
+        else:
+            axis = next(k for k, size in enumerate(fixed) if size not in (None, shape[k]))
+            remedy = f"Axis {axis} must have size {fixed[axis]}."
+        raise InputError(
+            f"input {quote(port.name)} is {_written(shape)}, and the model takes {wanted}\n"
+            f"  {remedy}"
+        )
 
 
-def _noun(rank: int, axis: int) -> str:
-    return {2: "height", 3: "width"}.get(axis if rank == 4 else -1, "size")
-
-
-def refusal(library: Library, fault: Fault, arrays: Sequence[Array], search: bool) -> InputError:
-    manifest = library.manifest
-    axes = manifest.requirements[fault.check].axes if fault.check >= 0 else []
-    if not axes:
+def refusal(library: Library, fault: Fault, arrays: Sequence[Array]) -> InputError:
+    search, ports = _Search(library, arrays), library.manifest.inputs
+    inputs = list(dict.fromkeys(position for position, _ in search.axes(fault.check)))
+    if not inputs:
         return InputError(f"the model cannot take these inputs\n  {fault.text()}.")
-    inputs = list(dict.fromkeys(position for position, _ in axes))
     given = " and ".join(
-        f"input {quote(manifest.inputs[k].name)} is {_written(arrays[k].shape)}" for k in inputs
+        f"input {quote(ports[k].name)} is {_written(arrays[k].shape)}" for k in inputs
     )
     lines = [f"{given}, which this model cannot take", f"{fault.text()}."]
-    for position, axis in axes[:3] if search else ():
-        if sizes := _nearest(library, arrays, position, axis):
-            noun = _noun(arrays[position].ndim, axis)
-            where = f" on axis {axis}" * (
-                noun == "size"
-            ) + f" of {quote(manifest.inputs[position].name)}" * (len(inputs) > 1)
-            wording = (
-                f"{noun}s{where} that work are"
-                if len(sizes) > 1
-                else f"{noun}{where} that works is"
-            )
-            lines.append(f"The nearest {wording} {' and '.join(map(str, sizes))}.")
+    together, found = search.remedies(fault.check)
+    for count, ((position, axis), sizes) in enumerate(found.items()):
+        port, noun = ports[position], "size"
+        if len(port.shape or ()) == 4 and isinstance((port.shape or ())[1], int):
+            noun = {2: "height", 3: "width"}.get(axis, noun)
+        where = f" on axis {axis}" * (noun == "size")
+        where += f" of {quote(port.name)}" * (inputs != [position])
+        rest = f"s{where} that work are" if len(sizes) > 1 else f"{where} that works is"
+        start = "The" if not count else "With that, the" if together else "Otherwise, the"
+        lines.append(f"{start} nearest {noun}{rest} {' and '.join(map(str, sizes))}.")
     return InputError("\n  ".join(lines))
 
 
-def _nearest(library: Library, arrays: Sequence[Array], position: int, axis: int) -> list[int]:
-    """The closest size below and above at which no requirement on this axis is known to fail."""
-    shapes = [list(array.shape) for array in arrays]
+class _Search:
+    """Looks for sizes that work by asking the model's own plan function, which runs no kernel."""
 
-    def works(size: int) -> bool:
-        shapes[position][axis] = size
-        outcome = library.plan(shapes, arrays, 1)
-        if not isinstance(outcome, Fault):
-            return True
-        if outcome.check < 0:
-            return False
-        other = library.manifest.requirements[outcome.check].axes
-        return [position, axis] not in map(list, other)
+    def __init__(self, library: Library, arrays: Sequence[Array]) -> None:
+        self._library, self._arrays = library, arrays
 
-    given = arrays[position].shape[axis]
-    sides = (range(given - 1, max(given - _SEARCH, 0), -1), range(given + 1, given + _SEARCH))
-    return [size for side in sides if (size := next(filter(works, side), None))]
+    def axes(self, check: float) -> list[Axis]:
+        known = 0 <= check < math.inf
+        pairs = self._library.manifest.requirements[int(check)].axes if known else []
+        return [(position, axis) for position, axis in pairs]
+
+    def remedies(self, check: int) -> tuple[bool, dict[Axis, list[int]]]:
+        """Sizes by axis, and whether all those axes must change rather than any one of them."""
+        if self._failure({}) != check:  # it failed in the run, so the data has a part in it
+            return False, {}
+        axes = self.axes(check)[:_AXES]
+        alone = {axis: sizes for axis in axes if (sizes := self._nearest({}, axis, check))}
+        if alone:
+            return False, alone
+        changes = self._repair()
+        found = {axis: self._nearest(changes, axis, check) or [changes[axis]] for axis in changes}
+        mixes = (dict(zip(found, sizes)) for sizes in itertools.product(*found.values()))
+        if len(found) > _AXES or any(self._failure(mix) < math.inf for mix in mixes):
+            found = {axis: [size] for axis, size in changes.items()}
+        return True, found
+
+    def _size(self, axis: Axis) -> int:
+        return int(self._arrays[axis[0]].shape[axis[1]])
+
+    def _failure(self, changes: Mapping[Axis, int]) -> float:
+        """The number of the first requirement that fails; they are checked in order."""
+        shapes = [list(array.shape) for array in self._arrays]
+        for (position, axis), size in changes.items():
+            shapes[position][axis] = size
+        outcome = self._library.plan(shapes, self._arrays, 1)
+        return outcome.check if isinstance(outcome, Fault) else math.inf
+
+    def _nearest(
+        self, changes: Mapping[Axis, int], axis: Axis, check: float, reach: float = math.inf
+    ) -> list[int]:
+        """The closest sizes below and above the given one that meet the requirements to `reach`."""
+        given = self._size(axis)
+        # However far off, another size in the requirement may be the one that this must equal.
+        others = sorted({1, *map(self._size, self.axes(check))} - {0})
+        sides: list[Iterable[int]] = [
+            [
+                *range(given - 1, max(given - _SEARCH, 0), -1),
+                *(n for n in others[::-1] if n < given),
+            ],
+            [*range(given + 1, given + _SEARCH), *(n for n in others if n > given)],
+        ]
+        found = (
+            next((n for n in side if self._failure({**changes, axis: n}) >= reach), None)
+            for side in sides
+        )
+        return [size for size in found if size is not None]
+
+    def _repair(self) -> dict[Axis, int]:
+        """Changes that meet every requirement, found by meeting one after the other; or none."""
+        changes: dict[Axis, int] = {}
+        for _ in range(_REPAIRS):
+            if (check := self._failure(changes)) == math.inf:
+                return {axis: size for axis, size in changes.items() if size != self._size(axis)}
+            moves = [
+                (abs(size - self._size(axis)), axis, size)
+                for axis in self.axes(check)[:_AXES]
+                for size in self._nearest(changes, axis, check, check + 1)
+            ]
+            if not moves:
+                break
+            _, axis, size = min(moves)
+            changes[axis] = size
+        return {}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import json
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,14 @@ class Layer(NamedTuple):
     flops: str
 
 
+class Declared(NamedTuple):
+    """An input or output in the file's words: ONNX's name for the type, and its names for sizes."""
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+
+
 @dataclass
 class Manifest:
     """With `needs`, there is no library yet: a build follows once those aspects are known."""
@@ -42,33 +50,37 @@ class Manifest:
     inputs: list[Port]
     outputs: list[Port] = field(default_factory=list)
     needs: dict[str, Aspect] = field(default_factory=dict)
+    flipped: list[str] = field(default_factory=list)  # the assumptions made the other way
     fixed: list[list[int | None]] = field(default_factory=list)  # the sizes that the file fixes
     deciding: list[int] = field(default_factory=list)  # the inputs whose values decide sizes
     requirements: list[Requirement] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     plan_words: int = 0
-    external: dict[str, list[int]] = field(default_factory=dict)  # stamps of the weights' files
+    external: dict[str, str] = field(default_factory=dict)  # stamps of the weights' files
+    declared_inputs: list[Declared] = field(default_factory=list)
+    declared_outputs: list[Declared] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
 
-    def save(self, folder: Path) -> None:
-        (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), default=str))
+    def text(self) -> str:
+        return json.dumps(dataclasses.asdict(self), default=str)
 
     @staticmethod
     def load(folder: Path) -> Manifest:
         fields = json.loads((folder / MANIFEST).read_bytes())
-        for side in ("inputs", "outputs"):
-            fields[side] = [
-                Port(name, np.dtype(dtype), None if shape is None else tuple(shape))
-                for name, dtype, shape in fields[side]
-            ]
-        fields["requirements"] = [Requirement(*entry) for entry in fields["requirements"]]
-        fields["layers"] = [Layer(*entry) for entry in fields["layers"]]
+        readers: dict[str, Any] = {
+            "inputs": _port,
+            "outputs": _port,
+            "requirements": Requirement,
+            "layers": Layer,
+            "declared_inputs": Declared,
+            "declared_outputs": Declared,
+        }
+        for name, reader in readers.items():
+            fields[name] = [reader(*entry) for entry in fields[name]]
         return Manifest(**fields)
 
 
-def stamp(path: str | Path) -> list[int]:
-    """Changes when a file is written or replaced."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+def _port(name: str, dtype: str, shape: list[int | str] | None) -> Port:
+    if dtype not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name; too slow to import always
+    return Port(name, np.dtype(dtype), None if shape is None else tuple(shape))

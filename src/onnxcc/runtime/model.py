@@ -2,90 +2,139 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxcc.data.arrays import Port, coerce
-from onnxcc.dtypes import Array
-from onnxcc.errors import InputError, UsageError, nearest, quote
+from onnxcc.errors import InputError, ModelError, UsageError, quote
 from onnxcc.options import Options
-from onnxcc.runtime.executable import Executable, WrongAssumption, load
+from onnxcc.runtime import explain
+from onnxcc.runtime.executable import Executable, WrongAssumption
+from onnxcc.runtime.loading import load
 from onnxcc.runtime.manifest import Manifest
+from onnxcc.runtime.pinning import changed, pin
+from onnxcc.runtime.state import Stateful
 from onnxcc.sources import Source
 from onnxcc.target import find_target, runs_here
-from onnxcc.variant import Variant
+from onnxcc.variant import OtherResults, Variant
+
+if TYPE_CHECKING:
+    from onnxcc.dtypes import Array
 
 _BUILDS = 64  # variants that stay loaded
-_FLIPS = 64  # assumptions that one run may overturn
+_ATTEMPTS = 256  # and that one run may go through
 
 
 class Model:
     """Call `run` with any sizes that the model allows, from any number of threads."""
 
     def __init__(self, source: Source, options: Options) -> None:
-        self._source, self._options, self._digest = source, options, source.digest()
         self._target = find_target(options.target)
         if not runs_here(self._target):
             raise UsageError(
                 f"this processor cannot run code for {self._target.name}. Leave the target as host."
             )
-        self.threads = len(os.sched_getaffinity(0)) if options.threads is None else options.threads
-        if self.threads < 1:
-            raise UsageError(f"threads is {self.threads}. Give 1 or more.")
-        self._builds: dict[Variant, Executable | Manifest] = {}
-        self._first = self._build(Variant())
-        self._manifest = self._first if isinstance(self._first, Manifest) else self._first.manifest
+        self._source, self._given_options, self._options = pin(source), options, options
+        if options.plugin:
+            from onnxcc.custom import with_plugins_loaded
+
+            self._options = with_plugins_loaded(options)
+        self.threads = options.threads or len(os.sched_getaffinity(0))
+        first = load(self._source, self._options, Variant(), self._target, self.threads)
+        self._builds = {Variant(): first}
+        self._start = Variant(), first
+        self.manifest = first if isinstance(first, Manifest) else first.manifest
+        self._inputs = first.inputs
 
     @property
     def inputs(self) -> list[Port]:
         """The name, type and shape of each input. A size that is not fixed is a symbol's name."""
-        return self._manifest.inputs
+        return list(self._inputs)
 
     @property
     def outputs(self) -> list[Port]:
-        """Likewise, with expressions for sizes. Empty if they depend on an input's rank or value."""
-        return self._manifest.outputs
+        """Likewise, with expressions for sizes. Empty if those hang on an input's rank or value."""
+        return list(self.manifest.outputs)
+
+    def __repr__(self) -> str:
+        return f"<onnxcc model {quote(self._source.label)}>"
 
     def __reduce__(self) -> tuple[type[Model], tuple[Source, Options]]:
-        return Model, (self._source, self._options)
-
-    def _build(self, variant: Variant) -> Executable | Manifest:
-        if (build := self._builds.get(variant)) is None:
-            loaded = load(self._source, self._digest, self._options, variant, self._target)
-            if len(self._builds) >= _BUILDS:
-                self._builds.clear()
-            build = loaded if isinstance(loaded, Manifest) else Executable(loaded, self.threads)
-            self._builds[variant] = build
-        return build
+        return Model, (self._source, self._given_options)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the graph's order. They are the caller's to keep."""
         executable, results = self.execute(feed)
         return {port[0]: result for port, result in zip(executable.manifest.outputs, results)}
 
+    def with_state(
+        self, links: Mapping[str, str], initial: Mapping[str, Any] | None = None
+    ) -> Stateful:
+        """A runner that feeds outputs back into inputs: `links` names each such input's output.
+
+        A state that `initial` leaves out starts as zeros.
+        """
+        return Stateful(self, links, initial or {})
+
     def execute(self, feed: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
         """The build that suits the inputs, and its results by position."""
         arrays = self.arrays(feed)
-        build, variant, flips = self._first, _PLAIN, 0
+        variant, build = self._start
+        tried: list[Variant] = []
         while True:
+            tried.append(variant)
             if isinstance(build, Manifest):
-                names = (port.name for port in self.inputs)
-                variant = variant.knowing(build.needs, dict(zip(names, arrays)))
+                variant = self._specialised(variant, build, arrays)
+                reason = "no build suits them"
             else:
                 try:
                     return build, build.run(arrays)
                 except WrongAssumption as wrong:
-                    if (flips := flips + 1) > _FLIPS:
-                        raise wrong.error from None
-                    variant = variant.flip(wrong.choice)
+                    flipped = frozenset(build.manifest.flipped) ^ {wrong.choice}
+                    variant = dataclasses.replace(variant, flipped=flipped)
+                    reason = wrong.fault.text()
+                except OtherResults as other:
+                    variant, reason = variant.returning(other.node, other.kinds), str(other)
+            if variant in tried or len(tried) > _ATTEMPTS:
+                raise InputError(f"the model cannot take these inputs\n  {reason}.")
             build = self._build(variant)
+            if variant == Variant(results=variant.results):  # likely to hold for the next run too
+                self._start = variant, build
+
+    def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:
+        # A build for the given shape would take any shape as right.
+        fixed = [
+            [None] * array.ndim
+            if port.shape is None
+            else [size if isinstance(size, int) else None for size in port.shape]
+            for port, array in zip(manifest.inputs, arrays)
+        ]
+        explain.check_shapes(manifest.inputs, fixed, arrays)
+        feed = {port.name: array for port, array in zip(manifest.inputs, arrays)}
+        return variant.knowing(manifest.needs, feed)
+
+    def _build(self, variant: Variant) -> Executable | Manifest:
+        if (build := self._builds.get(variant)) is None:
+            try:
+                build = load(self._source, self._options, variant, self._target, self.threads)
+            except ModelError as error:  # it compiled before these inputs were seen
+                raise InputError(f"the model cannot take these inputs\n  {error}") from error
+            manifest = build if isinstance(build, Manifest) else build.manifest
+            for name, stamp in manifest.external.items():
+                if stamp != self.manifest.external.get(name):
+                    raise changed(name)
+            if len(self._builds) >= _BUILDS:
+                self._builds.clear()
+            self._builds[variant] = build
+        return build
 
     def arrays(self, feed: Mapping[str, Any]) -> list[Array]:
         """The inputs in the graph's order, in the form that the generated code reads."""
-        ports, arrays = self._manifest.inputs, []
+        ports, arrays = self._inputs, []
         try:
             for port in ports:
                 value = feed[port[0]]
@@ -93,26 +142,8 @@ class Model:
                 if not (ready and (flags := value.flags).c_contiguous and flags.aligned):
                     value = coerce(port, value)
                 arrays.append(value)
+            if len(feed) == len(ports):
+                return arrays
         except (KeyError, TypeError, IndexError):
-            raise self._misnamed(feed) from None
-        if len(feed) != len(ports):
-            raise self._misnamed(feed)
-        return arrays
-
-    def _misnamed(self, feed: object) -> InputError:
-        names = [port.name for port in self.inputs]
-        listed = f"The inputs are {', '.join(map(quote, names))}." if names else "It has no inputs."
-        if not isinstance(feed, Mapping):
-            return InputError(
-                f"run takes a dict of arrays by name, not {type(feed).__name__}. {listed}"
-            )
-        for name in feed:
-            if name not in names:
-                return InputError(
-                    f"the model has no input {quote(name)}.{nearest(str(name), names) or f' {listed}'}"
-                )
-        missing = [name for name in names if name not in feed]
-        return InputError(f"no value is given for {', '.join(map(quote, missing))}. {listed}")
-
-
-_PLAIN = Variant()
+            pass
+        raise explain.misnamed([port.name for port in ports], feed)

@@ -1,0 +1,103 @@
+"""Writes down in a manifest what the compiler found, so that a cached start needs no compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxcc import symbolic
+from onnxcc.codegen import Generated
+from onnxcc.data.arrays import Port
+from onnxcc.graph import Prepared
+from onnxcc.infer import Facts, Specialize
+from onnxcc.loops import Tensor
+from onnxcc.loops.scope import Check, Define
+from onnxcc.lower.program import buffers_of
+from onnxcc.ops.arguments import dtype_of
+from onnxcc.runtime.manifest import Declared, Layer, Manifest, Requirement
+from onnxcc.symbolic import Atom
+
+_NO_VERSION = 2**63 - 1  # as onnxruntime gives it
+
+
+def port(name: str, tensor: Tensor) -> Port:
+    shape = tuple(size if isinstance(size, int) else symbolic.show(size) for size in tensor.shape)
+    return Port(name, tensor.dtype, shape)
+
+
+def _declared(value: ir.Value, tensor: Tensor | None = None) -> Declared:
+    """The file's declaration, with its gaps filled from the inferred tensor."""
+    dtype, shape = value.dtype or ir.DataType.UNDEFINED, None
+    if value.shape is not None:
+        shape = [size if isinstance(size, int) else size.value for size in value.shape]
+    if tensor is not None:
+        dtype = ir.DataType.from_numpy(tensor.dtype)
+        stated: Sequence[int | str | None] = [None] * tensor.rank
+        if shape is not None and len(shape) == tensor.rank:
+            stated = shape
+        shape = [ours if isinstance(ours, int) else n for ours, n in zip(tensor.shape, stated)]
+    return Declared(value.name or "", dtype.name.lower(), shape)
+
+
+def _from_file(model: ir.Model, inputs: list[Port], outputs: Sequence[Tensor | None]) -> Manifest:
+    graph = model.graph
+    return Manifest(
+        inputs,
+        declared_inputs=[_declared(value) for value in graph.inputs],
+        declared_outputs=list(map(_declared, graph.outputs, outputs)),
+        metadata={
+            "producer_name": model.producer_name or "",
+            "graph_name": graph.name or "",
+            "domain": model.domain or "",
+            "description": model.doc_string or "",
+            "graph_description": graph.doc_string or "",
+            "version": _NO_VERSION if model.model_version is None else model.model_version,
+            "custom_metadata_map": dict(model.metadata_props),
+        },
+    )
+
+
+def unfinished(prepared: Prepared, wanted: Specialize) -> Manifest:
+    """For a model that compiles only once its inputs have been seen."""
+    graph, inputs = prepared.model.graph, []
+    for value in graph.inputs:
+        name, _, shape = _declared(value)
+        sizes = None if shape is None else tuple("?" if n is None else n for n in shape)
+        inputs.append(Port(name, dtype_of(value.dtype or 0), sizes))
+    manifest = _from_file(prepared.model, inputs, [None] * len(graph.outputs))
+    manifest.needs = wanted.needs
+    return manifest
+
+
+def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest:
+    inputs = [port(*pair) for pair in facts.inputs.items()]
+    manifest = _from_file(prepared.model, inputs, [tensor for _, tensor in facts.outputs])
+    positions = {name: k for k, name in enumerate(facts.inputs)}
+    axes: dict[Atom, set[tuple[int, int]]] = {
+        size: {(positions[name], axis)} for size, (name, axis) in facts.sizes.items()
+    }
+    deciding: set[int] = set()
+    for item in generated.tables.program.early:
+        if isinstance(item, Define):
+            axes[item.size] = {pair for leaf in item.value.leaves for pair in axes.get(leaf, ())}
+            deciding.update(buffer.position for buffer in buffers_of(item))
+
+    def requirement(check: Check) -> Requirement:
+        pairs = {pair for leaf in symbolic.leaves(check.condition) for pair in axes.get(leaf, ())}
+        return Requirement(sorted(pairs), check.choice)
+
+    manifest.outputs = [port(*pair) for pair in facts.outputs]
+    manifest.flipped = sorted(facts.scope.flipped)
+    manifest.fixed = [
+        [size if isinstance(size, int) else None for size in shape]
+        for shape in facts.declared.values()
+    ]
+    manifest.deciding = sorted(deciding)
+    manifest.requirements = [requirement(check) for check in generated.tables.checks]
+    manifest.layers = [
+        Layer(c.origin.name, c.origin.op_type, c.kind, c.summary, symbolic.show(c.flops))
+        for c in generated.calls
+    ]
+    manifest.plan_words = generated.plan_words
+    return manifest

@@ -1,0 +1,64 @@
+"""Takes one build of a model from the cache, making it first if need be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxcc.errors import UsageError, printable, quote
+from onnxcc.options import Options
+from onnxcc.runtime import cache
+from onnxcc.runtime.executable import Executable
+from onnxcc.runtime.manifest import Manifest
+from onnxcc.runtime.native import Library
+from onnxcc.sources import Source
+from onnxcc.target import Target
+from onnxcc.variant import Variant
+
+if TYPE_CHECKING:
+    from onnxcc.custom import PythonCall
+    from onnxcc.runtime.building import Draft
+
+
+def load(
+    source: Source, options: Options, variant: Variant, target: Target, threads: int
+) -> Executable | Manifest:
+    """A manifest alone says what more must be known before there can be a library."""
+    home = source.path.parent if source.path else Path()
+
+    def draft() -> Draft:
+        from onnxcc.runtime import building
+
+        return building.draft(source, options, variant)
+
+    def build(folder: Path) -> None:
+        draft().write(folder)
+
+    def fresh(folder: Path) -> bool:
+        stamps = Manifest.load(folder).external
+        return all(str(cache.stamp(home / name)) == old for name, old in stamps.items())
+
+    write: Callable[[Path], None] = build
+    calls: Sequence[PythonCall] = ()
+    if options.plugin:
+        # What a user's code does may hang on anything, so the key is what came of it.
+        made = draft()
+        key, write, calls = made.fingerprint(), made.write, made.python_calls
+    else:
+        key = f"{source.digest()} {options.fingerprint()} {variant.fingerprint()}"
+    with cache.entry(f"{key} {target} {cache.toolchain_fingerprint()}", write, fresh) as folder:
+        manifest = Manifest.load(folder)
+        if manifest.needs:
+            return manifest
+        try:
+            return Executable(Library(folder, manifest), threads, calls)
+        except OSError as error:
+            remedy = (
+                "The C of a custom operator may call libc and libm only."
+                if "undefined symbol" in str(error)
+                else "Set XDG_CACHE_HOME to a folder from which programs may be run."
+            )
+            raise UsageError(
+                f"cannot load the code for {quote(source.label)}: {printable(str(error))}. {remedy}"
+            ) from error

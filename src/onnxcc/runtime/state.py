@@ -1,0 +1,81 @@
+"""Recurrent state: outputs of one run that are inputs of the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxcc.data.arrays import Port, coerce, kind_of
+from onnxcc.errors import UsageError, nearest, quote
+from onnxcc.runtime.explain import misnamed
+
+if TYPE_CHECKING:
+    from onnxcc.dtypes import Array
+    from onnxcc.runtime.model import Model
+
+
+def _expect(name: str, names: Sequence[str], kind: str) -> None:
+    if name not in names:
+        remedy = nearest(str(name), names) or f" The {kind}s are {', '.join(map(quote, names))}."
+        raise UsageError(f"the state names {quote(name)}, which is no {kind}.{remedy}")
+
+
+class Stateful:
+    """One stream through a model. Make one for each stream: they share the compiled code."""
+
+    def __init__(self, model: Model, links: Mapping[str, str], initial: Mapping[str, Any]) -> None:
+        if not isinstance(links, Mapping):
+            raise UsageError('the state is a dict of outputs by input, such as {"h_in": "h_out"}.')
+        self.model, self._links = model, dict(links)
+        self._ports = {port.name: port for port in model.inputs}
+        types = {port.name: port.dtype for port in model.outputs}
+        for name, output in links.items():
+            _expect(name, list(self._ports), "input")
+            _expect(output, [each.name for each in model.manifest.declared_outputs], "output")
+            wanted = self._ports[name].dtype
+            if kind_of(types.get(output, wanted)) != kind_of(wanted):
+                raise UsageError(
+                    f"output {quote(output)} is {types[output]}, and cannot feed input "
+                    f"{quote(name)}, which is {wanted}. Check which output belongs to it."
+                )
+        self._initial: dict[str, Array] = {}
+        for name, value in initial.items():
+            _expect(name, list(links), "state input")
+            self._initial[name] = coerce(self._ports[name], value).copy()
+        for name in links:
+            if name not in initial and self._ports[name].shape is None:
+                raise UsageError(f"input {quote(name)} has no rank. Give it an initial value.")
+        self.reset()
+
+    def reset(self) -> None:
+        """Go back to the initial state."""
+        self.state = {name: array.copy() for name, array in self._initial.items()}
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs that are not state. A value fed for a state input overrides the state.
+
+        A run that fails leaves the state as it was.
+        """
+        if not isinstance(feed, Mapping):
+            raise misnamed([name for name in self._ports if name not in self._links], feed)
+        whole = {**self.state, **feed}
+        for name in self._links:
+            if name not in whole:
+                whole[name] = self._zeros(self._ports[name], whole)
+        outputs = self.model.run(whole)
+        self.state = {name: outputs[output] for name, output in self._links.items()}
+        for output in self._links.values():
+            outputs.pop(output, None)
+        return outputs
+
+    def _zeros(self, port: Port, feed: Mapping[str, Any]) -> Array:
+        """A free size is 1, unless the model needs it equal to that of another input."""
+        sizes: dict[int | str, int] = {}
+        for other in self._ports.values():
+            if other.name in feed:
+                sizes.update(zip(other.shape or (), coerce(other, feed[other.name]).shape))
+        sizes.pop("?", None)
+        shape = [n if isinstance(n, int) else sizes.get(n, 1) for n in port.shape or ()]
+        return np.zeros(shape, port.dtype)
