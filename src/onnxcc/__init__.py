@@ -1,6 +1,6 @@
 """An ONNX compiler: symbolic shapes, planned memory and fast generated C."""
 
-from onnxcc.api import compile
+from onnxcc.api import bench, compile, inspect, run, verify
 from onnxcc.errors import Error, InputError, ModelError, UnsupportedError, UsageError
 from onnxcc.options import Options
 
@@ -11,5 +11,9 @@ __all__ = [
     "Options",
     "UnsupportedError",
     "UsageError",
+    "bench",
     "compile",
+    "inspect",
+    "run",
+    "verify",
 ]

@@ -1,14 +1,30 @@
-"""The Python interface. Each function imports what it needs, so that a cached start stays quick."""
+"""The Python interface. Each function imports what it needs, so that a cached start stays quick.
+
+Every `model` and `**options` is as for `compile`. Every item of `data` is a path, as on the command
+line, or a dict of arrays by input name.
+"""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxcc import sources
 from onnxcc.options import Options
 
 if TYPE_CHECKING:
+    from onnxcc.data.files import Feed
+    from onnxcc.report.benchmark import Benchmark
+    from onnxcc.report.findings import Report
+    from onnxcc.report.samples import Data
+    from onnxcc.report.verification import Verification
     from onnxcc.runtime.model import Model
+
+TOLERANCE = 1e-3
+SECONDS = 1.0
+
+Output = str | os.PathLike[str]
 
 
 def compile(model: object, **options: Any) -> Model:
@@ -23,3 +39,56 @@ def compile(model: object, **options: Any) -> Model:
 
     settings = Options.of(**options)
     return Model(sources.resolve(model), settings)
+
+
+def run(
+    model: object,
+    *data: Data,
+    out: Output | None = None,
+    dump: str | Sequence[str] = (),
+    **options: Any,
+) -> list[Feed]:
+    """The outputs for each sample, with the inner tensors that `dump` names or matches."""
+    from onnxcc.report.running import results
+
+    return list(results(sources.resolve(model), Options.of(**options), data, _listed(dump), out))
+
+
+def inspect(model: object, *data: Data, shapes_only: bool = False, **options: Any) -> Report:
+    """A model's shapes, requirements, coverage, work and memory, even if it does not compile.
+
+    report = onnxcc.inspect("detector.onnx", input_shape="[1,3,320,320]")
+    print(report.memory.arena, report.why("boxes"))
+    """
+    from onnxcc.report import inspection
+
+    return inspection.inspect(sources.resolve(model), Options.of(**options), data, shapes_only)
+
+
+def verify(
+    model: object, *data: Data, tolerance: float = TOLERANCE, **options: Any
+) -> Verification:
+    """Compare with onnxruntime. The result is true, or else has the `first` tensor that differs."""
+    from onnxcc.report import verification
+
+    source, settings = sources.resolve(model), Options.of(**options)
+    return verification.verify(source, settings, data, tolerance, verification.in_process)
+
+
+def bench(
+    model: object,
+    *data: Data,
+    layers: bool = False,
+    against: str | Sequence[str] = (),
+    seconds: float = SECONDS,
+    **options: Any,
+) -> Benchmark:
+    """Time the first sample, by layer too, and beside "onnxruntime" and "openvino"."""
+    from onnxcc.report import benchmark
+
+    source, settings = sources.resolve(model), Options.of(**options)
+    return benchmark.bench(source, settings, data, layers, _listed(against), seconds)
+
+
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names

@@ -77,6 +77,10 @@ class Options:
     optimize: Literal["speed", "memory"] | None = None
     """Go for the shortest time or the least memory. The default is the target's."""
 
+    capacity: int | str | None = None
+    """The most for the sizes that hang on data, such as a count of detections: `100` for all, or
+    `count=100,...` by name. It bounds the arena, and a run that passes it is refused."""
+
     plugin: Sequence[str | os.PathLike[str]] = ()
     """Python files that define custom operators, or from Python `Operators` objects too."""
 
@@ -121,6 +125,12 @@ class Options:
     def fingerprint(self) -> str:
         """A hash of every option that changes the compiled model."""
         return hashlib.sha256(ascii(dataclasses.replace(self, threads=None)).encode()).hexdigest()
+
+    def for_prepared(self) -> Options:
+        """The build options alone, for a model to which the others have been applied."""
+        return Options(
+            threads=self.threads, target=self.target, optimize=self.optimize, plugin=self.plugin
+        )
 
     def input_specs(self) -> list[syntax.InputSpec]:
         """The entries of `input`, then those of `freeze_placeholder_with_value`."""

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from onnxcc.data.arrays import Port
-from onnxcc.data.files import read_feeds, write_results
+from onnxcc.data.files import read_feeds, results_file
 from onnxcc.errors import InputError
 
 A, B = Port("a", np.dtype("f"), ()), Port("b", np.dtype("f"), ())
@@ -111,6 +111,8 @@ def test_image_modes_and_rotation(mode):
 
 def test_results_keep_any_name():
     names = ["file", "allow_pickle", "/a/b:0", "é\n"]
-    write_results("out.npz", {name: np.array(1.5, ml_dtypes.bfloat16) for name in names})
+    with results_file("out.npz") as add:
+        for name in names:
+            add(name, np.array(1.5, ml_dtypes.bfloat16))
     with np.load("out.npz") as stored:
         assert {name: stored[name].item() for name in stored} == dict.fromkeys(names, 1.5)

@@ -6,7 +6,8 @@ import functools
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -181,15 +182,19 @@ class _Reader:
         return {name: arrays[key] for name, key in keys.items()}
 
 
-def write_results(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
-    """Write arrays to a .npz file. Types that the format lacks are widened without loss."""
+@contextmanager
+def results_file(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.ndarray], None]]:
+    """Gives a function that adds an array to a .npz file, widening the types that it lacks."""
     if Path(path).suffix.lower() != ".npz":
         raise UsageError(f"results are written as .npz, and {quote(path)} is not. Change its name.")
+
+    def add(name: str, array: np.ndarray) -> None:
+        if array.dtype.type.__module__ == "ml_dtypes":
+            array = array.astype(np.float32 if kind_of(array.dtype) == "float" else np.int8)
+        member = name.replace("\0", r"\x00")  # A NUL ends a name in a zip archive.
+        with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:
+            np.lib.format.write_array(stream, array, allow_pickle=False)
+
     # np.savez takes names as keywords, and so cannot store "file" or "allow_pickle".
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            if array.dtype.type.__module__ == "ml_dtypes":
-                array = array.astype(np.float32 if kind_of(array.dtype) == "float" else np.int8)
-            member = name.replace("\0", r"\x00")  # A NUL ends a name in a zip archive.
-            with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:
-                np.lib.format.write_array(stream, array, allow_pickle=False)
+        yield add

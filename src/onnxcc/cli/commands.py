@@ -1,0 +1,139 @@
+"""The commands. Each calls the function of its name in `api`, and shows the result."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter
+
+from onnxcc import api, sources
+from onnxcc.options import Options
+
+app = App(
+    name="onnxcc",
+    help="""Compile ONNX models to fast C, for every input size at once.
+
+    Example:
+      onnxcc inspect model.onnx
+      onnxcc run model.onnx photo.jpg -o result.npz""",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+
+Model = Annotated[str, Parameter(help="An .onnx file, or hf://OWNER/REPO/FILE.")]
+Data = Annotated[
+    str,
+    Parameter(
+        help="A .npz, .npy or .pb file, an image, NAME=FILE, or a folder of these. "
+        "With none, inputs are seeded random values."
+    ),
+]
+Settings = Annotated[Options, Parameter(name="*", group="Model and build options")]
+_DEFAULTS = Options()
+
+
+@app.command(sort_key=1)
+def inspect(
+    model: Model,
+    /,
+    *data: Annotated[str, Parameter(help="Inputs, as for run, whose sizes the figures are for.")],
+    json: Annotated[bool, Parameter(help="Print everything as JSON.")] = False,
+    why: Annotated[tuple[str, ...], Parameter(help="Explain this tensor's sizes.")] = (),
+    tensors: Annotated[bool, Parameter(help="List every tensor's type and shape.")] = False,
+    schedule: Annotated[bool, Parameter(help="List the steps of a run.")] = False,
+    shapes_only: Annotated[bool, Parameter(help="Do not compile. This is quicker.")] = False,
+    options: Settings = _DEFAULTS,
+) -> None:
+    """Show a model's shapes, requirements, coverage, work, schedule and memory.
+
+    Example:
+      onnxcc inspect model.onnx --input_shape "[1,3,320,320]" --schedule
+    """
+    from onnxcc.cli import display
+
+    report = api.inspect(
+        model, *data, shapes_only=shapes_only or bool(why and not json), **vars(options)
+    )
+    reasons = {name: report.why(name) for name in why}
+    if json:
+        display.json(report.as_json() | ({"why": reasons} if why else {}))
+    elif why:
+        display.lines("\n\n".join(reasons.values()))
+    else:
+        display.report(report, tensors, schedule)
+
+
+@app.command(sort_key=2)
+def run(
+    model: Model,
+    /,
+    *data: Data,
+    out: Annotated[Path | None, Parameter(alias="-o", help="Save the results as .npz.")] = None,
+    dump: Annotated[
+        tuple[str, ...], Parameter(help="Add an inner tensor to the results. * matches any text.")
+    ] = (),
+    options: Settings = _DEFAULTS,
+) -> None:
+    """Compile a model and run it.
+
+    Example:
+      onnxcc run model.onnx photo.jpg -o result.npz
+    """
+    from onnxcc.cli import display
+    from onnxcc.report.running import results
+
+    # Unlike `api.run`, this holds one sample at a time, however large the folder.
+    for number, outputs in enumerate(results(sources.resolve(model), options, data, dump, out)):
+        display.arrays(outputs, number)
+
+
+@app.command(sort_key=3)
+def verify(
+    model: Model,
+    /,
+    *data: Data,
+    tolerance: Annotated[
+        float, Parameter(help="The error allowed, relative to a tensor's scale.", show_default=True)
+    ] = api.TOLERANCE,
+    options: Settings = _DEFAULTS,
+) -> int:
+    """Compare the results with onnxruntime's, and name the first tensor that differs.
+
+    Example:
+      onnxcc verify model.onnx samples/
+    """
+    from onnxcc.cli import display
+
+    result = api.verify(model, *data, tolerance=tolerance, **vars(options))
+    display.verification(result)
+    return 0 if result else 1
+
+
+@app.command(sort_key=4)
+def bench(
+    model: Model,
+    /,
+    *data: Data,
+    layers: Annotated[bool, Parameter(help="Time each layer, against the core's peak.")] = False,
+    against: Annotated[
+        tuple[Literal["onnxruntime", "openvino"], ...],
+        Parameter(consume_multiple=True, help="Time these engines too."),
+    ] = (),
+    seconds: Annotated[
+        float, Parameter(help="How long to time each engine.", show_default=True)
+    ] = api.SECONDS,
+    options: Settings = _DEFAULTS,
+) -> None:
+    """Time a model, by layer and beside other engines.
+
+    Example:
+      onnxcc bench model.onnx --threads 1 --layers --against onnxruntime openvino
+    """
+    from onnxcc.cli import display
+
+    display.benchmark(
+        api.bench(model, *data, layers=layers, against=against, seconds=seconds, **vars(options))
+    )

@@ -1,0 +1,166 @@
+"""Results on standard output. All text goes through `_text`, so that no name acts as markup."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from json import dumps
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from onnxcc.errors import printable, quote
+from onnxcc.report.units import byte_size, counted, duration, operations
+
+if TYPE_CHECKING:
+    from onnxcc.dtypes import Array
+    from onnxcc.report.benchmark import Benchmark
+    from onnxcc.report.findings import Report
+    from onnxcc.report.schedule import Layer
+    from onnxcc.report.verification import Verification
+
+_LISTED = 12  # rows of a list that may be long
+_UNWRAPPED = 1 << 14  # the width for a file or a pipe, where a row should stay one line
+
+
+def _text(text: object, style: str = "") -> Text:
+    return Text(printable(str(text)), style)
+
+
+def _print(item: RenderableType) -> None:
+    if sys.stdout.isatty():
+        Console().print(item)
+        return
+    console = Console(width=_UNWRAPPED)
+    with console.capture() as captured:
+        console.print(item)
+    print("\n".join(line.rstrip() for line in captured.get().split("\n")[:-1]))
+
+
+def _table(rows: Iterable[Sequence[object]], headings: Sequence[str] = (), title: str = "") -> None:
+    """A heading that starts with ">" is for a column of numbers."""
+    if not (rows := list(rows)):
+        return
+    columns = (
+        Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
+        for name in headings or [""] * len(rows[0])
+    )
+    table = Table(*columns, box=None, show_header=bool(headings), pad_edge=False)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    if title:
+        print()
+        _print(_text(title, "bold"))
+    _print(Padding.indent(table, 2) if title else table)
+
+
+def _shortened(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:
+    more = [(f"and {len(rows) - _LISTED} more, which --json lists", "")]
+    return [*rows[:_LISTED], *more] if len(rows) > _LISTED + 1 else list(rows)
+
+
+def lines(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n"))))
+
+
+def json(value: object) -> None:
+    print(dumps(value))
+
+
+def report(found: Report, tensors: bool, schedule: bool) -> None:
+    from onnxcc.report import summary
+
+    _print(_text(found.model, "bold"))
+    for title, ports in (("Inputs", found.inputs), ("Outputs", found.outputs)):
+        _table(((port.name, port.type_text()) for port in ports), title=title)
+    needs = [(each.text, summary.imposed_by(each)) for each in found.requirements]
+    _table(_shortened(needs), title="Requirements")
+    inner = [(n, s.text()) for n, s in found.symbols.items() if not s.origin.startswith("axis")]
+    _table(_shortened(inner), title="Sizes that the inputs' shapes do not give")
+    _table([[summary.operator_counts(found)]] * bool(found.nodes), title="Operators")
+    if tensors:
+        _table(((t.name, t.type_text()) for t in found.tensors.values()), title="Tensors")
+    if schedule:
+        rows = (
+            (number, *_described(layer), operations(layer.flops) * bool(layer.flops), layer.summary)
+            for number, layer in enumerate(found.schedule)
+        )
+        _table(rows, (">step", "layer", "operator", "kernel", ">work", "shapes"), "Schedule")
+    _table(summary.headlines(found), title="Summary")
+    if found.problem:
+        lines(f"\nIt does not compile as it is: {found.problem}")
+
+
+def _described(layer: Layer) -> tuple[str, str, str]:
+    return layer.name, layer.op_type, layer.kernel
+
+
+def arrays(outputs: Mapping[str, Array], number: int) -> None:
+    rows = [(name, f"{x.dtype}{list(x.shape)}", _values(x)) for name, x in outputs.items()]
+    print(end="\n" * bool(number))
+    _table(rows)
+
+
+def _values(array: Array) -> str:
+    if array.size <= 8:
+        return " ".join(map(str, array.flat))
+    values = array.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}"
+
+
+def verification(result: Verification) -> None:
+    rows = ((o.name, f"{o.error:.1e}", o.detail or "agrees") for o in result.outputs)
+    _table(rows, ("output", ">error", ""))
+    samples = counted(result.samples, "sample")
+    if result:
+        lines(f"Every output is within {result.tolerance:g} of onnxruntime's, on {samples}.")
+        return
+    lines(f"The results differ from onnxruntime's on sample {result.samples}.")
+    if first := result.first:
+        lines(f"The first tensor that differs is {quote(first.tensor.name)}, from {first.node}.")
+        lines(f"  It {first.tensor.detail}.")
+        if first.fused:
+            lines("  It is right when the tensors before it are stored, so fusion is at fault.")
+
+
+def benchmark(result: Benchmark) -> None:
+    shapes = ", ".join(f"{quote(name)} {shape}" for name, shape in result.shapes.items())
+    lines(f"{printable(result.model)} on {counted(result.threads, 'thread')}: {shapes}")
+    if result.layers and result.core_peak_flops:
+        _layers(result.layers, result.core_peak_flops, result.threads)
+    ours = result.engines["onnxcc"]
+    rows = [
+        (
+            engine,
+            duration(each.seconds),
+            byte_size(each.peak_bytes),
+            *(f"{each.seconds / ours.seconds:.2f}x", f"{each.difference:.1e}") * (each is not ours),
+        )
+        for engine, each in result.engines.items()
+    ]
+    headings = ("engine", ">time", ">peak memory", ">onnxcc's speed", ">difference")
+    _table(rows, headings[: len(rows[-1])], "Whole runs")
+    for refusal in result.refusals.values():
+        lines(f"  {refusal}")
+
+
+def _layers(layers: Sequence[Layer], core_peak: float, threads: int) -> None:
+    total = sum(layer.seconds or 0 for layer in layers)
+
+    def figures(seconds: float, flops: int) -> tuple[str, ...]:
+        rate = flops / seconds
+        rates = (f"{rate / 1e9:.1f}", f"{rate / core_peak / threads:.0%}") if flops else ("", "")
+        return duration(seconds), f"{seconds / total:.1%}", *rates
+
+    rows = [(*_described(x), *figures(x.seconds, x.flops)) for x in layers if x.seconds]
+    if rows:
+        rows.append(("all", "", "", *figures(total, sum(x.flops for x in layers if x.seconds))))
+    headings = ("layer", "operator", "kernel", ">time", ">share", ">GFLOP/s", ">of peak")
+    _table(
+        rows, headings, f"Layers, against a measured peak of {core_peak / 1e9:.0f} GFLOP/s a core"
+    )

@@ -1,0 +1,71 @@
+"""The engines that onnxcc is compared with. Both run in float32, with telemetry off."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from onnxcc.data.files import Feed
+from onnxcc.errors import Error, UnsupportedError, printable
+from onnxcc.extras import require_extra
+
+Run: TypeAlias = Callable[[Feed], Feed]
+
+
+@contextmanager
+def _refusals(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # Their bindings' exceptions share no other base.
+        cause = printable(" ".join(str(error).split())[:400])
+        raise UnsupportedError(f"{engine} cannot run this model: {cause}") from error
+
+
+def load_onnxruntime(path: Path | None, threads: int, optimize: bool = True) -> Run:
+    """Without `optimize` it runs the nodes as they are written, which suits a reference."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    runtime = require_extra("onnxruntime", "onnxruntime")
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 4
+    if not optimize:
+        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with _refusals("onnxruntime"):
+        session = runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+
+    def run(feed: Feed) -> Feed:
+        with _refusals("onnxruntime"):
+            return dict(zip(names, session.run(None, feed)))
+
+    return run
+
+
+def load_openvino(path: Path | None, threads: int, feed: Feed) -> Run:
+    """It is compiled for the shapes of `feed` alone, which is its fastest case."""
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # bars the import
+    core = require_extra("openvino", "openvino").Core()
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_CPU_PINNING": False,
+    }
+    with _refusals("openvino"):
+        model = core.read_model(path)
+        used = {name for port in model.inputs for name in port.names} & feed.keys()
+        model.reshape({name: list(feed[name].shape) for name in used})
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+
+    def run(feed: Feed) -> Feed:
+        with _refusals("openvino"):
+            given = {name: feed[name] for name in used}
+            results = request.infer(given, share_inputs=True, share_outputs=True)
+        return {name: array for port, array in results.items() for name in port.names}
+
+    return run

@@ -1,0 +1,45 @@
+"""Runs a model on the samples of a command."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from onnxcc.data.files import Feed, results_file
+from onnxcc.options import Options
+from onnxcc.report.samples import Data, samples
+from onnxcc.runtime.model import Model
+from onnxcc.sources import Source
+
+
+def results(
+    source: Source,
+    options: Options,
+    data: Sequence[Data],
+    dump: Sequence[str],
+    out: str | os.PathLike[str] | None,
+) -> Iterator[Feed]:
+    """Each sample's outputs in turn. With several samples, `out` holds them as `NUMBER/NAME`."""
+    with ExitStack() as stack:
+        store = stack.enter_context(results_file(out)) if out is not None else None
+        if dump:
+            from onnxcc.report.probing import Probe
+
+            probe = Probe(source, options, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            model = Model(
+                probe.giving([*probe.outputs, *probe.matching(dump)]), options.for_prepared()
+            )
+        else:
+            model = Model(source, options)
+        feeds = samples(source, options, data, model.inputs)
+        first = list(itertools.islice(feeds, 2))
+        for number, feed in enumerate(itertools.chain(first, feeds)):
+            outputs = model.run(feed)
+            if store:
+                for name, array in outputs.items():
+                    store(f"{number}/{name}" if len(first) > 1 else name, array)
+            yield outputs

@@ -1,0 +1,79 @@
+"""The inputs that a command runs on: the user's, or seeded random ones."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxcc.data.arrays import Port, coerce
+from onnxcc.data.files import Feed, read_feeds
+from onnxcc.data.random import random_feed
+from onnxcc.errors import InputError, UsageError, quote
+from onnxcc.options import Options
+from onnxcc.sources import Source
+
+Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+_log = logging.getLogger(__name__)
+
+
+def samples(
+    source: Source, options: Options, data: Sequence[Data], ports: Sequence[Port]
+) -> Iterator[Feed]:
+    """A feed for each sample in `data`, read when it is asked for, or else one random feed."""
+    if not data:
+        yield _random(source, options, ports)
+    for item in data:
+        if not isinstance(item, str | os.PathLike | Mapping):
+            raise UsageError(
+                f"data is a path or a dict of arrays by input name, not {type(item).__name__}."
+            )
+    raw_pixels = bool(options.mean_values or options.scale_values or options.scale)
+    for _, group in itertools.groupby(data, lambda item: isinstance(item, Mapping)):
+        items = list(group)
+        yield from (_typed(item, ports) for item in items if isinstance(item, Mapping))
+        paths = [i if isinstance(i, str) else Path(i) for i in items if not isinstance(i, Mapping)]
+        yield from read_feeds(paths, ports, _log.info, raw_pixels)
+
+
+def _typed(given: Mapping[str, Any], ports: Sequence[Port]) -> Feed:
+    names = [port.name for port in ports]
+    if set(given) != set(names):
+        raise InputError(
+            f"the data has {', '.join(map(quote, given)) or 'no arrays'}, and the model takes "
+            f"{', '.join(map(quote, names)) or 'none'}. Give one array for each input."
+        )
+    return {port.name: coerce(port, given[port.name]) for port in ports}
+
+
+def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:
+    if any(isinstance(size, str) for port in ports for size in port.shape or ()):
+        ports = _sized(source, options, ports)
+    feed = random_feed(ports, {})
+    if feed:
+        listed = ", ".join(f"{quote(name)} {list(np.shape(x))}" for name, x in feed.items())
+        _log.info("No data was given, so the inputs are seeded random values: %s", listed)
+    return feed
+
+
+def _sized(source: Source, options: Options, ports: Sequence[Port]) -> list[Port]:
+    """The ports at sizes that the model accepts. Only this needs the compiler loaded."""
+    from onnxcc import pipeline
+    from onnxcc.report import sizing
+
+    with pipeline.compiling(source):
+        facts = pipeline.trace(pipeline.prepare(source, options), options)
+        sizes = sizing.choose(facts, {})
+    if sizes.failed and not sizes.failed.choice:
+        raise InputError(
+            f"found no input sizes that suit {sizes.failed.origin}. "
+            "Give data, or sizes with --input_shape."
+        )
+    shapes = {name: tuple(map(sizes.typical, dims)) for name, dims in facts.declared.items()}
+    return [port._replace(shape=shapes.get(port.name, port.shape)) for port in ports]

@@ -1,0 +1,58 @@
+"""The sentences about a model that the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from onnxcc.report.findings import Report
+from onnxcc.report.requirements import Requirement
+from onnxcc.report.units import byte_size, counted, operations
+
+_STATUSES = {
+    "compiles": "compile",
+    "unsupported": "unsupported",
+    "fails": "in error",
+    "unchecked": "not checked",
+    "dead": "dead",
+}
+
+
+def headlines(report: Report) -> Iterator[tuple[str, str]]:
+    """The main figures, each under a label."""
+    counts = Counter(node.status for node in report.nodes)
+    nodes = ", ".join(f"{counts[s]:,} {word}" for s, word in _STATUSES.items() if counts[s])
+    share = "not compiled" if report.coverage is None else f"{report.coverage}%"
+    yield "Coverage", f"{share} ({counted(len(report.nodes), 'node')}{f': {nodes}' * bool(nodes)})"
+    yield "Opset", str(report.opset or "none")
+    yield "Parameters", f"{report.parameters:,}"
+    if (memory := report.memory) is None:
+        return
+    yield "Target", report.target
+    given = (s for s in report.symbols.items() if s[1].origin.startswith("axis"))
+    if sizes := ", ".join(f"{name}={symbol.value}" for name, symbol in given):
+        yield "At the sizes", sizes
+    yield "Work", f"{operations(report.flops or 0)} in {counted(len(report.schedule), 'step')}"
+    arena = f"{_bytes(memory.arena)}; at most {byte_size(memory.lower_bound)} is live at once"
+    if memory.arena_at_most > memory.arena:
+        arena += f"; the data could raise it to {byte_size(memory.arena_at_most)}"
+    yield "Arena", arena
+    yield "Caller's arrays", f"{byte_size(memory.inputs)} in, {byte_size(memory.outputs)} out"
+    yield "Weights", _bytes(memory.weights)
+    if report.code_bytes is not None:
+        yield "Code", _bytes(report.code_bytes)
+
+
+def _bytes(count: int) -> str:
+    return byte_size(count) + f" ({count:,} bytes)" * (count >= 1000)
+
+
+def imposed_by(requirement: Requirement) -> str:
+    *others, last = requirement.nodes or ["the options"]
+    source = last + f" and {counted(len(others), 'other')}" * bool(others)
+    return f"assumed for {source}; otherwise it is built again" if requirement.assumed else source
+
+
+def operator_counts(report: Report) -> str:
+    counts = Counter(node.op_type for node in report.nodes)
+    return ", ".join(f"{name} {count:,}" for name, count in counts.most_common())

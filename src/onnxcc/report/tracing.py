@@ -1,0 +1,65 @@
+"""A model's facts together with numbers for its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxcc import pipeline
+from onnxcc.data.arrays import Port
+from onnxcc.dtypes import Array
+from onnxcc.errors import InputError, quote
+from onnxcc.graph import Prepared
+from onnxcc.infer import Facts, Specialize
+from onnxcc.ops.arguments import dtype_of
+from onnxcc.options import Options
+from onnxcc.report import sizing
+from onnxcc.variant import Variant
+
+
+class Traced(NamedTuple):
+    facts: Facts
+    sizes: sizing.Sizes
+
+
+def declared_inputs(prepared: Prepared) -> list[Port]:
+    """The inputs as the file and the options give them."""
+    return [
+        Port(
+            value.name or "",
+            dtype_of(value.dtype or 0),
+            None
+            if value.shape is None
+            else tuple(n if isinstance(n, int) else n.value or "?" for n in value.shape),
+        )
+        for value in prepared.model.graph.inputs
+    ]
+
+
+def trace_at_bounds(prepared: Prepared, options: Options) -> Traced:
+    """At the largest sizes that the options allow, and at usual ones where they set no bound."""
+    facts = pipeline.trace(prepared, options, dead_too=True)
+    highest = {axis: high for axis, (_, high) in prepared.bounds.items() if high is not None}
+    return Traced(facts, sizing.choose(facts, highest))
+
+
+def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -> Traced:
+    """For these inputs, under the assumptions of the build that would run them."""
+    for port in declared_inputs(prepared):
+        if port.shape is not None and len(port.shape) != feed[port.name].ndim:
+            raise InputError(
+                f"input {quote(port.name)} has shape {list(feed[port.name].shape)}, "
+                f"and the model takes {list(port.shape)}"
+            )
+    variant, tried = Variant(), set()
+    while True:
+        tried.add(variant)
+        facts = pipeline.trace(prepared, options, variant, dead_too=True)
+        traced = Traced(facts, sizing.of_feed(facts, feed))
+        if isinstance(facts.error, Specialize):
+            variant = variant.knowing(facts.error.needs, feed)
+        elif traced.sizes.failed and (choice := traced.sizes.failed.choice):
+            variant = replace(variant, flipped=facts.scope.flipped).flip(choice)
+        if variant in tried:
+            return traced
