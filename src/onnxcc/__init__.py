@@ -1,6 +1,9 @@
 """An ONNX compiler: symbolic shapes, planned memory and fast generated C."""
 
-from onnxcc.api import bench, compile, inspect, run, verify
+import sys
+from types import ModuleType
+
+from onnxcc.api import bench, compile, export, inspect, run, verify
 from onnxcc.errors import Error, InputError, ModelError, UnsupportedError, UsageError
 from onnxcc.options import Options
 
@@ -13,7 +16,18 @@ __all__ = [
     "UsageError",
     "bench",
     "compile",
+    "export",
     "inspect",
     "run",
     "verify",
 ]
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the subpackage `export` would put it in the place of the function.
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

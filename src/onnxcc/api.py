@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from onnxcc import sources
+from onnxcc.errors import UsageError, quote
 from onnxcc.options import Options
 
 if TYPE_CHECKING:
     from onnxcc.data.files import Feed
+    from onnxcc.export import Project
     from onnxcc.report.benchmark import Benchmark
     from onnxcc.report.findings import Report
     from onnxcc.report.samples import Data
@@ -66,13 +68,21 @@ def inspect(model: object, *data: Data, shapes_only: bool = False, **options: An
 
 
 def verify(
-    model: object, *data: Data, tolerance: float = TOLERANCE, **options: Any
+    model: object,
+    *data: Data,
+    tolerance: float = TOLERANCE,
+    exported: bool = False,
+    runner: str | None = None,
+    **options: Any,
 ) -> Verification:
-    """Compare with onnxruntime. The result is true, or else has the `first` tensor that differs."""
+    """Compare with onnxruntime. The result is true, or else has the `first` tensor that differs.
+
+    With `exported` it is the C project that is built and run, under a `runner` such as an emulator.
+    """
     from onnxcc.report import verification
 
     source, settings = sources.resolve(model), Options.of(**options)
-    return verification.verify(source, settings, data, tolerance, verification.in_process)
+    return verification.verify(source, settings, data, tolerance, exported, runner)
 
 
 def bench(
@@ -88,6 +98,27 @@ def bench(
 
     source, settings = sources.resolve(model), Options.of(**options)
     return benchmark.bench(source, settings, data, layers, _listed(against), seconds)
+
+
+def export(
+    model: object,
+    out: Output,
+    *data: Data,
+    format: Literal["c"] = "c",
+    name: str | None = None,
+    check: bool = True,
+    library: bool = False,
+    **options: Any,
+) -> Project:
+    """Write a standalone C project. With `check` it carries a test vector, made from `data`."""
+    from onnxcc.export import export_c
+    from onnxcc.report.samples import first_sample
+
+    if format != "c":
+        raise UsageError(f"--format is {quote(format)}. The only format is c.")
+    source, settings = sources.resolve(model), Options.of(**options)
+    feed = first_sample(source, settings, data) if data else None
+    return export_c(source, settings, out, name, feed=feed, check=check, library=library)
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

@@ -98,6 +98,10 @@ def verify(
     tolerance: Annotated[
         float, Parameter(help="The error allowed, relative to a tensor's scale.", show_default=True)
     ] = api.TOLERANCE,
+    exported: Annotated[
+        bool, Parameter(help="Check the exported C project, built by make with $CC.")
+    ] = False,
+    runner: Annotated[str | None, Parameter(help="An emulator for it: qemu-aarch64.")] = None,
     options: Settings = _DEFAULTS,
 ) -> int:
     """Compare the results with onnxruntime's, and name the first tensor that differs.
@@ -107,7 +111,9 @@ def verify(
     """
     from onnxcc.cli import display
 
-    result = api.verify(model, *data, tolerance=tolerance, **vars(options))
+    result = api.verify(
+        model, *data, tolerance=tolerance, exported=exported, runner=runner, **vars(options)
+    )
     display.verification(result)
     return 0 if result else 1
 
@@ -137,3 +143,28 @@ def bench(
     display.benchmark(
         api.bench(model, *data, layers=layers, against=against, seconds=seconds, **vars(options))
     )
+
+
+@app.command(sort_key=6)
+def export(
+    model: Model,
+    /,
+    *data: Annotated[str, Parameter(help="Inputs, as for run, for the project's test vector.")],
+    out: Annotated[Path, Parameter(alias="-o", help="The project's folder.")],
+    format: Annotated[Literal["c"], Parameter(help="What to write.")] = "c",
+    name: Annotated[str | None, Parameter(help="What its files and C names start with.")] = None,
+    check: Annotated[
+        bool, Parameter(negative="--no-check", help="Whether to carry a test vector.")
+    ] = True,
+    library: Annotated[bool, Parameter(help="Build libNAME.a for the target too.")] = False,
+    options: Settings = _DEFAULTS,
+) -> None:
+    """Write a standalone C project.
+
+    Example:
+      onnxcc export model.onnx -o detector --target aarch64-linux
+    """
+    from onnxcc.cli import display
+
+    keywords = {"format": format, "name": name, "check": check, "library": library}
+    display.project(api.export(model, out, *data, **keywords | vars(options)))

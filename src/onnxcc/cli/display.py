@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from json import dumps
@@ -14,10 +15,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from onnxcc.errors import printable, quote
-from onnxcc.report.units import byte_size, counted, duration, operations
+from onnxcc.report.units import byte_count, byte_size, counted, duration, operations
 
 if TYPE_CHECKING:
     from onnxcc.dtypes import Array
+    from onnxcc.export import Project
     from onnxcc.report.benchmark import Benchmark
     from onnxcc.report.findings import Report
     from onnxcc.report.schedule import Layer
@@ -164,3 +166,10 @@ def _layers(layers: Sequence[Layer], core_peak: float, threads: int) -> None:
     _table(
         rows, headings, f"Layers, against a measured peak of {core_peak / 1e9:.0f} GFLOP/s a core"
     )
+
+
+def project(written: Project) -> None:
+    folder, most = printable(shlex.quote(str(written.folder))), written.max_arena_bytes
+    lines(f"Wrote {folder} for {written.target}. Build it with: make -C {folder}")
+    arena = f"has no bound; {written.remedy}" if most is None else f"at most {byte_count(most)}"
+    _table([("Arena", arena), ("Weights", byte_count(written.weight_bytes))])

@@ -12,6 +12,7 @@ from onnxcc.codegen import generate
 from onnxcc.data.files import Feed
 from onnxcc.errors import InputError, ModelError, UnsupportedError
 from onnxcc.infer import Facts
+from onnxcc.infer.solving import Sizes
 from onnxcc.infer.tracer import live_nodes, origin_of, subgraphs
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Size
@@ -21,7 +22,6 @@ from onnxcc.report.findings import NodeFact, Report, Status, SymbolFact, TensorF
 from onnxcc.report.reasons import reasons
 from onnxcc.report.requirements import in_words, requirements
 from onnxcc.report.samples import Data, samples
-from onnxcc.report.sizing import Sizes
 from onnxcc.report.tracing import declared_inputs, trace_at_bounds, trace_for
 from onnxcc.sources import Source
 from onnxcc.symbolic import Atom, Dim

@@ -42,6 +42,16 @@ def samples(
         yield from read_feeds(paths, ports, _log.info, raw_pixels)
 
 
+def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed:
+    """For a model that has not been compiled."""
+    from onnxcc import pipeline
+    from onnxcc.report.tracing import declared_inputs
+
+    with pipeline.compiling(source):
+        ports = declared_inputs(pipeline.prepare(source, options))
+    return next(samples(source, options, data, ports))
+
+
 def _typed(given: Mapping[str, Any], ports: Sequence[Port]) -> Feed:
     names = [port.name for port in ports]
     if set(given) != set(names):
@@ -65,11 +75,11 @@ def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:
 def _sized(source: Source, options: Options, ports: Sequence[Port]) -> list[Port]:
     """The ports at sizes that the model accepts. Only this needs the compiler loaded."""
     from onnxcc import pipeline
-    from onnxcc.report import sizing
+    from onnxcc.infer import solving
 
     with pipeline.compiling(source):
         facts = pipeline.trace(pipeline.prepare(source, options), options)
-        sizes = sizing.choose(facts, {})
+        sizes = solving.choose(facts, {})
     if sizes.failed and not sizes.failed.choice:
         raise InputError(
             f"found no input sizes that suit {sizes.failed.origin}. "

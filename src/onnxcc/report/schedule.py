@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from onnxcc import symbolic
 from onnxcc.codegen import Generated
 from onnxcc.emit import Buffer
+from onnxcc.infer.solving import Sizes
 from onnxcc.lower.program import Branch, Call, Repeat, Step
 from onnxcc.memory.ceilings import at_worst
 from onnxcc.memory.placement import aligned
-from onnxcc.report.sizing import Sizes
 
 
 @dataclass(frozen=True)

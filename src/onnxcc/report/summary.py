@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from onnxcc.report.findings import Report
 from onnxcc.report.requirements import Requirement
-from onnxcc.report.units import byte_size, counted, operations
+from onnxcc.report.units import byte_count, byte_size, counted, operations
 
 _STATUSES = {
     "compiles": "compile",
@@ -33,18 +33,14 @@ def headlines(report: Report) -> Iterator[tuple[str, str]]:
     if sizes := ", ".join(f"{name}={symbol.value}" for name, symbol in given):
         yield "At the sizes", sizes
     yield "Work", f"{operations(report.flops or 0)} in {counted(len(report.schedule), 'step')}"
-    arena = f"{_bytes(memory.arena)}; at most {byte_size(memory.lower_bound)} is live at once"
+    arena = f"{byte_count(memory.arena)}; at most {byte_size(memory.lower_bound)} is live at once"
     if memory.arena_at_most > memory.arena:
         arena += f"; the data could raise it to {byte_size(memory.arena_at_most)}"
     yield "Arena", arena
     yield "Caller's arrays", f"{byte_size(memory.inputs)} in, {byte_size(memory.outputs)} out"
-    yield "Weights", _bytes(memory.weights)
+    yield "Weights", byte_count(memory.weights)
     if report.code_bytes is not None:
-        yield "Code", _bytes(report.code_bytes)
-
-
-def _bytes(count: int) -> str:
-    return byte_size(count) + f" ({count:,} bytes)" * (count >= 1000)
+        yield "Code", byte_count(report.code_bytes)
 
 
 def imposed_by(requirement: Requirement) -> str:

@@ -11,16 +11,15 @@ from onnxcc.data.arrays import Port
 from onnxcc.dtypes import Array
 from onnxcc.errors import InputError, quote
 from onnxcc.graph import Prepared
-from onnxcc.infer import Facts, Specialize
+from onnxcc.infer import Facts, Specialize, solving
 from onnxcc.ops.arguments import dtype_of
 from onnxcc.options import Options
-from onnxcc.report import sizing
 from onnxcc.variant import Variant
 
 
 class Traced(NamedTuple):
     facts: Facts
-    sizes: sizing.Sizes
+    sizes: solving.Sizes
 
 
 def declared_inputs(prepared: Prepared) -> list[Port]:
@@ -41,7 +40,7 @@ def trace_at_bounds(prepared: Prepared, options: Options) -> Traced:
     """At the largest sizes that the options allow, and at usual ones where they set no bound."""
     facts = pipeline.trace(prepared, options, dead_too=True)
     highest = {axis: high for axis, (_, high) in prepared.bounds.items() if high is not None}
-    return Traced(facts, sizing.choose(facts, highest))
+    return Traced(facts, solving.choose(facts, highest))
 
 
 def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -> Traced:
@@ -56,7 +55,7 @@ def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -
     while True:
         tried.add(variant)
         facts = pipeline.trace(prepared, options, variant, dead_too=True)
-        traced = Traced(facts, sizing.of_feed(facts, feed))
+        traced = Traced(facts, solving.of_feed(facts, feed))
         if isinstance(facts.error, Specialize):
             variant = variant.knowing(facts.error.needs, feed)
         elif traced.sizes.failed and (choice := traced.sizes.failed.choice):

@@ -17,6 +17,11 @@ def byte_size(count: int) -> str:
     return _scaled(count, ("B", "kB", "MB", "GB", "TB"))
 
 
+def byte_count(count: int) -> str:
+    """To the byte as well, for what must fit a device."""
+    return byte_size(count) + f" ({count:,} bytes)" * (count >= 1000)
+
+
 def duration(seconds: float) -> str:
     return _scaled(seconds * 1e9, ("ns", "µs", "ms", "s"))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import onnx_ir as ir
 
 from onnxcc.data.files import Feed
 from onnxcc.errors import Error, UsageError
+from onnxcc.export import export_c
 from onnxcc.infer.tracer import origin_of, subgraphs
 from onnxcc.options import Options
 from onnxcc.report.comparing import Comparison, compare
@@ -49,16 +51,28 @@ class Verification:
         return all(output.agrees for output in self.outputs)
 
 
-def in_process(source: Source, options: Options) -> Run:
-    return Model(source, options).run
-
-
 def verify(
-    source: Source, options: Options, data: Sequence[Data], tolerance: float, build: Build
+    source: Source,
+    options: Options,
+    data: Sequence[Data],
+    tolerance: float,
+    exported: bool,
+    runner: str | None,
 ) -> Verification:
+    if runner and not exported:
+        raise UsageError("--runner runs an exported program. Add --exported.")
     if not tolerance >= 0:
         raise UsageError(f"--tolerance is {tolerance}. Give 0 or more.")
+    numbers = itertools.count()
     with tempfile.TemporaryDirectory() as folder:
+
+        def build(model: Source, settings: Options) -> Run:
+            if not exported:
+                return Model(model, settings).run
+            project = export_c(model, settings, Path(folder, f"c{next(numbers)}"), check=False)
+            project.make()
+            return lambda feed: project.run(feed, (runner or "").split())
+
         probe, run = Probe(source, options, Path(folder)), build(source, options)
         reference = load_onnxruntime(probe.giving(probe.outputs).path, 1, optimize=False)
         worst: dict[str, Comparison] = {}

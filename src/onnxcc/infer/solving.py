@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from onnxcc import symbolic
 from onnxcc.dtypes import Array
-from onnxcc.infer import Facts
+from onnxcc.infer.facts import Facts
 from onnxcc.loops import Scalar, control
 from onnxcc.loops.rewrite import Rewriter
 from onnxcc.loops.scalar import const
