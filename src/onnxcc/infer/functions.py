@@ -64,4 +64,9 @@ def expansion(
         )
     if not body:
         raise ModelError("has inputs or attributes for which ONNX defines no result")
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)), filled
+    function = onnx.FunctionProto.FromString(body)
+    # A body lists every output of the operator, and computes only those that the node asks for.
+    computed = {name for inner in function.node for name in inner.output}
+    while function.output and function.output[-1] not in computed:
+        function.output.pop()
+    return ir.serde.deserialize_function(function), filled

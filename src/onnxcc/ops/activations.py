@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 
 from onnxcc.loops import Operand, Scalar, Tensor, apply, elementwise, require_broadcastable, where
 from onnxcc.ops.arguments import one_of
 from onnxcc.ops.registry import op
+
+Activation = Callable[[Scalar], Scalar]
 
 
 def logistic(x: Scalar) -> Scalar:
@@ -24,14 +27,50 @@ def soft_plus(x: Scalar) -> Scalar:
     return apply("max", x, 0) + apply("log", total) + (small - (total - 1)) / total
 
 
-@op("Relu")
-def relu(x: Tensor) -> Tensor:
-    return x.map(lambda v: apply("max", v, 0))
+def _exponential(x: Scalar, alpha: float) -> Scalar:
+    return where(x < 0, apply("expm1", x) * alpha, x)
 
 
-@op("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return x.map(lambda v: where(v < 0, v * alpha, v))
+# Each function of an element, with the defaults of its attributes alpha and beta, if it has them.
+_FUNCTIONS: dict[str, tuple[Callable[..., Scalar], tuple[float, ...]]] = {
+    "Affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "Celu": (lambda x, alpha: where(x < 0, apply("expm1", x / alpha) * alpha, x), (1.0,)),
+    "Elu": (_exponential, (1.0,)),
+    "HardSigmoid": (lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1), (0.2, 0.5)),
+    "HardSwish": (lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1), ()),
+    "LeakyRelu": (lambda x, alpha: where(x < 0, x * alpha, x), (0.01,)),
+    "Mish": (lambda x: x * apply("tanh", soft_plus(x)), ()),
+    "ParametricSoftplus": (lambda x, alpha, beta: soft_plus(x * beta) * alpha, (1.0, 1.0)),
+    "Relu": (lambda x: apply("max", x, 0), ()),
+    "ScaledTanh": (lambda x, alpha, beta: apply("tanh", x * beta) * alpha, (1.0, 1.0)),
+    "Sigmoid": (logistic, ()),
+    "Softplus": (soft_plus, ()),
+    "Softsign": (lambda x: x / (1 + abs(x)), ()),
+    "Swish": (lambda x, alpha: x * logistic(x * alpha), (1.0,)),
+    "Tanh": (lambda x: apply("tanh", x), ()),
+    "ThresholdedRelu": (lambda x, alpha: where(x > alpha, x, 0), (1.0,)),
+}
+
+
+def named_activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Activation:
+    """The function that an attribute names. It takes an alpha or a beta only if it has one."""
+    name = next((known for known in _FUNCTIONS if known.lower() == name.lower()), name)
+    one_of("activation", name, *_FUNCTIONS)
+    function, defaults = _FUNCTIONS[name]
+    parameters = [next(given, default) for given, default in zip((alphas, betas), defaults)]
+    return lambda x: function(x, *parameters)
+
+
+def _definition(name: str) -> Callable[..., Tensor]:
+    def activation(x: Tensor, *, alpha: float | None = None, beta: float | None = None) -> Tensor:
+        given = (iter([] if value is None else [value]) for value in (alpha, beta))
+        return x.map(named_activation(name, *given))
+
+    return activation
+
+
+for _name in _FUNCTIONS:
+    op(_name)(_definition(_name))
 
 
 @op("PRelu")
@@ -40,24 +79,9 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     return elementwise(lambda v, s: where(v < 0, v * s, v), x, slope)
 
 
-@op("Sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return x.map(logistic)
-
-
-@op("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return x.map(lambda v: clamp(v * alpha + beta, 0, 1))
-
-
-@op("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return elementwise(Scalar.__mul__, x, hard_sigmoid(x, alpha=1 / 6))
-
-
-@op("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    return x.map(soft_plus)
+@op("Selu")
+def selu(x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
+    return x.map(lambda v: _exponential(v, alpha) * gamma)
 
 
 @op("Gelu")

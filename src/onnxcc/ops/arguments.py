@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from onnxcc.dtypes import SUPPORTED, DType
 from onnxcc.errors import ModelError, UnsupportedError, quote
-from onnxcc.loops import Tensor, normalize_axis
+from onnxcc.loops import Tensor, normalize_axis, require_equal
+from onnxcc.symbolic import Dim
 
 
 def dtype_of(code: int) -> DType:
@@ -50,3 +51,14 @@ def expect_rank(tensor: Tensor, name: str, least: int, most: int | None = None) 
 def expect_length(values: Sequence[object], name: str, length: int) -> None:
     if len(values) != length:
         raise ModelError(f"needs {length} {name} and gets {len(values)}")
+
+
+def expect_shape(tensor: Tensor, name: str, shape: Sequence[Dim]) -> None:
+    expect_rank(tensor, name, len(shape))
+    for axis, (have, want) in enumerate(zip(tensor.shape, shape)):
+        require_equal(have, want, f"gets {name} of size {{}} on axis {axis} and needs {{}}")
+
+
+def constant_size(size: Dim) -> int:
+    """A size that the structure of the code depends on."""
+    return size if isinstance(size, int) else Tensor.of([size]).constant_ints()[0]

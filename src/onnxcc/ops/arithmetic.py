@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from onnxcc.dtypes import BOOL, FLOAT64, FLOATS, UNSIGNED
+from onnxcc.dtypes import BOOL, FLOAT64, FLOATS, UNSIGNED, computed_as
 from onnxcc.errors import ModelError
-from onnxcc.loops import Scalar, Tensor, apply, bitcast, cast, elementwise, where
+from onnxcc.loops import Scalar, Tensor, apply, bitcast, cast, const, elementwise, where
 from onnxcc.ops.arguments import dtype_of, one_of
 from onnxcc.ops.registry import op
 
@@ -18,7 +18,7 @@ _UNARY: dict[str, Callable[[Scalar], Scalar]] = {
         name: partial(apply, name.lower())
         for name in (
             *("Abs", "Neg", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
-            *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh"),
+            *("Sin", "Cos", "Tan", "Sinh", "Cosh"),
             *("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"),
         )
     },
@@ -81,7 +81,8 @@ def power(base: Scalar, exponent: Scalar) -> Scalar:
             return where(base.eq(-math.inf), math.inf, abs(apply("sqrt", base)))
     if base.dtype not in FLOATS and exponent.dtype in FLOATS:
         return apply("pow", base.cast(FLOAT64), exponent.cast(FLOAT64))
-    return apply("pow", base, exponent.cast(base.dtype))
+    working = FLOAT64 if exponent.dtype == FLOAT64 else computed_as(base.dtype)
+    return apply("pow", base.cast(working), exponent.cast(working))
 
 
 @op("Pow")
@@ -97,7 +98,9 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
         rest = apply("fmod", x, y)
         if fmod or x.dtype in UNSIGNED:
             return rest
-        return where(~rest.eq(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)  # the divisor's sign
+        # The result has the divisor's sign, even when it is zero.
+        zero = where(y < 0, const(-0.0, x.dtype), const(0, x.dtype))
+        return where(rest.eq(0), zero, where((rest < 0) ^ (y < 0), rest + y, rest))
 
     return elementwise(remainder, a, b)
 

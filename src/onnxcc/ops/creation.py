@@ -9,8 +9,9 @@ import numpy as np
 from onnxcc.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, Array, computed_as
 from onnxcc.errors import ModelError, UnsupportedError
 from onnxcc.loops import Tensor, apply, cast, const, require, to_size, where
+from onnxcc.ops.arguments import dtype_of, expect_rank
 from onnxcc.ops.registry import op
-from onnxcc.symbolic import Dim, ceil_div, maximum
+from onnxcc.symbolic import Dim, ceil_div, equal, maximum
 
 
 @op("Constant")
@@ -58,3 +59,10 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         else:
             count = to_size((span + stride - 1) / stride)
     return Tensor([maximum(count, 0)], start.dtype, lambda i: first + cast(i[0], working) * step)
+
+
+@op("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    expect_rank(x, "an input", 2)
+    kind = x.dtype if dtype is None else dtype_of(dtype)
+    return Tensor(x.shape, kind, lambda i: equal(i[0] + k, i[1]))

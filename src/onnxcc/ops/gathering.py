@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from onnxcc.dtypes import BOOL, INT64
 from onnxcc.errors import ModelError
 from onnxcc.loops import (
     Index,
-    NeedsValue,
     Routine,
+    Scalar,
     Shape,
     Tensor,
     checked_indices,
@@ -19,10 +21,14 @@ from onnxcc.loops import (
     require,
     require_equal,
     to_size,
+    unflatten_index,
+    where,
 )
-from onnxcc.ops.arguments import expect_rank
-from onnxcc.ops.movement import narrowed, reshaped
+from onnxcc.loops.scalar import cast, is_const
+from onnxcc.ops.arguments import constant_size, distinct_axes, expect_rank, expect_shape
+from onnxcc.ops.movement import narrowed, picked, reshaped
 from onnxcc.ops.registry import op
+from onnxcc.symbolic import equal
 
 
 @op("Gather")
@@ -55,9 +61,7 @@ def checked_elements(data: Tensor, indices: Tensor, axis: int) -> Callable[[Inde
 def checked_tuples(indices: Tensor, shape: Shape) -> tuple[int, Callable[[Index], Index]]:
     """For indices whose last axis holds coordinates in `shape`: their number, and a reader."""
     expect_rank(indices, "indices", 1, 99)
-    depth = indices.shape[-1]
-    if not isinstance(depth, int):
-        raise NeedsValue(Tensor.of([depth]))
+    depth = constant_size(indices.shape[-1])
     if depth > len(shape):
         raise ModelError(f"has indices for {depth} axes, and its data has {len(shape)}")
     indices.stored()
@@ -78,9 +82,20 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return Tensor(shape, data.dtype, lambda i: data[(*i[:batch], *read(i[:end]), *i[end:])])
 
 
+def _coordinate(i: Index, shape: Shape) -> Scalar:
+    coordinates = enumerate(unflatten_index(i[1], shape))
+    return cast(sum(equal(i[0], axis) * place for axis, place in coordinates), INT64)
+
+
 @op("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    rank, mask = x.rank, reshaped(x.cast(BOOL), x.shape or [1]).stored()
+    rank, mask = x.rank, reshaped(x.cast(BOOL), x.shape or [1])
+    if mask.foldable:
+        return Tensor.constant(np.argwhere(mask.numpy()).T[:rank], INT64)
+    if mask.body is not None and is_const(mask.body, True):
+        # Older exporters write a range in this way.
+        return Tensor((rank, x.size), INT64, lambda i: _coordinate(i, x.shape))
+    mask.stored()
     total = Tensor((), INT64, lambda _: fold("add", mask.shape, lambda k: mask[k].cast(INT64)))
     count = to_size(total.item(), "count", mask.size)
     with Routine() as routine:
@@ -90,3 +105,25 @@ def non_zero(x: Tensor) -> Tensor:
                 routine.store(result, (axis, found.index), index[axis])
             found.set(found.value + 1)
     return result
+
+
+@op("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    expect_rank(condition, "a condition", 1)
+    data = reshaped(x, [x.size]) if axis is None else x
+    return gather(data, picked(non_zero(condition), 0, 0), axis=axis or 0)
+
+
+@op("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    batch, time = distinct_axes([batch_axis, time_axis], x.rank)
+    expect_shape(sequence_lens, "sequence lengths", [x.shape[batch]])
+    read = checked_indices(sequence_lens, x.shape[time] + 1, negative=False)
+
+    def element(i: Index) -> Scalar:
+        mirrored = cast(read((i[batch],)) - 1 - i[time], INT64)
+        return x[replace(i, time, where(mirrored >= 0, mirrored, i[time]).index(0))]
+
+    return Tensor(x.shape, x.dtype, element)

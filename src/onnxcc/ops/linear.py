@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from onnxcc.dtypes import computed_as
+from onnxcc.dtypes import FLOAT64, INT64, computed_as
 from onnxcc.errors import ModelError
 from onnxcc.loops import (
     Index,
     Product,
+    Routine,
     Scalar,
     Tensor,
     broadcast_shapes,
@@ -16,7 +17,7 @@ from onnxcc.loops import (
     require_equal,
 )
 from onnxcc.ops.arguments import expect_rank
-from onnxcc.ops.movement import expanded, reshaped, transpose
+from onnxcc.ops.movement import expanded, moved_axis, reshaped
 from onnxcc.ops.registry import op
 
 
@@ -46,6 +47,11 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     return reshaped(result, (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
 
 
+def swapped(x: Tensor) -> Tensor:
+    """Each matrix transposed. A vector stays as it is."""
+    return x if x.rank < 2 else moved_axis(x, -1, -2)
+
+
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return matrix_product(a, b).cast(a.dtype)
@@ -62,12 +68,42 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    for matrix in (a, b):
-        expect_rank(matrix, "matrices", 2)
-    result = matrix_product(transpose(a) if transA else a, transpose(b) if transB else b)
+    expect_rank(b, "a matrix", 2)
+    result = matrix_product(swapped(a) if transA else a, swapped(b) if transB else b)
     if alpha != 1:
         result = result.map(lambda v: v * alpha)
     if c is not None and beta != 0:
         require_broadcastable(c.shape, result.shape)
         result = elementwise(lambda v, w: v + w.cast(v.dtype) * beta, result, c)
     return result.cast(a.dtype)
+
+
+@op("Det")
+def determinant(x: Tensor) -> Tensor:
+    """Gaussian elimination with partial pivoting."""
+    expect_rank(x, "matrices", 2, 99)
+    n = require_equal(x.shape[-2], x.shape[-1], "needs square matrices and gets {} by {}")
+    with Routine() as routine:
+        result, work = routine.tensor(x.shape[:-2], x.dtype), routine.tensor((n, n), FLOAT64)
+        with routine.loops(x.shape[:-2]) as batch:
+            with routine.loops((n, n)) as i:
+                routine.store(work, i, x[(*batch, *i)])
+            total = routine.local(1, FLOAT64)
+            with routine.loop(n) as k:
+                best = routine.local(k, INT64)
+                with routine.loop(n - k) as j:
+                    rival = work[k + j, k]
+                    with routine.when((abs(rival) > abs(work[best.index, k])) | ~rival.eq(rival)):
+                        best.set(k + j)
+                with routine.when(best.value > k), routine.loop(n) as j:  # a negated swap
+                    held = routine.local(work[k, j])
+                    routine.store(work, (k, j), work[best.index, j])
+                    routine.store(work, (best.index, j), -held.value)
+                total.set(total.value * work[k, k])
+                with routine.when(~work[k, k].eq(0)), routine.loop(n - k - 1) as row:
+                    factor = routine.local(work[k + 1 + row, k] / work[k, k])
+                    with routine.loop(n - k) as j:
+                        place = (k + 1 + row, k + j)
+                        routine.store(work, place, work[place] - factor.value * work[k, k + j])
+            routine.store(result, batch, total.value)
+    return result

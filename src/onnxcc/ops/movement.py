@@ -143,6 +143,12 @@ def transpose(data: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return Tensor(shape, data.dtype, lambda i: data[[i[order.index(a)] for a in range(data.rank)]])
 
 
+def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(x.rank) if axis != normalize_axis(source, x.rank)]
+    order.insert(normalize_axis(target, x.rank), source)
+    return x if source == target else transpose(x, perm=order)
+
+
 def expanded(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """The tensor broadcast to a shape that it is known to fit."""
     if tuple(shape) == x.shape:
@@ -172,6 +178,15 @@ def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Te
         return x
     shape = replace(x.shape, axis, length)
     return Tensor(shape, x.dtype, lambda i: x[replace(i, axis, start + i[axis] * step)])
+
+
+def picked(x: Tensor, axis: int, position: Dim) -> Tensor:
+    """The slice at a position, which must lie in range, without its axis."""
+    return Tensor(replace(x.shape, axis), x.dtype, lambda i: x[(*i[:axis], position, *i[axis:])])
+
+
+def flipped(x: Tensor, axis: int) -> Tensor:
+    return narrowed(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def _from_front(position: Dim, size: Dim) -> Dim:
@@ -259,6 +274,11 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
         return where(i[axis] < starts[middle], element(i, low, middle), element(i, middle, high))
 
     return Tensor(shape, first.dtype, element, Concatenation(parts, axis))
+
+
+def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    return concat(*(unsqueeze(part, Tensor.constant([axis])) for part in parts), axis=axis)
 
 
 def inside(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:

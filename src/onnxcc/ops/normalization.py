@@ -6,12 +6,25 @@ from collections.abc import Callable, Sequence
 
 from onnxcc.dtypes import computed_as
 from onnxcc.errors import UnsupportedError
-from onnxcc.loops import Tensor, apply, elementwise, normalize_axis, require_broadcastable
-from onnxcc.ops.arguments import dtype_of, expect_rank
+from onnxcc.loops import (
+    Index,
+    Scalar,
+    Tensor,
+    apply,
+    elementwise,
+    fold,
+    normalize_axis,
+    replace,
+    require,
+    require_broadcastable,
+    where,
+)
+from onnxcc.ops.arguments import dtype_of, expect_rank, one_of
 from onnxcc.ops.movement import reshaped
-from onnxcc.ops.reduction import arg_extreme, averaged, reduced
+from onnxcc.ops.reduction import arg_extreme, averaged, lp_norm, reduced
 from onnxcc.ops.registry import op
-from onnxcc.symbolic import product
+from onnxcc.ops.windows import windows
+from onnxcc.symbolic import equal, product
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:
@@ -122,3 +135,75 @@ def instance_normalization(
     expect_rank(x, "an input", 2, 99)
     normal = standardized(x, range(2, x.rank), epsilon)[0]
     return scaled(normal, per_channel(scale, x), per_channel(bias, x)).cast(x.dtype)
+
+
+@op("GroupNormalization")
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    expect_rank(x, "an input", 2, 99)
+    channels = x.shape[1]
+    divides = equal(channels % num_groups, 0) if num_groups > 0 else 0
+    require(divides, f"cannot divide {{}} channels into {num_groups} groups", channels)
+    width = channels // num_groups
+    grouped = reshaped(x, replace(x.shape, 1, num_groups, width))
+    normal = reshaped(standardized(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
+
+    def parameter(values: Tensor) -> Tensor:
+        if values.shape == (num_groups,):  # as before opset 21
+            return per_channel(Tensor([channels], values.dtype, lambda i: values[i[0] // width]), x)
+        return per_channel(values, x)
+
+    return scaled(normal, parameter(scale), parameter(bias)).cast(x.dtype)
+
+
+def root_mean_square(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x` over its root mean square from `axis` on, times `scale`; and the factor applied."""
+    require_broadcastable(scale.shape, x.shape)
+    x = x.cast(computed_as(x.dtype))
+    squares = averaged(x.map(lambda v: v * v), range(normalize_axis(axis, x.rank), x.rank))
+    factor = squares.map(lambda v: 1 / apply("sqrt", v + epsilon))
+    return scaled(scaled(x, factor, None), scale.cast(x.dtype), None).cast(scale.dtype), factor
+
+
+@op("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return root_mean_square(x, scale, axis, epsilon)[0]
+
+
+@op("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    one_of("p", p, 1, 2)
+    norm = lp_norm(x, p, lambda powers: reduced(powers, "add", [normalize_axis(axis, x.rank)]))
+    return elementwise(lambda v, n: where(n.eq(0), 0, v.cast(n.dtype) / n), x, norm)
+
+
+@op("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    expect_rank(x, "an input", 2, 99)
+    (window,) = windows(x.shape[1:2], [size], pads=[(size - 1) // 2, size // 2])
+    wide = x.cast(computed_as(x.dtype))
+
+    def element(i: Index) -> Scalar:
+        first, count = window.taps(i[1])
+
+        def square(k: Index) -> Scalar:
+            value = wide[replace(i, 1, window.source(i[1], first + k[0]))]
+            return value * value
+
+        base = fold("add", [count], square) * (alpha / size) + bias
+        if beta == 0.75:  # nearly every model's, and two roots cost far less than a power
+            return wide[i] / apply("sqrt", base * apply("sqrt", base))
+        return wide[i] / apply("pow", base, beta)
+
+    return Tensor(x.shape, x.dtype, element)

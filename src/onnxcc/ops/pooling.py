@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxcc.dtypes import INT64, computed_as
 from onnxcc.loops import Index, Scalar, Tensor, cast, flatten_index, fold, unflatten_index, where
 from onnxcc.ops.arguments import expect_rank
-from onnxcc.ops.reduction import averaged, reduced
+from onnxcc.ops.reduction import averaged, lp_norm, reduced
 from onnxcc.ops.registry import op
 from onnxcc.ops.windows import Ints, Window, windows
 from onnxcc.symbolic import product
@@ -110,3 +110,25 @@ def global_average_pool(x: Tensor) -> Tensor:
 @op("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
     return reduced(x, "max", range(2, x.rank)).cast(x.dtype)
+
+
+@op("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    expect_rank(x, "an input", 3, 99)
+    geometry = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return lp_norm(x, p, lambda powers: _pooled_by_axis(powers, "add", geometry)).cast(x.dtype)
+
+
+@op("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return lp_norm(x, p, lambda powers: reduced(powers, "add", range(2, x.rank))).cast(x.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnxcc.dtypes import FLOAT64, FLOATS, INT32, INT64, DType, computed_as
+from onnxcc.errors import ModelError
 from onnxcc.loops import (
     Index,
     Scalar,
@@ -19,6 +20,7 @@ from onnxcc.loops import (
     where,
 )
 from onnxcc.ops.arguments import distinct_axes
+from onnxcc.ops.arithmetic import power
 from onnxcc.ops.movement import reshaped
 from onnxcc.ops.registry import op
 from onnxcc.symbolic import product
@@ -54,6 +56,14 @@ def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = reduced(x, "max", axes).map(lambda m: where(abs(m) < float("inf"), m, 0))
     total = reduced(elementwise(lambda v, m: apply("exp", v - m), x, peak), "add", axes)
     return elementwise(lambda t, m: apply("log", t) + m, total, peak)
+
+
+def lp_norm(x: Tensor, p: float, summed: Callable[[Tensor], Tensor]) -> Tensor:
+    """The p-th root of the sums that `summed` takes of the p-th powers of the magnitudes."""
+    if p <= 0:
+        raise ModelError(f"needs p above zero and has {p}")
+    powers = _real(x).map(lambda v: power(abs(v), cast(p, v.dtype)))
+    return summed(powers).map(lambda total: power(total, cast(1 / p, total.dtype)))
 
 
 def _sum_square(x: Tensor, axes: Sequence[int]) -> Tensor:

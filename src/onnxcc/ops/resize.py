@@ -106,7 +106,7 @@ def _nearest(x: Tensor, axes: Sequence[_Axis], rounding: str) -> Tensor:
     return Tensor(shape, x.dtype, lambda i: x[[place(axis, j) for axis, j in enumerate(i)]])
 
 
-def _cubic(distance: Scalar, a: float) -> Scalar:
+def cubic_weight(distance: Scalar, a: float) -> Scalar:
     near = ((distance * (a + 2) - (a + 3)) * distance) * distance + 1
     far = ((distance * a - 5 * a) * distance + 8 * a) * distance - 4 * a
     return where(distance <= 1, near, where(distance < 2, far, 0))
@@ -125,7 +125,7 @@ def _interpolated(
 
     def raw_weight(i: Index) -> Scalar:
         distance = abs(neighbour(i) - a.coordinate(i[1])) * squeeze
-        weight = apply("max", 1 - distance, 0) if cubic is None else _cubic(distance, cubic)
+        weight = apply("max", 1 - distance, 0) if cubic is None else cubic_weight(distance, cubic)
         if exclude_outside:
             return where((neighbour(i) < 0) | (neighbour(i) >= a.old), 0, weight)
         return weight

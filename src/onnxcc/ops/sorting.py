@@ -1,4 +1,4 @@
-"""TopK, and the heap that it shares with other operators that take elements in order."""
+"""TopK and Unique, and the heap that they share with NonMaxSuppression."""
 
 from __future__ import annotations
 
@@ -7,18 +7,28 @@ from contextlib import contextmanager
 
 from onnxcc.dtypes import BOOL, INT32, INT64, DType
 from onnxcc.loops import (
+    Index,
     Local,
     Operand,
     Routine,
     Scalar,
     Tensor,
+    cast,
+    fold,
     normalize_axis,
     replace,
     require,
     to_size,
+    where,
 )
+from onnxcc.ops.movement import moved_axis, narrowed, reshaped
 from onnxcc.ops.registry import op
-from onnxcc.symbolic import Dim
+from onnxcc.symbolic import Dim, product
+
+
+def _below(a: Scalar, b: Scalar) -> Scalar:
+    """The order of sorting, in which NaN is above every number."""
+    return (a < b) | (a.eq(a) & ~b.eq(b))
 
 
 class Heap:
@@ -46,9 +56,7 @@ class Heap:
 
     def _better(self, one: tuple[Scalar, Scalar], other: tuple[Scalar, Scalar]) -> Scalar:
         high, low = (one[0], other[0]) if self._largest else (other[0], one[0])
-        return ~((high < low) | (high.eq(high) & ~low.eq(low))) & (
-            (high > low) | (low.eq(low) & ~high.eq(high)) | (one[1] < other[1])
-        )
+        return ~_below(high, low) & (_below(low, high) | (one[1] < other[1]))
 
     def _sift(self, start: Operand, source: Dim) -> None:
         """Let the entry at `source` sink from the slot `start` to where it belongs."""
@@ -101,3 +109,69 @@ def top_k(
                 routine.store(places, replace(row, axis, taken.index), place.value)
                 taken.set(taken.value + 1)
     return values, places
+
+
+class _RowHeap(Heap):
+    """The positions of a matrix's rows, to be taken out in lexicographic order."""
+
+    def __init__(self, routine: Routine, rows: Tensor) -> None:
+        super().__init__(routine, rows.shape[0], BOOL, largest=False)
+        self._rows = rows
+
+    def order(self, one: Scalar, other: Scalar) -> Scalar:
+        """Below zero if the first row comes first, above if the second does, and zero if equal."""
+        width = self._rows.shape[1]
+
+        def verdict(k: Index) -> Scalar:  # the least is that of the first column that differs
+            a, b = (self._rows[row.index(0), k[0]] for row in (one, other))
+            return where(_below(a, b), 2 * k[0], where(_below(b, a), 2 * k[0] + 1, 2 * width))
+
+        first = fold("min", [width], verdict)
+        return where(first < 2 * width, 2 * (first & 1) - 1, 0)
+
+    def _better(self, one: tuple[Scalar, Scalar], other: tuple[Scalar, Scalar]) -> Scalar:
+        return self.order(one[1], other[1]) < (one[1] < other[1]).cast(INT64)
+
+
+@op("Unique")
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
+    x = reshaped(x, [x.size]) if axis is None else x
+    along = normalize_axis(axis or 0, x.rank)
+    size = x.shape[along]
+    rows = reshaped(moved_axis(x, along, 0), (size, product(replace(x.shape, along)))).stored()
+    with Routine() as routine:
+        leaders, firsts, inverse, counts = (routine.tensor([size], INT64) for _ in range(4))
+        total, found, heap = routine.tensor((), INT64), routine.local(0), _RowHeap(routine, rows)
+
+        def enter(place: Dim, leader: Dim) -> None:
+            """Count an element, given the first that equals it."""
+            with routine.when(cast(place, INT64).eq(leader)):
+                routine.store(firsts, found.index, place)
+                routine.store(counts, found.index, 0)
+                routine.store(inverse, place, found.value)
+                found.set(found.value + 1)
+            group = routine.local(inverse[leader])
+            routine.store(inverse, place, group.value)
+            routine.store(counts, group.index, counts[group.index] + 1)
+
+        with routine.loop(size) as j:
+            heap.add(cast(False, BOOL), j)
+        leader = routine.local(0, INT32)
+        with heap.drain(cast(True, BOOL)) as (_, place):
+            with routine.when(~heap.order(leader.value, place.value).eq(0)):
+                leader.set(place.value)
+            if sorted:
+                enter(place.index, leader.index)
+            else:
+                routine.store(leaders, place.index, leader.value)
+        if not sorted:
+            with routine.loop(size) as j:
+                enter(j, leaders[j].index(0))
+        routine.store(total, (), found.value)
+    count = to_size(total.item(), "count", size)
+    values = Tensor(
+        replace(x.shape, along, count),
+        x.dtype,
+        lambda i: x[replace(i, along, firsts[i[along]].index(0))],
+    )
+    return [values, narrowed(firsts, 0, 0, count), inverse, narrowed(counts, 0, 0, count)]
