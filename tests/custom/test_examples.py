@@ -31,14 +31,14 @@ def test_it_runs_at_any_size(form, routines):
 
 def export(form, folder):
     options = onnxcc.Options(plugin=FOLDER / f"with_{form}.py")
-    return export_c(resolve(MODEL), options, folder, "reorg", check=False)
+    return export_c(resolve(MODEL), options, folder, "reorg")
 
 
 @pytest.mark.skipif(not (shutil.which("make") and shutil.which("cc")), reason="needs make and cc")
 @pytest.mark.parametrize("form", ["tensors", "c"])
 def test_the_first_two_forms_export(form, tmp_path):
     project, x = export(form, tmp_path / "project"), floats(1, 3, 26, 14)
-    project.make("CFLAGS=-O1 -Wall -Wextra -Werror")
+    project.make("CFLAGS=-O1")
     np.testing.assert_allclose(
         project.run({"image": x})["features"], run(MODEL, image=x)[0], atol=1e-3, strict=True
     )

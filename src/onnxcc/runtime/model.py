@@ -48,7 +48,7 @@ class Model:
         self._builds = {Variant(): first}
         self._start = Variant(), first
         self.manifest = first if isinstance(first, Manifest) else first.manifest
-        self._inputs = first.inputs
+        self._first, self._inputs = first, first.inputs
 
     @property
     def inputs(self) -> list[Port]:
@@ -59,6 +59,11 @@ class Model:
     def outputs(self) -> list[Port]:
         """Likewise, with expressions for sizes. Empty if those hang on an input's rank or value."""
         return list(self.manifest.outputs)
+
+    @property
+    def first_build(self) -> Executable | Manifest:
+        """The build made before any run, which is the only one that most models need."""
+        return self._first
 
     def __repr__(self) -> str:
         return f"<onnxcc model {quote(self._source.label)}>"
