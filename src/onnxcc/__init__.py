@@ -6,19 +6,37 @@ from types import ModuleType
 from onnxcc.api import bench, compile, export, inspect, run, verify
 from onnxcc.errors import Error, InputError, ModelError, UnsupportedError, UsageError
 from onnxcc.options import Options
+from onnxcc.session import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    InferenceSession,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
 
 __all__ = [
     "Error",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "ModelError",
     "Options",
+    "RunOptions",
+    "SessionOptions",
     "UnsupportedError",
     "UsageError",
     "bench",
     "compile",
     "export",
+    "get_available_providers",
+    "get_device",
     "inspect",
     "run",
+    "set_default_logger_severity",
     "verify",
 ]
 

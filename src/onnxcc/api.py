@@ -7,7 +7,7 @@ line, or a dict of arrays by input name.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from onnxcc import sources
@@ -48,12 +48,17 @@ def run(
     *data: Data,
     out: Output | None = None,
     dump: str | Sequence[str] = (),
+    state: Mapping[str, str] | None = None,
     **options: Any,
 ) -> list[Feed]:
-    """The outputs for each sample, with the inner tensors that `dump` names or matches."""
+    """The outputs for each sample, with the inner tensors that `dump` names or matches.
+
+    `state` names inputs, each with the output that feeds it from one sample to the next.
+    """
     from onnxcc.report.running import results
 
-    return list(results(sources.resolve(model), Options.of(**options), data, _listed(dump), out))
+    source, settings = sources.resolve(model), Options.of(**options)
+    return list(results(source, settings, data, _listed(dump), state or {}, out))
 
 
 def inspect(model: object, *data: Data, shapes_only: bool = False, **options: Any) -> Report:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter
 
 from onnxcc import api, sources
+from onnxcc.option_syntax import split_entries
 from onnxcc.options import Options
 
 app = App(
@@ -75,6 +76,9 @@ def run(
     dump: Annotated[
         tuple[str, ...], Parameter(help="Add an inner tensor to the results. * matches any text.")
     ] = (),
+    state: Annotated[
+        str, Parameter(help="Feed outputs to the next sample's inputs: INPUT=OUTPUT,...")
+    ] = "",
     options: Settings = _DEFAULTS,
 ) -> None:
     """Compile a model and run it.
@@ -85,8 +89,12 @@ def run(
     from onnxcc.cli import display
     from onnxcc.report.running import results
 
+    entries = split_entries("--state", state) if state else []
+    links = dict(entry.partition("=")[::2] for entry in entries)
     # Unlike `api.run`, this holds one sample at a time, however large the folder.
-    for number, outputs in enumerate(results(sources.resolve(model), options, data, dump, out)):
+    for number, outputs in enumerate(
+        results(sources.resolve(model), options, data, dump, links, out)
+    ):
         display.arrays(outputs, number)
 
 
@@ -166,5 +174,15 @@ def export(
     """
     from onnxcc.cli import display
 
-    keywords = {"format": format, "name": name, "check": check, "library": library}
-    display.project(api.export(model, out, *data, **keywords | vars(options)))
+    display.project(
+        api.export(
+            model,
+            out,
+            *data,
+            format=format,
+            name=name,
+            check=check,
+            library=library,
+            **vars(options),
+        )
+    )

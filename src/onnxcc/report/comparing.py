@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from onnxcc.data.arrays import kind_of
@@ -34,7 +33,8 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comp
     if kind_of(actual.dtype) == "float":
         errors = _relative_errors(actual.astype(np.float64), expected.astype(np.float64))
         if actual.itemsize < 4:
-            tolerance = max(tolerance, _ROUNDINGS * float(ml_dtypes.finfo(actual.dtype).eps))
+            one = np.ones((), actual.dtype)
+            tolerance = max(tolerance, _ROUNDINGS * float(np.nextafter(one, one + one) - one))
     else:
         errors, tolerance = np.where(actual == expected, 0, np.inf), 0
     worst = np.unravel_index(errors.argmax(), errors.shape)

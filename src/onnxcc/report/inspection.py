@@ -43,13 +43,15 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
         graph, tensors = prepared.model.graph, facts.inputs | facts.tensors
         with facts.scope.active(), facts.scope.nested():
             explained = reasons(graph, tensors)
-        outputs = dict(facts.outputs) or {v.name: tensors.get(v.name or "") for v in graph.outputs}
+        outputs = facts.outputs or [
+            (v.name, tensors[v.name]) for v in graph.outputs if v.name in tensors
+        ]
         report = Report(
             model=source.label,
             target=target.name,
             opset=prepared.model.opset_imports.get(""),
             inputs=[_tensor(*pair) for pair in facts.inputs.items()],
-            outputs=[_tensor(str(name), x) for name, x in outputs.items() if x is not None],
+            outputs=[_tensor(*pair) for pair in outputs],
             tensors={name: _tensor(name, x) for name, x in facts.tensors.items()},
             symbols=_symbols(facts, sizes),
             requirements=requirements(facts),

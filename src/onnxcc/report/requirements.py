@@ -81,9 +81,9 @@ def _values(valid: Array, size: Size) -> str:
         return " or ".join(runs)
     # The first and the last run may be cut short by a bound, or by the end of the scan.
     steps = {*np.diff(starts[1:]), *np.diff(ends[:-1])}
-    if len(steps) == 1 and ends[-1] + (step := steps.pop()) >= min(high, _SCAN - 1):
+    if len(steps) == 1 and ends[-1] + (step := int(steps.pop())) >= min(high, _SCAN - 1):
         if (starts == ends).all() and starts[0] % step == 0:
-            return f"a multiple of {step}" + f" from {starts[0]}" * (starts[0] > 0) + capped
+            return f"a multiple of {step}{f' from {starts[0]}' if starts[0] else ''}{capped}"
         return f"{', '.join(runs[:_RUNS])} and so on, every {step}{capped}"
     return f"{', '.join(runs[:_RUNS])} or some larger sizes{capped}"
 

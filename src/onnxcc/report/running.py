@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,6 +21,7 @@ def results(
     options: Options,
     data: Sequence[Data],
     dump: Sequence[str],
+    state: Mapping[str, str],
     out: str | os.PathLike[str] | None,
 ) -> Iterator[Feed]:
     """Each sample's outputs in turn. With several samples, `out` holds them as `NUMBER/NAME`."""
@@ -35,10 +36,11 @@ def results(
             )
         else:
             model = Model(source, options)
-        feeds = samples(source, options, data, model.inputs)
+        run = model.with_state(state).run if state else model.run
+        feeds = samples(source, options, data, [p for p in model.inputs if p.name not in state])
         first = list(itertools.islice(feeds, 2))
         for number, feed in enumerate(itertools.chain(first, feeds)):
-            outputs = model.run(feed)
+            outputs = run(feed)
             if store:
                 for name, array in outputs.items():
                     store(f"{number}/{name}" if len(first) > 1 else name, array)

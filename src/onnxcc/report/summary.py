@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from onnxcc.report.findings import Report
+from onnxcc.report.findings import Report, Status
 from onnxcc.report.requirements import Requirement
 from onnxcc.report.units import byte_count, byte_size, counted, operations
 
-_STATUSES = {
+_STATUSES: dict[Status, str] = {
     "compiles": "compile",
     "unsupported": "unsupported",
     "fails": "in error",

@@ -1,0 +1,28 @@
+# Needs only Python 3.11 or newer. Everything else is installed into .venv.
+PYTHON ?= python3
+WORKERS ?= auto
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint
+
+demo: .venv/has-demo
+	$(BIN)/python benchmarks/demo.py
+
+test: .venv/has-dev
+	$(BIN)/pytest -q -rs -n $(WORKERS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-demo: EXTRAS := hub,onnxruntime
+.venv/has-dev: EXTRAS := dev
+.venv/has-demo .venv/has-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+	touch $@
