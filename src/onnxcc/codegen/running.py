@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxcc.codegen.support import SMALL_ARENA
+from onnxcc.codegen.support import SMALL_ARENA, filled
 from onnxcc.codegen.tables import Driver, Tables
 from onnxcc.emit import Buffer, Space
 from onnxcc.emit.ctext import comment, identifier
@@ -23,7 +23,7 @@ class Runner:
         self._parts: list[str] = []
 
     def text(self) -> str:
-        tables, name = self._tables, self._tables.name
+        tables = self._tables
         out = Driver(tables)
         self._sequence(out, tables.program.steps)
         for position, buffer in enumerate(tables.program.outputs):
@@ -35,44 +35,17 @@ class Runner:
             f"KERNEL void {function}({PARAMETERS}) {body}"
             for body, function in self._functions.items()
         ]
-        body = "\n".join(out.lines)
-        return (
-            "\n".join([*functions, *self._parts])
-            + f"""
-{name}_status {name}_run(const {name}_plan *plan, const {name}_context *context,
-        const {name}_tensor *inputs, {name}_tensor *outputs, {name}_fault *fault) {{
-    if (context->arena_bytes < plan->least_arena_bytes)
-        {out.fail("SMALL_ARENA", SMALL_ARENA, "1, &plan->least_arena_bytes")}
-    state whole = {{plan, context, inputs, outputs, fault, context->arena, context->weights, {{0}}, {{{{0, 0, 0}}}}, 0}};
-    state *const s = &whole;
-    int64_t *const size = s->size;
-    {name}_status status = {out.status("OK")};
-    memcpy(size, plan->size, sizeof plan->size);
-{body}
-    return status;
-}}
-"""
-        )
+        run = filled("run.c", tables.name, body=out.text(), small_arena=SMALL_ARENA)
+        return "\n".join([*functions, *self._parts, run])
 
     def _sequence(self, out: Driver, steps: Sequence[Step]) -> None:
-        name = self._tables.name
         for start in range(0, len(steps), _CHUNK):
             part = Driver(self._tables)
             for step in steps[start : start + _CHUNK]:
                 self._step(part, step)
-            function, body = f"steps_{len(self._parts)}", "\n".join(part.lines)
-            self._parts.append(f"""\
-KERNEL {name}_status {function}(state *s) {{
-    const {name}_tensor *const inputs = s->inputs;
-    {name}_fault *const fault = s->fault;
-    int64_t *const size = s->size;
-    {name}_status status = {out.status("OK")};
-    (void)inputs, (void)fault, (void)size;
-{body}
-    return status;
-}}
-""")
-            out.line(f"if ((status = {function}(s))) return status;")
+            number, name = len(self._parts), self._tables.name
+            self._parts.append(filled("run_part.c", name, number=number, body=part.text()))
+            out.line(f"if ((status = steps_{number}(s))) return status;")
 
     def _step(self, out: Driver, step: Step) -> None:
         if isinstance(step, Call):
@@ -97,20 +70,19 @@ KERNEL {name}_status {function}(state *s) {{
     def _call(self, out: Driver, call: Call) -> None:
         label = identifier(call.origin.name) or identifier(call.origin.op_type)
         function = self._functions.setdefault(call.body, f"step{len(self._functions)}_{label}")
-        out.line(comment(f"{call.origin}: {call.kind}, {call.summary}"))
-        for buffer in call.buffers:
-            if buffer in call.written:
-                self._reserve(out, buffer, call.grows)
         pointers = f"(void *const[]){{{', '.join(map(out.address, call.buffers))}}}"
         scratch = f"{out.offset(call.scratch)}, {call.scratch.shape[1]}" if call.scratch else "0, 0"
-        out.line(f"launch(s, {len(self.calls)}, {function}, {pointers},")
-        out.line(
-            f"        {out.listed(call.sizes)}, {out.dim(call.work)}, {out.dim(call.grain)}, {round(call.unit_cycles)}, {scratch});"
-        )
+        work = f"{out.dim(call.work)}, {out.dim(call.grain)}, {round(call.unit_cycles)}"
+        out.line(comment(f"{call.origin}: {call.kind}, {call.summary}"))
+        with out.block():  # so that the calls' arrays share their place on the stack
+            for buffer in call.buffers:
+                if buffer in call.written:
+                    self._reserve(out, buffer, call.grows)
+            out.line(f"launch(s, {len(self.calls)}, {function}, {pointers},")
+            out.line(f"        {out.listed(call.sizes)}, {work}, {scratch});")
         self.calls.append(call)
 
     def _reserve(self, out: Driver, buffer: Buffer, keep: bool) -> None:
         if (slot := self._tables.placement.slots.get(buffer)) is not None:
-            out.line(
-                f"if ((status = reserve(s, {slot}, {out.bytes_of(buffer)}, {int(keep)}))) return status;"
-            )
+            reserve = f"reserve(s, {slot}, {out.bytes_of(buffer)}, {int(keep)})"
+            out.line(f"if ((status = {reserve})) return status;")

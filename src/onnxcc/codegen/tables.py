@@ -35,7 +35,7 @@ class Tables:
         return self.weights[buffer]
 
     def write_weights(self, file: BinaryIO) -> None:
-        """Each buffer is made, written and dropped in turn, so that they never all exist at once."""
+        """Each buffer is made, written and dropped in turn, so they never all exist at once."""
         for buffer in self.weights:
             assert buffer.content is not None
             data = np.ascontiguousarray(buffer.content(), buffer.dtype).reshape(-1).view(np.uint8)
@@ -51,6 +51,9 @@ class Driver(Writer):
         super().__init__(tables.program.target)
         self.tables = tables
 
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
     def size(self, atom: Atom) -> str | None:
         if not isinstance(atom, Size):
             return None
@@ -64,7 +67,8 @@ class Driver(Writer):
         if buffer.space is Space.WEIGHTS:
             return f"(void *)(s->weights + {tables.weight_offset(buffer)})"
         if buffer.space is not Space.ARENA:
-            return f"{'inputs' if buffer.space is Space.INPUT else 's->outputs'}[{buffer.position}].data"
+            side = "inputs" if buffer.space is Space.INPUT else "s->outputs"
+            return f"{side}[{buffer.position}].data"
         return f"s->arena + {self.offset(buffer)}"
 
     def offset(self, buffer: Buffer) -> str:

@@ -17,7 +17,7 @@ _LONGEST = 160  # characters of a requirement that are worth reading
 
 
 class Entry(NamedTuple):
-    """An input or an output. `label` is its name in C, and `late` says that a run gives its shape."""
+    """An input or an output. `label` is its name in C. If it is `late`, a run gives its shape."""
 
     name: str
     label: str
@@ -48,7 +48,7 @@ def entries(tensors: Iterable[tuple[str, Tensor]]) -> list[Entry]:
 
 
 def symbols(tensors: Iterable[Tensor], more: Iterable[Size]) -> list[Size]:
-    """The sizes that a reader meets in the tensors' shapes, and `more`, in the order of their making."""
+    """The sizes that a reader meets in the tensors' shapes, and `more`, oldest first."""
     sizes = sizes_behind(dim for tensor in tensors for dim in tensor.shape) | set(more)
     return sorted(sizes, key=lambda size: size.serial)
 

@@ -15,16 +15,24 @@ from onnxcc import limits, pipeline, symbolic
 from onnxcc.codegen import Generated
 from onnxcc.emit.ctext import comment, string
 from onnxcc.emit.function import ALIGNMENT
-from onnxcc.errors import UsageError, printable, quote
+from onnxcc.errors import InputError, UsageError, printable, quote
 from onnxcc.export import description, sizing
 from onnxcc.export.folder import drafting
 from onnxcc.export.naming import project_name
 from onnxcc.export.project import Project
-from onnxcc.export.vector import ARENA_FOR_DATA, TOLERANCE, Vector, make_vector, pack
+from onnxcc.export.vector import (
+    ARENA_FOR_DATA,
+    TOLERANCE,
+    Vector,
+    arena_bytes,
+    make_vector,
+    pack,
+    random_inputs,
+)
 from onnxcc.infer import Facts
 from onnxcc.memory.capacities import counts
 from onnxcc.options import Options
-from onnxcc.runtime.building import port
+from onnxcc.runtime.describing import port
 from onnxcc.sources import Source
 from onnxcc.target import SEMANTICS, find_target
 
@@ -54,6 +62,9 @@ def export_c(
     with drafting(Path(folder)) as draft:
         with pipeline.compiling(source):
             facts = pipeline.trace(pipeline.prepare(source, options), options)
+            if facts.error:
+                raise facts.error
+            inputs = random_inputs(facts) if check and feed is None else feed
             generated = pipeline.translate(facts, options, name)
         tables = generated.tables
         ceiling = sizing.ceiling(facts, tables, threads)
@@ -74,13 +85,26 @@ def export_c(
         project.save()
         with (draft / f"{name}_weights.bin").open("wb") as weights:
             tables.write_weights(weights)
-        vector = make_vector(source, options, facts, tables, feed) if check else None
-        if vector:
+        vector = None
+        if check and inputs is not None:
+            vector = _vector(source, options, inputs, made_up=feed is None)
             (draft / "test_vector.bin").write_bytes(pack(vector, generated.lengths["rank"]))
         _write_texts(project, facts, generated, threads, vector)
         if library:
             project.build_library()
     return Project.open(folder)
+
+
+def _vector(source: Source, options: Options, feed: Mapping[str, Any], made_up: bool) -> Vector:
+    try:
+        return make_vector(source, options, feed)
+    except InputError as error:
+        if not made_up:
+            raise
+        raise InputError(
+            f"random inputs will not do for the test vector: {error}\n"
+            "  Give DATA that the model takes, or leave the vector out with --no-check."
+        ) from None
 
 
 def _code(text: object) -> str:
@@ -124,6 +148,7 @@ def _write_texts(
         pool=pool,
         check=check,
         vector=vector,
+        vector_arena=vector and arena_bytes(vector, facts, generated.tables),
         tolerance=TOLERANCE,
         arena_for_data=ARENA_FOR_DATA,
     )

@@ -17,7 +17,7 @@ from onnxcc.data.arrays import Port, coerce
 from onnxcc.dtypes import Array
 from onnxcc.errors import InputError, UsageError, quote
 from onnxcc.runtime.toolchain import zig
-from onnxcc.target import SEMANTICS, find_target, runs_here
+from onnxcc.target import SEMANTICS, Target, find_target, runs_here
 
 _DESCRIPTION = "project.json"
 _REFUSED = 1  # the example's exit status when the model or the files are at fault
@@ -45,9 +45,22 @@ def _succeeded(done: subprocess.CompletedProcess[str]) -> str:
     return done.stdout
 
 
+def compile_object(target: Target, source: Path, result: Path) -> None:
+    """Compile a file for any target with Zig's Clang. What it includes is beside it."""
+    # Zig has no C library for a bare machine. The headers of any with the same ABI will do.
+    system = "linux-musleabihf" if target.bare else "linux-gnu"
+    source, machine = source.absolute(), target.machine or "native"
+    flags = ["-target", f"{machine}-{system}", f"-mcpu={target.cpu}", f"-I{source.parent}"]
+    flags += ["-O2", "-g0", "-fno-stack-protector", "-fno-pic" if target.bare else "-fPIC"]
+    with tempfile.TemporaryDirectory() as scratch:
+        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
+        command: list[str | Path] = [zig(), "cc", *flags, *SEMANTICS, "-c", source, "-o", result]
+        _succeeded(_execute(command, os.environ | caches))
+
+
 @dataclasses.dataclass(frozen=True)
 class Project:
-    """`max_arena_bytes` is None where the sizes have no bound, and `remedy` says how to give one."""
+    """Where the sizes have no bound, `max_arena_bytes` is None and `remedy` says what to do."""
 
     folder: Path
     name: str
@@ -76,28 +89,20 @@ class Project:
 
     def make(self, *arguments: str) -> str:
         """Run `make` with such arguments as `CC=clang` or `check`, and return what it printed."""
-        return _succeeded(_execute(["make", "-s", "-C", self.folder, *arguments]))
+        return _succeeded(_execute(["make", "-s", "-C", self.folder.absolute(), *arguments]))
 
     def build_library(self) -> Path:
-        """Build `libNAME.a` for the project's target with Zig's Clang, which needs no other tool."""
-        target, folder = find_target(self.target), self.folder.absolute()
-        library = folder / f"lib{self.name}.a"
-        # Zig has no C library for a bare machine. The headers of any with the same ABI will do.
-        system = "linux-musleabihf" if target.bare else "linux-gnu"
-        flags = ["-target", f"{target.machine or 'native'}-{system}", f"-mcpu={target.cpu}"]
-        flags += ["-O2", "-g0", "-fno-stack-protector", "-fno-pic" if target.bare else "-fPIC"]
+        """Build `libNAME.a` for the project's target with Zig's Clang, and no other tool."""
+        target, library = find_target(self.target), self.folder / f"lib{self.name}.a"
         with tempfile.TemporaryDirectory() as scratch:
-            caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
             objects = [Path(scratch, f"{self.name}{part}.o") for part in ("", "_weights")]
             for result in objects:
-                source = folder / f"{result.stem}.c"
-                command = ["cc", *flags, *SEMANTICS, f"-I{folder}", "-c", str(source), "-o"]
-                _succeeded(_execute([zig(), *command, result], os.environ | caches))
-            _succeeded(_execute([zig(), "ar", "rcs", library, *objects]))
+                compile_object(target, self.folder / f"{result.stem}.c", result)
+            _succeeded(_execute([zig(), "ar", "rcs", library.absolute(), *objects]))
         return library
 
     def run(self, feed: Mapping[str, Any], runner: Sequence[str] = ()) -> dict[str, Array]:
-        """The outputs of the example program, once `make` has built it, under a `runner` if given."""
+        """What the example program gives, once `make` has built it. A `runner` is an emulator."""
         if not runner and not runs_here(find_target(self.target)):
             raise UsageError(
                 f"this processor cannot run code for {self.target}. "

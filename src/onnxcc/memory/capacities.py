@@ -38,7 +38,8 @@ def read_capacities(text: str, sizes: list[Size]) -> dict[Size, int]:
         raise UsageError(
             "--capacity has no use: no size in this model hangs on data. Leave it out."
         )
-    by_name, result = {size.name: size for size in sizes}, {}
+    by_name = {size.name: size for size in sizes}
+    result: dict[Size, int] = {}
     for entry in text.split(","):
         match = re.fullmatch(r"\s*(?:(\w+)\s*=\s*)?([0-9]{1,10})\s*", entry)
         if not match or int(match[2]) > limits.MAX_SIZE:
@@ -49,7 +50,7 @@ def read_capacities(text: str, sizes: list[Size]) -> dict[Size, int]:
         if match[1] and match[1] not in by_name:
             remedy = nearest(match[1], by_name) or f" They are {', '.join(by_name)}."
             raise UsageError(
-                f"--capacity names {quote(match[1])}, which is not a size that hangs on data.{remedy}"
+                f"--capacity names {quote(match[1])}, which is no size that hangs on data.{remedy}"
             )
         result |= dict.fromkeys([by_name[match[1]]] if match[1] else sizes, int(match[2]))
     return result

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnxcc.emit import Buffer, Space
 from onnxcc.lower.program import Branch, Program, Repeat, Step, buffers_of
-
-Key = TypeVar("Key")
 
 
 class Lifetime(NamedTuple):
@@ -58,12 +56,3 @@ def lifetimes(program: Program) -> dict[Buffer, Lifetime]:
             min([first, *(c.first for c in crossed)]), max([last, *(c.last for c in crossed)])
         )
     return spans
-
-
-def overlapping(spans: Mapping[Key, Lifetime]) -> Iterator[tuple[Key, Key]]:
-    """Every pair that is alive at the same time."""
-    alive: list[Key] = []
-    for key in sorted(spans, key=spans.__getitem__):
-        alive = [other for other in alive if spans[other].last >= spans[key].first]
-        yield from ((other, key) for other in alive)
-        alive.append(key)

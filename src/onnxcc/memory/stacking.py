@@ -1,0 +1,127 @@
+"""Decides which buffers lie on which. It sees only sizes and lifetimes.
+
+Buffers are taken in turn, those that are alive when memory is fullest first and among them the
+longest-lived, and each drops into the lowest gap that holds it. While the result is above the lower
+bound, those that stuck out go first and it is tried again.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from onnxcc.memory.lifetimes import Lifetime
+
+Key = TypeVar("Key")
+Spans = Mapping[Key, Lifetime]
+
+_ATTEMPTS = 24  # reorderings tried while the arena is above its lower bound
+_EFFORT = 500_000  # pairs of live buffers that all the attempts together may look at
+_BRIEF = 32  # steps; where too many are alive together, longer lives are dealt with apart
+
+
+def load(spans: Spans[Key], sizes: Mapping[Key, int]) -> list[int]:
+    """The bytes that are alive at each step."""
+    changes = [0] * (max((span.last for span in spans.values()), default=0) + 2)
+    for key, span in spans.items():
+        changes[span.first] += sizes[key]
+        changes[span.last + 1] -= sizes[key]
+    return list(itertools.accumulate(changes))
+
+
+def take_turns(spans: Spans[Key]) -> dict[Key, int]:
+    """Numbers from zero, as few as can be, such that no two that are alive together share one."""
+    numbers: dict[Key, int] = {}
+    busy: list[tuple[int, int]] = []  # until when, and which
+    for key in sorted(spans, key=spans.__getitem__):
+        free = busy and busy[0][0] < spans[key].first
+        numbers[key] = heapq.heappop(busy)[1] if free else len(busy)
+        heapq.heappush(busy, (spans[key].last, numbers[key]))
+    return numbers
+
+
+def _neighbours(spans: Spans[Key]) -> dict[Key, list[Key]]:
+    neighbours: dict[Key, list[Key]] = {}
+    alive: list[Key] = []
+    for key in sorted(spans, key=spans.__getitem__):
+        neighbours[key] = [other for other in alive if spans[other].last >= spans[key].first]
+        for other in neighbours[key]:
+            neighbours[other].append(key)
+        alive = [*neighbours[key], key]
+    return neighbours
+
+
+def _drop(
+    order: list[Key], sizes: Mapping[Key, int], neighbours: Mapping[Key, list[Key]]
+) -> dict[Key, int]:
+    offsets: dict[Key, int] = {}
+    for key in order:
+        at = 0
+        taken = ((offsets[o], offsets[o] + sizes[o]) for o in neighbours[key] if o in offsets)
+        for start, end in sorted(taken):
+            if start >= at + sizes[key]:
+                break
+            at = max(at, end)
+        offsets[key] = at
+    return offsets
+
+
+def _packed(spans: Spans[Key], sizes: Mapping[Key, int], attempts: int) -> list[Key]:
+    """The buffers from the bottom up."""
+    neighbours, loads = _neighbours(spans), np.array(load(spans, sizes), float)
+    bound = loads.max()
+
+    def urgency(key: Key) -> tuple[float, int]:
+        first, last = spans[key]
+        return -loads[first : last + 1].max(), first - last
+
+    def height(offsets: dict[Key, int]) -> int:
+        return max((at + sizes[key] for key, at in offsets.items()), default=0)
+
+    order = sorted(spans, key=urgency)
+    best = offsets = _drop(order, sizes, neighbours)
+    for _ in range(attempts):
+        if height(best) <= bound * 1.01:
+            break
+        order.sort(key={key: offsets[key] + sizes[key] <= bound for key in order}.__getitem__)
+        offsets = _drop(order, sizes, neighbours)
+        best = min(best, offsets, key=height)
+    return sorted(best, key=best.__getitem__)
+
+
+def _shelved(spans: Spans[Key], sizes: Mapping[Key, int]) -> list[Key]:
+    """Likewise, in linear time however many are alive: buffers of a size take turns on shelves."""
+    by_size: dict[int, dict[Key, Lifetime]] = {}
+    for key, span in spans.items():
+        by_size.setdefault(sizes[key], {})[key] = span
+    shelves = (take_turns(group) for group in by_size.values())
+    return [key for shelf in shelves for key in sorted(shelf, key=shelf.__getitem__)]
+
+
+def _resting(order: Iterable[Key], spans: Spans[Key]) -> dict[Key, list[Key]]:
+    """What each buffer lands on, if they are dropped in this order onto a line of time."""
+    starts, tops = [0], list[Key | None]([None])  # from each start on, which is uppermost
+    below: dict[Key, list[Key]] = {}
+    for key in order:
+        first, end = spans[key].first, spans[key].last + 1
+        under = tops[bisect_right(starts, first) - 1 : bisect_left(starts, end)]
+        below[key] = [other for other in dict.fromkeys(under) if other is not None]
+        covered = slice(bisect_left(starts, first), bisect_right(starts, end))
+        starts[covered], tops[covered] = (first, end), (key, tops[covered.stop - 1])
+    return below
+
+
+def stack(spans: Spans[Key], sizes: Mapping[Key, int]) -> dict[Key, list[Key]]:
+    """For each buffer those that it lies on, which come before it."""
+    alive = load(spans, dict.fromkeys(spans, 1))
+    pairs = sum(alive[span.first] for span in spans.values())
+    crowded = pairs > _EFFORT + _BRIEF * len(spans)
+    lasting = {k: span for k, span in spans.items() if crowded and span.last - span.first > _BRIEF}
+    others = {key: span for key, span in spans.items() if key not in lasting}
+    attempts = min(_ATTEMPTS, _EFFORT // max(pairs, 1))
+    return _resting([*_shelved(lasting, sizes), *_packed(others, sizes, attempts)], spans)
