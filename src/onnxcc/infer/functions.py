@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxcc.errors import ModelError
 from onnxcc.loops import Tensor
+from onnxcc.ops.catalog import has_body
 
 
 def schema_of(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
@@ -20,7 +21,7 @@ def schema_of(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
 
 def is_function(domain: str, name: str, opset: int) -> bool:
     schema = schema_of(domain, name, opset)
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+    return schema is not None and has_body(schema)
 
 
 def _newest(versions: Sequence[int], opset: int) -> int:

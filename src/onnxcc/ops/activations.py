@@ -61,7 +61,7 @@ def named_activation(name: str, alphas: Iterator[float], betas: Iterator[float])
     return lambda x: function(x, *parameters)
 
 
-def _definition(name: str) -> Callable[..., Tensor]:
+def activation_definition(name: str) -> Callable[..., Tensor]:
     def activation(x: Tensor, *, alpha: float | None = None, beta: float | None = None) -> Tensor:
         given = (iter([] if value is None else [value]) for value in (alpha, beta))
         return x.map(named_activation(name, *given))
@@ -70,7 +70,7 @@ def _definition(name: str) -> Callable[..., Tensor]:
 
 
 for _name in _FUNCTIONS:
-    op(_name)(_definition(_name))
+    op(_name)(activation_definition(_name))
 
 
 @op("PRelu")

@@ -9,7 +9,18 @@ from functools import partial, reduce
 
 from onnxcc.dtypes import BOOL, FLOAT64, FLOATS, UNSIGNED, computed_as
 from onnxcc.errors import ModelError
-from onnxcc.loops import Scalar, Tensor, apply, bitcast, cast, const, elementwise, where
+from onnxcc.loops import (
+    Scalar,
+    Tensor,
+    apply,
+    bitcast,
+    broadcast_index,
+    cast,
+    const,
+    elementwise,
+    require_broadcastable,
+    where,
+)
 from onnxcc.ops.arguments import dtype_of, one_of
 from onnxcc.ops.registry import op
 
@@ -66,6 +77,18 @@ for _name, _test in _COMPARISONS.items():
 op("Min")(_variadic("min"))
 op("Max")(_variadic("max"))
 sum_ = op("Sum")(_variadic("add"))
+
+
+def summed(first: Tensor, *others: Tensor | None) -> Tensor:
+    """`first` plus each of the terms that is given, which must broadcast to its shape."""
+
+    def plus(x: Tensor, term: Tensor) -> Tensor:
+        require_broadcastable(term.shape, x.shape)
+        return Tensor(
+            x.shape, x.dtype, lambda i: x[i] + term[broadcast_index(i, term.shape)].cast(x.dtype)
+        )
+
+    return reduce(plus, filter(None, others), first)
 
 
 @op("Mean")

@@ -23,6 +23,7 @@ from onnxcc.loops import (
     where,
 )
 from onnxcc.ops.arguments import dtype_of, expect_rank, expect_shape, one_of
+from onnxcc.ops.arithmetic import summed
 from onnxcc.ops.gathering import gather
 from onnxcc.ops.linear import matrix_product, swapped
 from onnxcc.ops.movement import concat, expanded, moved_axis, padded, reshaped
@@ -104,13 +105,13 @@ class Visibility(NamedTuple):
         return Tensor((batch, 1, *scores.shape[2:]), scores.dtype, element)
 
 
-def summed(first: Tensor, *others: Tensor | None) -> Tensor:
-    """`first` plus each of the terms that is given, which must broadcast to its shape."""
-    for other in filter(None, others):
-        require_broadcastable(other.shape, first.shape)
-        term = expanded(other, first.shape)
-        first = elementwise(lambda a, b: a + b.cast(a.dtype), first, term)
-    return first
+def attention_weights(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """The softmax of the scores, but zeros for a query from which `mask` hides every key."""
+    weights = softmax(scores, 3)
+    if mask is None:
+        return weights
+    best = reduced(mask, "max", [mask.rank - 1])
+    return elementwise(lambda w, top: where(top.eq(-math.inf), 0, w), weights, best)
 
 
 def _additive(mask: Tensor, dtype: DType, keys: Dim) -> Tensor:
@@ -165,11 +166,11 @@ def attention(
     bias = elementwise(Scalar.__add__, given, own) if given and own else given or own
     biased = summed(capped, bias)
 
-    weights = softmax(biased.cast(dtype_of(softmax_precision)) if softmax_precision else biased, 3)
-    # A query that sees no key gives zeros. Under a plain causal mask each sees the first.
-    if bias and (given or lengths or left_window_size >= 0):
-        best = reduced(bias, "max", [bias.rank - 1])
-        weights = elementwise(lambda w, top: where(top.eq(-math.inf), 0, w), weights, best)
+    precise = biased.cast(dtype_of(softmax_precision)) if softmax_precision else biased
+    # Under a plain causal mask every query sees the first key.
+    weights = attention_weights(
+        precise, bias if given or lengths or left_window_size >= 0 else None
+    )
     y = weighted_values(weights.cast(raw.dtype), v).cast(q.dtype)
     shown = (raw, capped, biased, weights)[qk_matmul_output_mode]
     return [merge_heads(y) if flat else y, k, v, shown.cast(q.dtype)]

@@ -40,8 +40,10 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = _shifted(x, axis)
-    total = reduced(shifted.map(lambda v: apply("decay", v)), "add", [axis])
-    offset = total.map(lambda t: apply("log", t))
+    # The peak's own term is 1. Leaving it out of the sum keeps results near zero accurate.
+    peaks = reduced(shifted.map(lambda v: v.eq(0)), "add", [axis])
+    rest = reduced(shifted.map(lambda v: where(v.eq(0), 0, apply("decay", v))), "add", [axis])
+    offset = elementwise(lambda r, count: apply("log1p", r + (count - 1)), rest, peaks)
     return elementwise(lambda v, o: v - o, shifted, offset, dtype=x.dtype)
 
 

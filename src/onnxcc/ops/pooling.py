@@ -95,9 +95,13 @@ def average_pool(
     geometry = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     sums = _pooled_by_axis(x, "add", geometry)
 
+    # With ceil_mode a last window may reach past the padding. ONNX's tests count those taps in a
+    # dilated window. PyTorch, which has no dilation here and is where models come from, does not.
+    whole = count_include_pad and any(window.dilation > 1 for window in geometry)
+
     def element(i: Index) -> Scalar:
         counts = (g.taps(o, bool(count_include_pad))[1] for g, o in zip(geometry, i[2:]))
-        return sums[i] / product(counts)
+        return sums[i] / product(kernel_shape if whole else counts)
 
     return Tensor(sums.shape, x.dtype, element)
 

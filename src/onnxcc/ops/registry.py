@@ -49,7 +49,8 @@ class Definition:
         for position, slot in enumerate(slots):
             if slot.name in keywords:  # an attribute that later opsets made an input
                 given[position] = _as_tensor(keywords.pop(slot.name))
-            if given[position] is None and slot.default is slot.empty:
+            skippable = slot.default is not slot.empty or str(slot.annotation).endswith("| None")
+            if given[position] is None and not skippable:
                 raise ModelError(f"lacks its input {quote(slot.name)}")
         if None in given[len(slots) :]:
             raise ModelError("has an input without a name")
@@ -80,9 +81,10 @@ class Registry:
     def op(self, *names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
         """Register a definition.
 
-        Positional parameters are the node's inputs in order, `None` where one is skipped. Keyword-
-        only parameters are its attributes, except that `outputs` is the number of its outputs. An
-        attribute with the name of a positional parameter arrives there as a constant tensor.
+        Positional parameters are the node's inputs in order, of which those that default to or
+        allow `None` may be skipped. Keyword-only parameters are its attributes, except that
+        `outputs` is the number of its outputs. An attribute with the name of a positional
+        parameter arrives there as a constant tensor.
         """
 
         def register(function: Function) -> Function:
