@@ -47,6 +47,7 @@ def test_input_syntax(text, expected):
         ({"data_type": "int8"}, "FP16"),
         ({"freeze_placeholder_with_value": "a"}, "name->value"),
         ({"threads": 0}, "1 or more"),
+        ({"precision": "f16"}, "f32 or bf16"),
         ({"input_shapes": "[1]"}, 'mean "input_shape"'),
     ],
 )
@@ -59,6 +60,11 @@ def test_fingerprint_ignores_only_threads():
     assert Options(threads=4).fingerprint() == Options().fingerprint()
     variants = [Options(), Options(batch=2), Options(target="other"), Options(scale=2.0)]
     assert len({options.fingerprint() for options in variants}) == len(variants)
+
+
+def test_a_prepared_model_keeps_the_build_options_only():
+    build = {"threads": 2, "optimize": "memory", "precision": "bf16", "capacity": 9, "plugin": "a"}
+    assert Options(batch=2, compress_to_fp16=True, **build).for_prepared() == Options(**build)
 
 
 def test_a_cached_start_needs_no_heavy_imports():

@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from onnxcc.api import bench, compile, export, inspect, run, verify
+from onnxcc.api import bench, compile, export, inspect, operators, run, verify
 from onnxcc.errors import Error, InputError, ModelError, UnsupportedError, UsageError
 from onnxcc.options import Options
 from onnxcc.session import (
@@ -35,6 +35,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "inspect",
+    "operators",
     "run",
     "set_default_logger_severity",
     "verify",

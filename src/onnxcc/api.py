@@ -17,6 +17,7 @@ from onnxcc.options import Options
 if TYPE_CHECKING:
     from onnxcc.data.files import Feed
     from onnxcc.export import Project
+    from onnxcc.ops.catalog import Entry
     from onnxcc.report.benchmark import Benchmark
     from onnxcc.report.findings import Report
     from onnxcc.report.samples import Data
@@ -124,6 +125,14 @@ def export(
     source, settings = sources.resolve(model), Options.of(**options)
     feed = first_sample(source, settings, data) if data else None
     return export_c(source, settings, out, name, feed=feed, check=check, library=library)
+
+
+def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
+    """The operators that compile, each with its domain and versions. This is `onnxcc ops`."""
+    from onnxcc import pipeline
+    from onnxcc.ops import catalog
+
+    return catalog.supported(pipeline.registry(Options(plugin=plugin)))
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

@@ -68,6 +68,8 @@ class Options:
     compress_to_fp16: bool = False
     """Store weights as float16."""
 
+    # The options from here on steer the build, and leave the model as it is.
+
     threads: int | None = None
     """The number of threads to run on."""
 
@@ -76,6 +78,9 @@ class Options:
 
     optimize: Literal["speed", "memory"] | None = None
     """Go for the shortest time or the least memory. The default is the target's."""
+
+    precision: Literal["f32", "bf16"] = "f32"
+    """What matrix products multiply in. bf16 is less exact, and faster on some processors."""
 
     capacity: int | str | None = None
     """The most for the sizes that hang on data, such as a count of detections: `100` for all, or
@@ -90,6 +95,8 @@ class Options:
             raise UsageError(f"--threads is {self.threads}. Give 1 or more.")
         if self.optimize not in (None, "speed", "memory"):
             raise syntax.syntax_error("--optimize", self.optimize, "Give speed or memory.")
+        if self.precision not in ("f32", "bf16"):
+            raise syntax.syntax_error("--precision", self.precision, "Give f32 or bf16.")
         # A tuple of texts, however the paths were given, so that equal options hash alike.
         object.__setattr__(self, "plugin", _plugins(self.plugin))
         self.input_specs()
@@ -128,9 +135,8 @@ class Options:
 
     def for_prepared(self) -> Options:
         """The build options alone, for a model to which the others have been applied."""
-        return Options(
-            threads=self.threads, target=self.target, optimize=self.optimize, plugin=self.plugin
-        )
+        names = [field.name for field in dataclasses.fields(self)]
+        return Options(**{name: getattr(self, name) for name in names[names.index("threads") :]})
 
     def input_specs(self) -> list[syntax.InputSpec]:
         """The entries of `input`, then those of `freeze_placeholder_with_value`."""

@@ -186,3 +186,18 @@ def export(
             **vars(options),
         )
     )
+
+
+@app.command(sort_key=8)
+def ops(
+    *,
+    plugin: Annotated[tuple[str, ...], Parameter(help="Add this file's custom operators.")] = (),
+) -> None:
+    """List the operators that compile, with the opsets in which each appeared or changed.
+
+    Example:
+      onnxcc ops | grep Resize
+    """
+    from onnxcc.cli import display
+
+    display.operators(api.operators(plugin))

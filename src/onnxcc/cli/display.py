@@ -20,6 +20,7 @@ from onnxcc.report.units import byte_count, byte_size, counted, duration, operat
 if TYPE_CHECKING:
     from onnxcc.dtypes import Array
     from onnxcc.export import Project
+    from onnxcc.ops.catalog import Entry
     from onnxcc.report.benchmark import Benchmark
     from onnxcc.report.findings import Report
     from onnxcc.report.schedule import Layer
@@ -173,3 +174,8 @@ def project(written: Project) -> None:
     lines(f"Wrote {folder} for {written.target}. Build it with: make -C {folder}")
     arena = f"has no bound; {written.remedy}" if most is None else f"at most {byte_count(most)}"
     _table([("Arena", arena), ("Weights", byte_count(written.weight_bytes))])
+
+
+def operators(entries: Sequence[Entry]) -> None:
+    rows = ((e.name, e.domain or "ai.onnx", " ".join(map(str, e.versions))) for e in entries)
+    _table(rows, ("operator", "domain", "versions"))
