@@ -7,7 +7,7 @@ line, or a dict of arrays by input name.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from onnxcc import sources
@@ -56,21 +56,56 @@ def run(
 
     `state` names inputs, each with the output that feeds it from one sample to the next.
     """
+    return list(run_each(model, *data, out=out, dump=dump, state=state, **options))
+
+
+def run_each(
+    model: object,
+    *data: Data,
+    out: Output | None = None,
+    dump: str | Sequence[str] = (),
+    state: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Iterator[Feed]:
+    """Like `run`, but holding one sample at a time, however large the folder."""
     from onnxcc.report.running import results
 
     source, settings = sources.resolve(model), Options.of(**options)
-    return list(results(source, settings, data, _listed(dump), state or {}, out))
+    _keep(source, data, out)
+    return results(source, settings, data, _listed(dump), state or {}, out)
 
 
-def inspect(model: object, *data: Data, shapes_only: bool = False, **options: Any) -> Report:
+def inspect(
+    model: object,
+    *data: Data,
+    html: Output | None = None,
+    mermaid: Output | None = None,
+    time: bool = False,
+    shapes_only: bool = False,
+    **options: Any,
+) -> Report:
     """A model's shapes, requirements, coverage, work and memory, even if it does not compile.
 
-    report = onnxcc.inspect("detector.onnx", input_shape="[1,3,320,320]")
-    print(report.memory.arena, report.why("boxes"))
-    """
-    from onnxcc.report import inspection
+    `html` and `mermaid` are files to write. With `time` the model is run, and each step is timed.
 
-    return inspection.inspect(sources.resolve(model), Options.of(**options), data, shapes_only)
+        report = onnxcc.inspect("detector.onnx", input_shape="[1,3,320,320]")
+        print(report.memory.arena, report.why("boxes"))
+    """
+    from onnxcc.files import atomic_write
+    from onnxcc.report import diagram, inspection, page
+
+    if time and shapes_only:
+        raise UsageError("--time runs the model, which --shapes_only rules out. Give only one.")
+    source, settings = sources.resolve(model), Options.of(**options)
+    _keep(source, data, html, mermaid)
+    report = inspection.inspect(source, settings, data, shapes_only)
+    if time and not report.problem:
+        inspection.add_times(report, source, settings, data, SECONDS)
+    for path, text in ((html, page.page), (mermaid, diagram.mermaid)):
+        if path is not None:
+            with atomic_write(path) as file:
+                file.write(text(report).encode())
+    return report
 
 
 def verify(
@@ -133,6 +168,15 @@ def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
     from onnxcc.ops import catalog
 
     return catalog.supported(pipeline.registry(Options(plugin=plugin)))
+
+
+def _keep(source: sources.Source, data: Sequence[Data], *outputs: Output | None) -> None:
+    """Refuse to write a report or results over the files that they come from."""
+    given = [source.path, *(item for item in data if isinstance(item, str | os.PathLike))]
+    read = {os.path.realpath(path) for path in given if path}
+    for path in outputs:
+        if path is not None and os.path.realpath(path) in read:
+            raise UsageError(f"{quote(path)} is an input of this command. Write to another file.")
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

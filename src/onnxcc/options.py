@@ -26,8 +26,7 @@ class Options:
     """How to change a model and build it. Bad syntax is refused on construction."""
 
     input: str | None = None
-    """Fix, free or bound sizes, set a type or freeze a value:
-    `name[1,3,?,32..1280]{f32}->value,...`. An inner tensor's name cuts the graph there."""
+    """Set sizes, types or values, or cut at a tensor: `name[1,3,?,32..1280]{f32}->value,...`."""
 
     input_shape: str | None = None
     """Shapes by position, for the names in --input or else all inputs: `[1,3,640,640],[1,2]`."""
@@ -83,8 +82,7 @@ class Options:
     """What matrix products multiply in. bf16 is less exact, and faster on some processors."""
 
     capacity: int | str | None = None
-    """The most for the sizes that hang on data, such as a count of detections: `100` for all, or
-    `count=100,...` by name. It bounds the arena, and a run that passes it is refused."""
+    """A limit on sizes that hang on data, as a count of boxes does: `100`, or `count=100,...`."""
 
     plugin: Sequence[str | os.PathLike[str]] = ()
     """Python files that define custom operators, or from Python `Operators` objects too."""

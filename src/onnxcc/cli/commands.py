@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from onnxcc import api, sources
+from onnxcc import api
 from onnxcc.option_syntax import split_entries
 from onnxcc.options import Options
 
@@ -15,9 +15,8 @@ app = App(
     name="onnxcc",
     help="""Compile ONNX models to fast C, for every input size at once.
 
-    Example:
-      onnxcc inspect model.onnx
-      onnxcc run model.onnx photo.jpg -o result.npz""",
+    $ onnxcc inspect model.onnx
+    $ onnxcc run model.onnx photo.jpg -o result.npz""",
     help_format="plaintext",
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
@@ -42,6 +41,9 @@ def inspect(
     /,
     *data: Annotated[str, Parameter(help="Inputs, as for run, whose sizes the figures are for.")],
     json: Annotated[bool, Parameter(help="Print everything as JSON.")] = False,
+    html: Annotated[Path | None, Parameter(help="Write a page: graph, schedule and arena.")] = None,
+    mermaid: Annotated[Path | None, Parameter(help="Write the graph as a flowchart.")] = None,
+    time: Annotated[bool, Parameter(help="Run the model, and give each step's time.")] = False,
     why: Annotated[tuple[str, ...], Parameter(help="Explain this tensor's sizes.")] = (),
     tensors: Annotated[bool, Parameter(help="List every tensor's type and shape.")] = False,
     schedule: Annotated[bool, Parameter(help="List the steps of a run.")] = False,
@@ -50,13 +52,13 @@ def inspect(
 ) -> None:
     """Show a model's shapes, requirements, coverage, work, schedule and memory.
 
-    Example:
-      onnxcc inspect model.onnx --input_shape "[1,3,320,320]" --schedule
+    $ onnxcc inspect model.onnx --input_shape "[1,3,320,320]" --html report.html
     """
     from onnxcc.cli import display
 
+    quick = shapes_only or (bool(why) and not (json or html or time))
     report = api.inspect(
-        model, *data, shapes_only=shapes_only or bool(why and not json), **vars(options)
+        model, *data, html=html, mermaid=mermaid, time=time, shapes_only=quick, **vars(options)
     )
     reasons = {name: report.why(name) for name in why}
     if json:
@@ -83,18 +85,14 @@ def run(
 ) -> None:
     """Compile a model and run it.
 
-    Example:
-      onnxcc run model.onnx photo.jpg -o result.npz
+    $ onnxcc run model.onnx photo.jpg -o result.npz
     """
     from onnxcc.cli import display
-    from onnxcc.report.running import results
 
     entries = split_entries("--state", state) if state else []
     links = dict(entry.partition("=")[::2] for entry in entries)
-    # Unlike `api.run`, this holds one sample at a time, however large the folder.
-    for number, outputs in enumerate(
-        results(sources.resolve(model), options, data, dump, links, out)
-    ):
+    results = api.run_each(model, *data, out=out, dump=dump, state=links, **vars(options))
+    for number, outputs in enumerate(results):
         display.arrays(outputs, number)
 
 
@@ -114,8 +112,7 @@ def verify(
 ) -> int:
     """Compare the results with onnxruntime's, and name the first tensor that differs.
 
-    Example:
-      onnxcc verify model.onnx samples/
+    $ onnxcc verify model.onnx samples/
     """
     from onnxcc.cli import display
 
@@ -143,8 +140,7 @@ def bench(
 ) -> None:
     """Time a model, by layer and beside other engines.
 
-    Example:
-      onnxcc bench model.onnx --threads 1 --layers --against onnxruntime openvino
+    $ onnxcc bench model.onnx --threads 1 --layers --against onnxruntime openvino
     """
     from onnxcc.cli import display
 
@@ -169,8 +165,7 @@ def export(
 ) -> None:
     """Write a standalone C project.
 
-    Example:
-      onnxcc export model.onnx -o detector --target aarch64-linux
+    $ onnxcc export model.onnx -o detector --target aarch64-linux
     """
     from onnxcc.cli import display
 
@@ -195,8 +190,7 @@ def ops(
 ) -> None:
     """List the operators that compile, with the opsets in which each appeared or changed.
 
-    Example:
-      onnxcc ops | grep Resize
+    $ onnxcc ops | grep Resize
     """
     from onnxcc.cli import display
 

@@ -78,21 +78,28 @@ def report(found: Report, tensors: bool, schedule: bool) -> None:
     from onnxcc.report import summary
 
     _print(_text(found.model, "bold"))
-    for title, ports in (("Inputs", found.inputs), ("Outputs", found.outputs)):
-        _table(((port.name, port.type_text()) for port in ports), title=title)
-    needs = [(each.text, summary.imposed_by(each)) for each in found.requirements]
-    _table(_shortened(needs), title="Requirements")
-    inner = [(n, s.text()) for n, s in found.symbols.items() if not s.origin.startswith("axis")]
-    _table(_shortened(inner), title="Sizes that the inputs' shapes do not give")
+    _table(summary.ports(found.inputs), title="Inputs")
+    _table(summary.ports(found.outputs), title="Outputs")
+    _table(_shortened(summary.requirements(found)), title="Requirements")
+    inner = _shortened(summary.inner_sizes(found))
+    _table(inner, title="Sizes that the inputs' shapes do not give")
     _table([[summary.operator_counts(found)]] * bool(found.nodes), title="Operators")
     if tensors:
-        _table(((t.name, t.type_text()) for t in found.tensors.values()), title="Tensors")
-    if schedule:
+        _table(summary.ports(found.tensors.values()), title="Tensors")
+    timed = any(layer.seconds for layer in found.schedule)
+    if schedule or timed:
         rows = (
-            (number, *_described(layer), operations(layer.flops) * bool(layer.flops), layer.summary)
+            (
+                number,
+                *_described(layer),
+                operations(layer.flops) * bool(layer.flops),
+                *[duration(layer.seconds or 0)] * timed,
+                layer.summary,
+            )
             for number, layer in enumerate(found.schedule)
         )
-        _table(rows, (">step", "layer", "operator", "kernel", ">work", "shapes"), "Schedule")
+        headings = (">step", "layer", "operator", "kernel", ">work", *[">time"] * timed, "shapes")
+        _table(rows, headings, "Schedule")
     _table(summary.headlines(found), title="Summary")
     if found.problem:
         lines(f"\nIt does not compile as it is: {found.problem}")

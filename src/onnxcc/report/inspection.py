@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnxcc import limits, pipeline, symbolic
-from onnxcc.codegen import generate
+from onnxcc import custom, limits, pipeline, symbolic
+from onnxcc.codegen import Generated
 from onnxcc.data.files import Feed
-from onnxcc.errors import InputError, ModelError, UnsupportedError
+from onnxcc.errors import Error, InputError
 from onnxcc.infer import Facts
 from onnxcc.infer.solving import Sizes
 from onnxcc.infer.tracer import live_nodes, origin_of, subgraphs
@@ -19,10 +19,13 @@ from onnxcc.loops.scope import Size
 from onnxcc.options import Options
 from onnxcc.report import schedule
 from onnxcc.report.findings import NodeFact, Report, Status, SymbolFact, TensorFact
+from onnxcc.report.machine_code import code_bytes
+from onnxcc.report.profiling import timed
 from onnxcc.report.reasons import reasons
 from onnxcc.report.requirements import in_words, requirements
 from onnxcc.report.samples import Data, samples
 from onnxcc.report.tracing import declared_inputs, trace_at_bounds, trace_for
+from onnxcc.runtime.model import Model
 from onnxcc.sources import Source
 from onnxcc.symbolic import Atom, Dim
 from onnxcc.target import find_target
@@ -63,7 +66,7 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
         if not (facts.error or shapes_only):
             try:
                 _compile(report, facts, sizes, options)
-            except (ModelError, UnsupportedError) as error:
+            except Error as error:
                 report.problem = str(error)
     if not report.memory and (shapes_only or not _blamed(report.nodes)):
         report.nodes = [
@@ -71,6 +74,20 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
             for node in report.nodes
         ]
     return report
+
+
+def add_times(
+    report: Report, source: Source, options: Options, data: Sequence[Data], seconds: float
+) -> None:
+    """Run the model at the report's sizes, and note each step's time in the schedule."""
+    model = Model(source, options)
+    values = {name: each.value for name, each in report.symbols.items() if each.value is not None}
+    ports = [
+        port._replace(shape=tuple(values.get(str(size), size) for size in fact.shape))
+        for port, fact in zip(model.inputs, report.inputs)
+    ]
+    feed = next(samples(source, options, data, model.inputs if data else ports))
+    report.schedule = timed(report.schedule, model, feed, seconds)
 
 
 def _blamed(nodes: Sequence[NodeFact]) -> bool:
@@ -81,13 +98,19 @@ def planned_layers(source: Source, options: Options, feed: Feed) -> list[schedul
     """The schedule alone, with each layer's work on these inputs."""
     with pipeline.compiling(source):
         facts, sizes = trace_for(pipeline.prepare(source, options), options, feed)
-        return schedule.layers(generate(*pipeline.schedule(facts, options)), sizes)
+        return schedule.layers(_generated(facts, options), sizes)
+
+
+def _generated(facts: Facts, options: Options) -> Generated:
+    custom.connect(facts)
+    return pipeline.translate(facts, options)
 
 
 def _compile(report: Report, facts: Facts, sizes: Sizes, options: Options) -> None:
-    generated = generate(*pipeline.schedule(facts, options))
+    generated = _generated(facts, options)
     sizes.values[generated.tables.program.threads] = options.threads or 1
     report.schedule = schedule.layers(generated, sizes)
+    report.code_bytes = code_bytes(generated)
     report.memory = schedule.memory(generated, sizes)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from onnxcc import symbolic
 from onnxcc.codegen import Generated
 from onnxcc.emit import Buffer
 from onnxcc.infer.solving import Sizes
-from onnxcc.lower.program import Branch, Call, Repeat, Step
+from onnxcc.lower.program import Branch, Call, Repeat, Step, walk
 from onnxcc.memory.ceilings import at_worst
 from onnxcc.memory.placement import aligned
 
@@ -83,6 +84,13 @@ def memory(generated: Generated, sizes: Sizes) -> Memory:
 
     planned = {buffer: bytes_of(buffer) for buffer in placement.below}
     arena = placement.height(planned) + tables.slack
+    # Lifetimes count every step from 1, and the schedule lists only the calls, from 0.
+    calls = [0, *itertools.accumulate(isinstance(step, Call) for step in walk(program.steps))]
+
+    def span(first: int, last: int) -> tuple[int, int]:
+        end = max(calls[min(last, len(calls) - 1)] - 1, 0)
+        return min(calls[max(first - 1, 0)], end), end
+
     late = sum(
         max(aligned(bytes_of(at_worst(buffer, placement.capacities))) for buffer in buffers)
         for buffers in placement.sharing()
@@ -95,7 +103,7 @@ def memory(generated: Generated, sizes: Sizes) -> Memory:
         inputs=sum(map(bytes_of, program.inputs)),
         outputs=sum(map(bytes_of, program.outputs)),
         regions=[
-            Region(buffer.name, offset, planned[buffer], *placement.spans[buffer])
+            Region(buffer.name, offset, planned[buffer], *span(*placement.spans[buffer]))
             for buffer, offset in placement.offsets(planned).items()
         ],
     )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from onnxcc.report.findings import Report, Status
+from onnxcc.report.findings import Report, Status, TensorFact
 from onnxcc.report.requirements import Requirement
 from onnxcc.report.units import byte_count, byte_size, counted, operations
 
@@ -43,7 +43,20 @@ def headlines(report: Report) -> Iterator[tuple[str, str]]:
         yield "Code", byte_count(report.code_bytes)
 
 
-def imposed_by(requirement: Requirement) -> str:
+def ports(tensors: Iterable[TensorFact]) -> list[tuple[str, str]]:
+    return [(tensor.name, tensor.type_text()) for tensor in tensors]
+
+
+def inner_sizes(report: Report) -> list[tuple[str, str]]:
+    """The symbols that are not axes of the inputs, each with its origin."""
+    return [(n, s.text()) for n, s in report.symbols.items() if not s.origin.startswith("axis")]
+
+
+def requirements(report: Report) -> list[tuple[str, str]]:
+    return [(each.text, _imposed_by(each)) for each in report.requirements]
+
+
+def _imposed_by(requirement: Requirement) -> str:
     *others, last = requirement.nodes or ["the options"]
     source = last + f" and {counted(len(others), 'other')}" * bool(others)
     return f"assumed for {source}; otherwise it is built again" if requirement.assumed else source

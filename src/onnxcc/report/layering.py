@@ -1,0 +1,76 @@
+"""Places the boxes of a directed graph in rows, with room between them for the arrows to pass.
+
+A box goes one row below its lowest source. Its result runs down a narrow lane of its own until its
+last reader, so no arrow crosses a box. In each row, boxes and lanes are sorted by where they come
+from, and then pushed apart as little as will do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+_LANE = 0.07  # a lane's width, where a box with its margin is 1
+
+
+class Place(NamedTuple):
+    """`lane` is the position of the box's result in each row that it passes, from the next on."""
+
+    row: int
+    x: float
+    lane: list[float]
+
+
+def arrange(sources: Sequence[Sequence[int]]) -> list[Place]:
+    """A place for each box, given the earlier boxes that it reads."""
+    rows = _rows(sources)
+    last_read = list(rows)
+    by_row: list[list[int]] = [[] for _ in range(max(rows, default=-1) + 1)]
+    for box, row in enumerate(rows):
+        by_row[row].append(box)
+        for source in sources[box]:
+            last_read[source] = max(last_read[source], row)
+    tracks: list[list[float]] = [[] for _ in sources]
+    above: list[int] = []
+    for row, fresh in enumerate(by_row):
+        wanted = {box: tracks[box][-1] for box in above if last_read[box] > row}
+        edge = max((tracks[box][-1] for box in above), default=0.0)
+        for box in fresh:
+            direct = [tracks[source][0] for source in sources[box] if rows[source] == row - 1]
+            wanted[box] = fmean(direct) if direct else edge + 1
+        above = sorted(wanted, key=wanted.__getitem__)
+        widths = [1 if rows[box] == row else _LANE for box in above]
+        for box, x in zip(above, _spread([wanted[box] for box in above], widths)):
+            tracks[box].append(x)
+    return [Place(row, track[0], track[1:]) for row, track in zip(rows, tracks)]
+
+
+def _rows(sources: Sequence[Sequence[int]]) -> list[int]:
+    rows: list[int] = []
+    first_read: dict[int, int] = {}
+    for earlier in sources:
+        rows.append(row := max((rows[source] + 1 for source in earlier), default=0))
+        first_read |= {source: min(first_read.get(source, row), row) for source in earlier}
+    # An input that is first needed far down, as recurrent state is, goes beside its reader.
+    return [row if sources[box] else first_read.get(box, 1) - 1 for box, row in enumerate(rows)]
+
+
+def _spread(wanted: Sequence[float], widths: Sequence[float]) -> list[float]:
+    """Centres near `wanted` at which nothing overlaps, by pooling the neighbours that would.
+
+    Lanes weigh as little as they are wide, so they give way and a chain of boxes stays straight.
+    """
+    packed, total = [], 0.0
+    pools: list[tuple[float, float, int]] = []  # shift from the packed position, weight, members
+    for x, width in zip(wanted, widths):
+        packed.append(total + width / 2)
+        total += width
+        shift, weight, count = x - packed[-1], width**2, 1
+        while pools and pools[-1][0] > shift:
+            other, heavy, members = pools.pop()
+            shift = (shift * weight + other * heavy) / (weight + heavy)
+            weight, count = weight + heavy, count + members
+        pools.append((shift, weight, count))
+    shifts = (shift for shift, _, count in pools for _ in range(count))
+    return [x + shift for x, shift in zip(packed, shifts)]

@@ -1,0 +1,36 @@
+"""The size of a model's code, found by putting it through the C compiler for its target."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+
+from onnxcc.codegen import Generated
+from onnxcc.export.project import compile_object
+from onnxcc.runtime import cache
+
+_ALLOCATED = 2  # SHF_ALLOC: the section is part of the program's image
+
+
+def code_bytes(generated: Generated) -> int:
+    """The bytes of machine code and its tables, without the weights and the C library."""
+    name, target = generated.tables.name, generated.tables.program.target
+
+    def build(folder: Path) -> None:
+        (folder / f"{name}.h").write_text(generated.header, "utf-8")
+        (folder / "code.c").write_text(generated.source, "utf-8")
+        compile_object(target, folder / "code.c", folder / "code.o")
+
+    key = f"{generated.header}{generated.source} {target} {cache.toolchain_fingerprint()}"
+    with cache.entry(key, build) as folder:
+        return _image_bytes((folder / "code.o").read_bytes())
+
+
+def _image_bytes(elf: bytes) -> int:
+    """Add up the allocated sections of a little-endian ELF file of either width."""
+    word = "Q" if elf[4] == 2 else "I"
+    *_, table, entry_bytes, count = struct.unpack_from(f"<24x3{word}10x2H", elf)
+    sections = (
+        struct.unpack_from(f"<8x4{word}", elf, table + k * entry_bytes) for k in range(count)
+    )
+    return sum(size for flags, _, _, size in sections if flags & _ALLOCATED)
