@@ -2,13 +2,15 @@
 
 Buffers are taken in turn, those that are alive when memory is fullest first and among them the
 longest-lived, and each drops into the lowest gap that holds it. While the result is above the lower
-bound, those that stuck out go first and it is tried again.
+bound, those that stuck out go first and it is tried again. That soon goes round in circles, so every
+few attempts start afresh, from an order by size and length of life that is shaken by a fixed seed.
 """
 
 from __future__ import annotations
 
 import heapq
 import itertools
+import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -20,7 +22,8 @@ from onnxcc.memory.lifetimes import Lifetime
 Key = TypeVar("Key")
 Spans = Mapping[Key, Lifetime]
 
-_ATTEMPTS = 24  # reorderings tried while the arena is above its lower bound
+_ATTEMPTS = 300  # reorderings tried while the arena is above its lower bound
+_AFRESH = 4  # attempts from one fresh start to the next
 _EFFORT = 500_000  # pairs of live buffers that all the attempts together may look at
 _BRIEF = 32  # steps; where too many are alive together, longer lives are dealt with apart
 
@@ -83,12 +86,17 @@ def _packed(spans: Spans[Key], sizes: Mapping[Key, int], attempts: int) -> list[
     def height(offsets: dict[Key, int]) -> int:
         return max((at + sizes[key] for key, at in offsets.items()), default=0)
 
-    order = sorted(spans, key=urgency)
+    def shaken(key: Key) -> float:
+        life: float = (spans[key].last - spans[key].first + 1) ** chance.random()
+        return -sizes[key] * life * (1 + chance.random())
+
+    order, chance = sorted(spans, key=urgency), random.Random(0)
     best = offsets = _drop(order, sizes, neighbours)
-    for _ in range(attempts):
+    for attempt in range(1, attempts + 1):
         if height(best) <= bound * 1.01:
             break
-        order.sort(key={key: offsets[key] + sizes[key] <= bound for key in order}.__getitem__)
+        within = {key: offsets[key] + sizes[key] <= bound for key in order}
+        order.sort(key=within.__getitem__ if attempt % _AFRESH else shaken)
         offsets = _drop(order, sizes, neighbours)
         best = min(best, offsets, key=height)
     return sorted(best, key=best.__getitem__)
