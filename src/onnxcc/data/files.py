@@ -24,12 +24,18 @@ _SUFFIXES = {".npz", ".npy", ".pb", *_IMAGES}
 _KINDS = ".npz, .npy, .pb or an image"
 
 
+class Sample(Feed):
+    """A feed that knows its files. `origin` names them as a message would."""
+
+    origin = ""
+
+
 def read_feeds(
     arguments: Sequence[str | Path],
     ports: Sequence[Port],
     note: Callable[[str], None],
     raw_pixels: bool = False,
-) -> Iterator[Feed]:
+) -> Iterator[Sample]:
     """One feed for each sample, read only when it is asked for.
 
     `note` is told once of each thing that was done to the data. `raw_pixels` leaves images at
@@ -50,12 +56,20 @@ def read_feeds(
             "Give each input one file, or one for each sample."
         )
     for index in range(max(counts, default=0)):
-        feed = reader.sample(samples[index % len(samples)], others) if samples else {}
+        files = list(samples[index % len(samples)]) if samples else []
+        feed = reader.sample(files, others) if files else {}
         for port, paths in named.items():
-            feed |= reader.sample([paths[index % len(paths)]], [port])
+            files.append(paths[index % len(paths)])
+            feed |= reader.sample(files[-1:], [port])
         if missing := [quote(port.name) for port in ports if port.name not in feed]:
             raise InputError(f"no data was given for {', '.join(missing)}. Add NAME=FILE for each.")
-        yield {port.name: coerce(port, feed[port.name]) for port in ports}
+        sample = Sample()
+        sample.origin = ", ".join(map(quote, files))
+        try:
+            sample.update((port.name, coerce(port, feed[port.name])) for port in ports)
+        except InputError as error:
+            raise InputError(f"{sample.origin}: {error}") from error
+        yield sample
 
 
 def _split(argument: str | Path, ports: Sequence[Port]) -> tuple[Port | None, Path]:
