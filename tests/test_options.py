@@ -35,7 +35,8 @@ def test_input_syntax(text, expected):
         ({"input": "a[9..2]"}, "lowest"),
         ({"input": "a{f33}"}, "f32"),
         ({"input": "a->"}, "after the arrow"),
-        ({"input": ["a"]}, "as str"),
+        ({"input": 3}, "as str"),
+        ({"layout": "[n,c,h]->[n*c,h]"}, "not merge"),
         ({"input_shape": "1,3"}, "Write shapes"),
         ({"batch": 0}, "1 or more"),
         ({"mean_values": "1,2,3"}, "R,G,B"),
@@ -54,6 +55,21 @@ def test_input_syntax(text, expected):
 def test_mistakes(keywords, words):
     with pytest.raises(UsageError, match=words):
         Options.of(**keywords)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "text"),
+    [
+        ("input_shape", [1, 3, None, "32..64"], "[1,3,?,32..64]"),
+        ("input_shape", [(1, 3), []], "[1,3],[]"),
+        ("input", {"x": (1, -1), "y": [2]}, "x[1,-1],y[2]"),
+        ("output", ["a", "b"], "a,b"),
+        ("mean_values", {"x": [0.5, 1]}, "x[0.5,1]"),
+        ("layout", {"x": "nchw->nhwc"}, "x(nchw->nhwc)"),
+    ],
+)
+def test_python_may_give_lists_and_dicts(name, value, text):
+    assert Options(**{name: value}) == Options(**{name: text})
 
 
 def test_fingerprint_ignores_only_threads():

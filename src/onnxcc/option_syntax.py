@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnxcc.errors import UsageError, nearest, quote
@@ -63,6 +64,20 @@ class LayoutSpec(NamedTuple):
 def syntax_error(flag: str, text: object, remedy: str) -> UsageError:
     """The error for a part of an option's value that cannot be read."""
     return UsageError(f"{flag}: cannot read {quote(text)}. {remedy}")
+
+
+def as_text(value: object) -> object:
+    """The text for an option that Python gives as a list, or as a dict by tensor name."""
+    if isinstance(value, Mapping):
+        return ",".join(
+            f"{name}({entry})" if isinstance(entry, str) else f"{name}{as_text(entry)}"
+            for name, entry in value.items()
+        )
+    if not isinstance(value, list | tuple):
+        return value
+    if value and all(isinstance(entry, str | list | tuple) for entry in value):
+        return ",".join(str(as_text(entry)) for entry in value)
+    return f"[{','.join('?' if item is None else str(item) for item in value)}]"
 
 
 def split_entries(flag: str, text: str) -> list[str]:
@@ -168,6 +183,8 @@ def parse_channel_values(flag: str, text: str) -> list[ChannelValues]:
 
 
 def _parse_layout(flag: str, text: str) -> str:
+    if "*" in text:
+        raise syntax_error(flag, text, "A layout can reorder axes, but not merge them.")
     letters = re.sub(r"[\[\],\s]", "", text).lower().replace("...", "*")
     named = letters.replace("?", "")
     if not re.fullmatch(r"[a-z?*]+", letters) or len(set(named)) != len(named):

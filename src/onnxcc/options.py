@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from onnxcc import option_syntax as syntax
 from onnxcc.errors import UsageError, nearest, quote
 
+_LISTS = ("input", "input_shape", "output", "mean_values", "scale_values", "layout")
 _IS_HALF = {"fp16": True, "half": True, "fp32": False, "float": False}
 
 
@@ -47,7 +48,7 @@ class Options:
     """Divide the channels by these, after the mean: `[R,G,B]` or `name[R,G,B],...`."""
 
     scale: float | str | None = None
-    """Divide every floating-point input by this number, after the mean."""
+    """Divide the model's floating-point inputs by this number, after the mean."""
 
     layout: str | None = None
     """The model's layout, then the one that the caller wants to use: `name(nchw->nhwc),...`."""
@@ -88,6 +89,8 @@ class Options:
     """Python files that define custom operators, or from Python `Operators` objects too."""
 
     def __post_init__(self) -> None:
+        for name in _LISTS:
+            object.__setattr__(self, name, syntax.as_text(getattr(self, name)))
         self._check_types()
         if self.threads is not None and self.threads < 1:
             raise UsageError(f"--threads is {self.threads}. Give 1 or more.")

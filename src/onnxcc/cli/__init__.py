@@ -13,14 +13,20 @@ from cyclopts import CycloptsError
 from onnxcc.cli.commands import app
 from onnxcc.errors import Error, printable
 
+# Model Optimizer's short flags. `Options` cannot declare them without importing the parser.
+_SHORT = {"-b": "--batch", "-s": "--scale"}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and give its exit status: 1 for a refusal or a difference, 2 for bad usage."""
     notes, handler = logging.getLogger("onnxcc"), logging.StreamHandler()
     notes.setLevel(logging.INFO)
     notes.addHandler(handler)
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        status = app(arguments, exit_on_error=False, print_error=False)
+        status = app(
+            [_SHORT.get(word, word) for word in words], exit_on_error=False, print_error=False
+        )
         sys.stdout.flush()
     except CycloptsError as error:
         return _refuse(

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter
 
 from onnxcc import api
-from onnxcc.option_syntax import split_entries
+from onnxcc.option_syntax import split_entries, syntax_error
 from onnxcc.options import Options
 
 app = App(
@@ -91,6 +91,8 @@ def run(
 
     entries = split_entries("--state", state) if state else []
     links = dict(entry.partition("=")[::2] for entry in entries)
+    if "" in links.values():
+        raise syntax_error("--state", state, "Write INPUT=OUTPUT,...")
     results = api.run_each(model, *data, out=out, dump=dump, state=links, **vars(options))
     for number, outputs in enumerate(results):
         display.arrays(outputs, number)

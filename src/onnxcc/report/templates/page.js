@@ -23,7 +23,7 @@ function select(position) {
   for (const item of [shapes[position], paths[position], ...related]) item.classList.add("current");
   const readers = [...boxes.keys()].filter((other) => boxes[other].sources.includes(position));
   const [heading, links, why] = panel.children;
-  const status = ["input", "output", "compiles"].includes(box.kind) ? "" : ` (${box.kind})`;
+  const status = ["unsupported", "fails", "dead"].includes(box.kind) ? ` (${box.kind})` : "";
   heading.textContent = `${box.title} ${box.name}${status}`;
   links.replaceChildren(...box.sources.map((k) => link("↑", k)), ...readers.map((k) => link("↓", k)));
   why.textContent = box.why.map((line) => lines[line]).join("\n");
