@@ -1,0 +1,166 @@
+"""Applies every rewrite until none changes the model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+
+from onnxcc.errors import UnsupportedError, UsageError, nearest, quote
+from onnxcc.graph import Prepared
+from onnxcc.graph.editor import Editor, tensors_by_name
+from onnxcc.infer.tracer import origin_of
+from onnxcc.ops import BUILT_IN, Registry
+from onnxcc.rewrite import control, linear, movement
+from onnxcc.rewrite.annotating import write_shapes
+from onnxcc.rewrite.drafting import Declined, Rule, Workspace, discard
+from onnxcc.rewrite.folding import fold_constants
+from onnxcc.rewrite.knowledge import Knowledge
+from onnxcc.rewrite.lowering import LOWERINGS, function_body
+from onnxcc.rewrite.merging import merge_equals
+
+_MOST_ROUNDS = 32  # real models take about four
+
+# The operators that each rule is tried on, in order. `no_op` comes first for every node.
+_RULES: tuple[tuple[Collection[str], Rule], ...] = (
+    (["If"], control.decided_if),
+    (["Loop"], control.arange_loop),
+    (movement.RESHAPES, movement.reshape_chain),
+    (["Reshape"], movement.reshape_by_numbers),
+    (["Transpose"], movement.transpose_chain),
+    (["Cast"], movement.cast_chain),
+    (["CastLike"], movement.cast_like),
+    (["Concat"], movement.concat_of_concat),
+    (["Slice"], movement.slices_to_split),
+    (movement.BROADCASTING, movement.needless_expand),
+    (["BatchNormalization"], linear.batch_norm),
+    (["Add", "Sub", "Mul", "Div"], linear.channel_arithmetic),
+    (["Add"], linear.matmul_add),
+    (["Conv"], linear.pad_into_conv),
+)
+
+
+def simplify(
+    prepared: Prepared,
+    avoid: Iterable[str] = (),
+    *,
+    registry: Registry = BUILT_IN,
+    grow: bool = False,
+    strict: bool = True,
+) -> None:
+    """Rewrite `prepared.model` in place into a smaller one that gives the same results.
+
+    The inputs, the outputs and the opset stay as they are, and so do the names of the tensors that
+    are left. Afterwards constants are initializers, and every value that can be inferred has its
+    `type` and `shape`. Quantized and float16 weights stay as they are stored.
+
+    The operators in `avoid` are written with others, and no rule brings one in. One that is left
+    raises `UnsupportedError` with the reason, unless `strict` is off. With `grow`, constants are
+    folded even where that makes the file larger, as a converter wants.
+
+        prepared = pipeline.prepare(source, options)
+        simplify(prepared, ["Expand", "HardSwish"], registry=pipeline.registry(options))
+    """
+    model, avoided = prepared.model, _checked(avoid, prepared.model)
+    editor = Editor(model)
+    _make_names_unique(editor)
+    reasons: dict[ir.Node, str] = {}
+    for rounds_left in reversed(range(_MOST_ROUNDS)):
+        _remove_unused(model)
+        workspace = Workspace(editor, Knowledge(prepared, registry), avoided)
+        with workspace.known.active():
+            if not (rounds_left and (_improve(workspace, grow) or _lower(workspace, reasons))):
+                write_shapes(model, workspace.known)
+                break
+    _remove_unused(model)
+    RemoveUnusedOpsetsPass()(model)
+    left = [node for node in model.graph.all_nodes() if node.op_type in avoided]
+    if left and strict:
+        raise _cannot_avoid(left, reasons)
+
+
+def _checked(avoid: Iterable[str], model: ir.Model) -> frozenset[str]:
+    avoided = frozenset(avoid)
+    if avoided:
+        operators = {schema.name for schema in onnx.defs.get_all_schemas()}
+        operators |= {node.op_type for node in model.graph.all_nodes()}
+        for name in sorted(avoided - operators):
+            remedy = nearest(name, operators) or " Give ONNX's names, as in Expand,HardSwish."
+            raise UsageError(f"--avoid: there is no operator {quote(name)}.{remedy}")
+    return avoided
+
+
+def _make_names_unique(editor: Editor) -> None:
+    """Subgraphs may share names, which would clash once a node moves or reads from further out."""
+    tensors: set[str] = set()
+    nodes: set[str | None] = set()
+    for graph in editor.model.graphs():
+        for name, value in tensors_by_name(graph).items():
+            if name in tensors:
+                value.name = editor.names.fresh(name)
+            tensors.add(name)
+        for node in graph:
+            if node.name and node.name in nodes:
+                node.name = editor.names.fresh(node.name)
+            nodes.add(node.name)
+
+
+def _remove_unused(model: ir.Model) -> None:
+    for node in reversed(list(model.graph.all_nodes())):
+        discard(node)
+    RemoveUnusedNodesPass()(model)
+    for graph in model.graph.subgraphs():
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del graph.initializers[name]
+
+
+def _improve(workspace: Workspace, grow: bool) -> bool:
+    model, changed = workspace.editor.model, False
+    for graph in list(model.graphs()):
+        changed |= fold_constants(workspace, graph, grow)
+    changed |= merge_equals(workspace, model.graph)
+    for node in list(model.graph.all_nodes()):
+        rules = (rule for op_types, rule in _RULES if node.op_type in op_types)
+        for rule in (movement.no_op, *rules):
+            if _is_present(node) and not node.domain:
+                with suppress(Declined):
+                    changed |= workspace.apply(rule, node)
+    return changed
+
+
+def _is_present(node: ir.Node) -> bool:
+    """False once the node, or the one whose subgraph holds it, has been discarded."""
+    return node.graph is not None and any(v.uses() or v.is_graph_output() for v in node.outputs)
+
+
+def _lower(workspace: Workspace, reasons: dict[ir.Node, str]) -> bool:
+    changed = False
+    for node in list(workspace.editor.model.graph.all_nodes()):
+        if node.op_type not in workspace.avoid or not _is_present(node):
+            continue
+        for rule in (*LOWERINGS.get("" if node.domain else node.op_type, ()), function_body):
+            try:
+                changed |= workspace.apply(rule, node)
+                break
+            except Declined as reason:
+                reasons.setdefault(node, str(reason))
+    return changed
+
+
+def _cannot_avoid(nodes: list[ir.Node], reasons: dict[ir.Node, str]) -> UnsupportedError:
+    groups: dict[tuple[str, str], list[ir.Node]] = {}
+    for node in nodes:
+        reason = reasons.get(node) or "onnxcc knows no other way to write it"
+        groups.setdefault((node.op_type, reason), []).append(node)
+    lines = [f"--avoid cannot remove {len(nodes)} node{'s' * (len(nodes) > 1)}"]
+    for (_, reason), (first, *others) in groups.items():
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"  {origin_of(first)}{more}: {reason}.")
+    lines.append(
+        "  Fixing sizes with --input may fold them away. Otherwise cut them off with --output."
+    )
+    return UnsupportedError("\n".join(lines))
