@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 from types import ModuleType
+from typing import cast
 
 from onnxcc.errors import UsageError
 
@@ -17,3 +20,15 @@ def require_extra(module: str, extra: str) -> ModuleType:
             f"this needs the package {module}, which cannot be imported ({error}). "
             f'Install it with: pip install "onnxcc[{extra}]"'
         ) from error
+
+
+def import_onnxruntime() -> ModuleType:
+    """With its telemetry off."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return require_extra("onnxruntime", "onnxruntime")
+
+
+def import_openvino() -> ModuleType:
+    """With its telemetry off: a None among the modules bars that package's import."""
+    sys.modules.setdefault("openvino_telemetry", cast(ModuleType, None))
+    return require_extra("openvino", "openvino")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import TypeAlias
 
 from onnxcc.data.files import Feed
 from onnxcc.errors import Error, UnsupportedError, printable
-from onnxcc.extras import require_extra
+from onnxcc.extras import import_onnxruntime, import_openvino
 
 Run: TypeAlias = Callable[[Feed], Feed]
 
@@ -29,8 +27,7 @@ def _refusals(engine: str) -> Iterator[None]:
 
 def load_onnxruntime(path: Path | None, threads: int, optimize: bool = True) -> Run:
     """Without `optimize` it runs the nodes as they are written, which suits a reference."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    runtime = require_extra("onnxruntime", "onnxruntime")
+    runtime = import_onnxruntime()
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 4
     if not optimize:
@@ -48,8 +45,7 @@ def load_onnxruntime(path: Path | None, threads: int, optimize: bool = True) -> 
 
 def load_openvino(path: Path | None, threads: int, feed: Feed) -> Run:
     """It is compiled for the shapes of `feed` alone, which is its fastest case."""
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # bars the import
-    core = require_extra("openvino", "openvino").Core()
+    core = import_openvino().Core()
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
