@@ -32,6 +32,11 @@ class Target:
     bare: bool = False  # it has no operating system, and so no threads and no heap to count on
     optimize: Literal["speed", "memory"] = "speed"  # unless the user says otherwise
 
+    @property
+    def lean(self) -> bool:
+        """Whether small weights and a small arena count for more than speed."""
+        return self.optimize == "memory"
+
 
 def _cortex_m(core: str, zig_unit: str, unit: str) -> Target:
     """Single precision is asked of the floating-point unit, since only some M7 parts have more."""

@@ -68,6 +68,8 @@ def _for_convolution(tensor: Tensor, form: Convolution, traffic: Traffic) -> Ker
     direct: PatchConvolution | StripConvolution = PatchConvolution(target, conv)
     if conv.channels <= 4 and conv.x.kernel <= _WIDEST:
         direct = min(direct, StripConvolution(target, conv), key=lambda kernel: kernel.cycles)
+    if target.lean:
+        return direct
     if conv.channels < max(target.lanes // 2, 4) + 1 or conv.x.kernel == conv.y.kernel == 1:
         return direct
     pairs = [

@@ -9,7 +9,7 @@ from onnxcc import symbolic
 from onnxcc.dtypes import FLOAT32
 from onnxcc.emit import Buffer, Function
 from onnxcc.emit.vectors import is_native
-from onnxcc.kernels.gemm import Activation, Depth, Panel, Panels, micro_kernel
+from onnxcc.kernels.gemm import Activation, Depth, Panel, Panels, micro_kernel, tile_rows
 from onnxcc.kernels.interface import Output, round_up, typical
 from onnxcc.loops import Index
 from onnxcc.loops.rewrite import cost, nodes
@@ -22,13 +22,16 @@ _IN_REGISTERS = 6  # the most operations of an epilogue that is compiled into th
 
 def block_rows(target: Target, panels: Panels, rows: Dim, depth: Dim) -> int:
     """How many rows to take through all the panels before moving on."""
+    every = max(symbolic.bounds(rows)[1], 1)  # scratch for more than these would lie idle
+    if target.bare:
+        return int(min(panels.rows, every))  # memory is scarce, and there is little cache to use
     row_bytes = 4 * typical(depth)
     small = row_bytes * panels.padded_columns <= target.l2 // 4
     most = (target.l1 // 2 if small else target.l2 * 2 // 5) // row_bytes
     most = max(min(most, target.l1 // (8 * panels.width)), 4 * panels.rows)
     blocks = -(-typical(rows) // most)
     balanced = -(-typical(rows) // blocks) if isinstance(rows, int) or blocks > 1 else most
-    return round_up(balanced, panels.rows)
+    return int(min(round_up(balanced, panels.rows), every))
 
 
 @dataclass
@@ -70,11 +73,18 @@ class Multiplier:
             call(*direct)
             return
         if self._tile is None:
-            self._tile = out.scratch("tile", (self._most + 8) * self._panels.width)
+            self._tile = out.scratch("tile", self._tile_size(whole_tiles=bool(rows.layout)))
         tile = self._tile
         call(None, tile.name, width)
         self._output.finish(
             out, (rows.count, panel.columns), lambda i: (tile[i[0] * width + i[1]], index(*i))
+        )
+
+    def _tile_size(self, whole_tiles: bool) -> int:
+        target = self._panels.target
+        return target.lanes * max(
+            vectors * round_up(self._most, tile_rows(target, vectors) if whole_tiles else 1)
+            for vectors in range(1, self._panels.vectors + 1)
         )
 
     def _direct(

@@ -34,6 +34,7 @@ class Part:
 class Work:
     """The traced model with its copies made explicit and its kernels chosen."""
 
+    traffic: Traffic
     kernels: dict[Tensor, Kernel] = field(default_factory=dict)
     parts: dict[Tensor, Part] = field(default_factory=dict)  # by copy
     joined: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # each Concat's copies
@@ -56,19 +57,20 @@ def items_of(block: Block) -> Iterator[object]:
 
 
 def prepare_work(facts: Facts, target: Target) -> Work:
-    scope, work = facts.scope, Work()
+    scope = facts.scope
     tensors = [item for item in items_of(scope.root) if isinstance(item, Tensor)]
     for tensor in tensors:
         tensor.shape = tuple(map(scope.canonical, tensor.shape))
     weights = sum(t.nominal_size * t.dtype.itemsize for t in tensors if t.is_constant and t.name)
+    work = Work(Traffic(target, weights))
     with scope.active():
-        _Preparer(facts, work, Traffic(target, weights)).rewrite(scope.root)
+        _Preparer(facts, work).rewrite(scope.root)
     return work
 
 
 class _Preparer:
-    def __init__(self, facts: Facts, work: Work, traffic: Traffic) -> None:
-        self._facts, self._scope, self._work, self._traffic = facts, facts.scope, work, traffic
+    def __init__(self, facts: Facts, work: Work) -> None:
+        self._facts, self._scope, self._work = facts, facts.scope, work
         self._followers: dict[object, list[Tensor]] = {}
 
     def rewrite(self, block: Block) -> None:
@@ -104,7 +106,7 @@ class _Preparer:
         return copy
 
     def _tensor(self, tensor: Tensor) -> None:
-        if kernel := choose_kernel(tensor, self._traffic):
+        if kernel := choose_kernel(tensor, self._work.traffic):
             self._work.kernels[tensor] = kernel
         form = tensor.structure
         small = tensor.static_shape is not None and tensor.nominal_size <= SMALL
@@ -114,12 +116,14 @@ class _Preparer:
         settled = tensor.static_shape or (
             tensor.block is self._scope.root and all(map(is_early, tensor.shape))
         )
+        # An early part keeps the whole alive from then on, and its rows could not be streamed.
+        early = bool(settled) and not self._work.traffic.target.lean
         start: Dim = 0
         copies = self._work.joined[tensor] = []
         for part in _rejoined(form):
             shape = replace(tensor.shape, form.axis, part.shape[form.axis])
             made = Tensor(shape, part.dtype, part.__getitem__)
-            copies.append(self._copy(part, bool(settled) and shape == part.shape, made))
+            copies.append(self._copy(part, early and shape == part.shape, made))
             self._work.parts[made] = Part(tensor, form.axis, start)
             start += shape[form.axis]
 

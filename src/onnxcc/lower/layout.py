@@ -108,6 +108,10 @@ class Layout:
         self._views[tensor] = View.dense(buffer, tensor.shape, order or range(tensor.rank))
         return self._views[tensor]
 
+    def move(self, tensor: Tensor, view: View) -> None:
+        """Give a tensor another place, before any step that uses it is written."""
+        self._views[tensor] = view
+
     def view(self, tensor: Tensor) -> View:
         if tensor in self._views:
             return self._views[tensor]

@@ -28,10 +28,12 @@ MOST_THREADS = 256
 
 def lower(facts: Facts, target: Target) -> Program:
     """This uses up the facts: their blocks are rewritten."""
-    return _Lowering(facts, target).program()
+    return Lowering(facts, target).program()
 
 
-class _Lowering:
+class Lowering:
+    """`streaming` extends this, to reorder the stages and to cut them into bands."""
+
     def __init__(self, facts: Facts, target: Target) -> None:
         self._facts, self._target = facts, target
         self._work = prepare_work(facts, target)
