@@ -45,6 +45,7 @@ def _apply(
 ) -> dict[tuple[str, int], tuple[int, int | None]]:
     graph, bounds = editor.graph, sizing.Bounds()
     sizing.free_zero_sizes(graph, bounds)
+    original = set(graph.inputs)
     specs = _cut(editor, options, describe)
     listed = [value for value, spec in specs.items() if spec.value is None]
 
@@ -71,7 +72,7 @@ def _apply(
     # Before preprocessing, so that no scale is folded into weights that then underflow.
     if options.half_weights():
         compress_weights(editor)
-    for value, steps in preprocessing.plan_steps(graph, options, axes, listed).items():
+    for value, steps in preprocessing.plan_steps(graph, options, axes, listed, original).items():
         dtype = _given_type(specs.get(value)) or value.dtype
         assert dtype is not None
         preprocessing.apply_steps(editor, value, steps, dtype, axes.get(value))

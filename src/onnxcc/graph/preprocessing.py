@@ -32,13 +32,17 @@ def plan_steps(
     options: Options,
     layouts: Mapping[ir.Value, Layout],
     listed: Sequence[ir.Value],
+    original: set[ir.Value],
 ) -> dict[ir.Value, Steps]:
-    """Work out the steps that the options ask for on each input."""
+    """Work out the steps that the options ask for on each input.
+
+    As in Model Optimizer, options that name no input leave alone those that a cut has made.
+    """
     steps = {value: Steps() for value in graph.inputs}
     colour_axes = {
         value: axis
         for value in graph.inputs
-        if (value in layouts or len(value.shape or ()) in (3, 4))
+        if (value in layouts or (value in original and len(value.shape or ()) in (3, 4)))
         and (axis := _channel_axis(value, layouts.get(value), _COLOURS)) is not None
     }
     certain = [value for value, axis in colour_axes.items() if _size(value, axis) == _COLOURS]
@@ -71,9 +75,12 @@ def plan_steps(
                 )
             steps[value].axis = axis
     if (scale := options.uniform_scale()) is not None:
-        if not any(map(_is_float, steps)):
-            raise UsageError("--scale: the model has no floating-point input. Leave it out.")
-        for value in filter(_is_float, steps):
+        if not (scaled := [value for value in steps if value in original and _is_float(value)]):
+            raise UsageError(
+                "--scale: none of the model's own inputs is left that holds floats. "
+                "For a tensor at a cut, give --scale_values NAME[NUMBER]."
+            )
+        for value in scaled:
             steps[value].scale = np.array([scale])
     return steps
 

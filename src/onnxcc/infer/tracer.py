@@ -61,7 +61,7 @@ class Tracer:
 
     def knows(self, node: ir.Node) -> bool:
         key = (node.domain, node.op_type, self.opsets.get(node.domain, 1))
-        return self.registry.find(*key) is not None or functions.is_function(*key)
+        return bool(self.registry.find(*key, origin_of(node).name)) or functions.is_function(*key)
 
     def ready(self, node: ir.Node) -> bool:
         """Whether all that the node reads from its own graph has been traced."""
@@ -124,7 +124,7 @@ class Tracer:
         opset = self.opsets.get(node.domain, 1)
         inputs = [self.value(value) for value in node.inputs]
         attributes = dict(self._attributes(node.attributes.values()))
-        if definition := self.registry.find(node.domain, node.op_type, opset):
+        if definition := self.registry.find(node.domain, node.op_type, opset, origin_of(node).name):
             plain = {name: self._plain(attribute) for name, attribute in attributes.items()}
             return definition.call(inputs, plain, len(node.outputs))
         if not self.knows(node):
