@@ -1,6 +1,6 @@
 """Run real programs on onnxruntime and on onnxcc, changing only the import, and compare.
 
-    pip install rapidocr silero-vad tokenizers    # and espeak-ng from the system
+    pip install rapidocr silero-vad "tokenizers>=1"    # and espeak-ng from the system
     python benchmarks/programs.py [ocr] [speech] [embeddings]
 
 Each program runs on one thread in a process of its own, once to warm up and then three times.
@@ -87,12 +87,12 @@ def embeddings():
     repository, settings = "Xenova/all-MiniLM-L6-v2", onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(hf_hub_download(repository, "onnx/model.onnx"), settings)
-    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    tokenizer.enable_padding()
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json")).compile()
 
     def embed(texts):
-        tokens = tokenizer.encode_batch(texts)
-        ids, mask = np.array([t.ids for t in tokens]), np.array([t.attention_mask for t in tokens])
+        rows = [np.int64(tokenizer.encode(text, padding=None).ids) for text in texts]
+        ids = np.array([np.pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
+        mask = np.sign(ids)  # The padding token is 0.
         feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
         pooled = (session.run(None, feed)[0] * mask[..., None]).sum(1)
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
