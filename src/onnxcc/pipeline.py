@@ -11,6 +11,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -23,6 +24,7 @@ from onnxcc.lower import Program, lower
 from onnxcc.memory import Placement, place
 from onnxcc.options import Options
 from onnxcc.sources import Source
+from onnxcc.streaming import lower_for_memory
 from onnxcc.target import find_target
 from onnxcc.variant import Variant
 
@@ -81,18 +83,25 @@ def schedule(facts: Facts, options: Options) -> tuple[Program, Placement]:
     """Choose kernels and their order, and place the buffers. This uses up the facts."""
     if facts.error:
         raise facts.error
-    program = lower(facts, find_target(options.target))
-    return program, place(program)
+    target = find_target(options.target)
+    target = replace(target, optimize=options.optimize or target.optimize)
+    program = (lower_for_memory if target.lean else lower)(facts, target)
+    return program, place(program, options.capacity)
 
 
-def translate(
-    facts: Facts, options: Options, name: str = "model", rank: int = 0, values: int = 0
-) -> Generated:
-    """Schedule the model and write its C. The last three arguments are those of `generate`."""
+def refuse_python_calls(facts: Facts) -> None:
+    """Raise for a NumPy operator that has not been connected to this process."""
     for call in custom.python_calls(facts):
         if not (call.hook.is_input or facts.error):
             raise UnsupportedError(
                 f"{call.origin} is a NumPy operator, which runs only inside Python. "
                 "Define it over tensors, as an ONNX function or in C."
             )
+
+
+def translate(
+    facts: Facts, options: Options, name: str = "model", rank: int = 0, values: int = 0
+) -> Generated:
+    """Schedule the model and write its C. The last three arguments are those of `generate`."""
+    refuse_python_calls(facts)
     return generate(*schedule(facts, options), name, rank, values)

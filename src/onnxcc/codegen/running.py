@@ -35,7 +35,13 @@ class Runner:
             f"KERNEL void {function}({PARAMETERS}) {body}"
             for body, function in self._functions.items()
         ]
-        run = filled("run.c", tables.name, body=out.text(), small_arena=SMALL_ARENA)
+        run = filled(
+            "run.c",
+            tables.name,
+            body=out.text(),
+            small_arena=SMALL_ARENA,
+            has_weights=int(tables.weight_bytes > 0),
+        )
         return "\n".join([*functions, *self._parts, run])
 
     def _sequence(self, out: Driver, steps: Sequence[Step]) -> None:

@@ -1,4 +1,4 @@
-"""The fixed C around the steps, from `templates`: the header, the state of a run and its helpers."""
+"""The fixed C around the steps, from `templates`: the header, a run's state and its helpers."""
 
 from __future__ import annotations
 

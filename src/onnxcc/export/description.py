@@ -57,7 +57,14 @@ def requirements(program: Program) -> list[str]:
     """What planning checks, each with the expressions that stand in its message."""
     lines = []
     for check in program.early:
-        if isinstance(check, Check) and check.origin.op_type != "input":
+        if isinstance(check, Check) and check.origin.op_type != "input" and not check.choice:
             line = f"{check.origin} {check.message.format(*map(symbolic.show, check.values))}"
             lines.append(line if len(line) <= _LONGEST else f"{line[:_LONGEST]}...")
     return list(dict.fromkeys(lines))
+
+
+def cases(checks: Iterable[Check]) -> list[str]:
+    """What was assumed in order to compile. In process, the other case is compiled on demand."""
+    return list(
+        dict.fromkeys(f"{check.origin} {check.message}" for check in checks if check.choice)
+    )

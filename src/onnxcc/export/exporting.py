@@ -35,6 +35,7 @@ from onnxcc.options import Options
 from onnxcc.runtime.describing import port
 from onnxcc.sources import Source
 from onnxcc.target import SEMANTICS, find_target
+from onnxcc.variant import Variant
 
 _THREADS = 4  # the most that the compile-time maximum of the arena allows for, unless told
 
@@ -53,18 +54,16 @@ def export_c(
 
     Args:
         name: What its files and C names start with. The default comes from the model's file.
-        feed: The inputs of the test vector. The default is seeded random values.
+        feed: The inputs of the test vector. The default is seeded random values. If a rank hangs
+            on the inputs, the project holds the case that these take.
         check: Whether to carry a test vector, for which the model is also run in this process.
         library: Whether to build `libNAME.a` too, with the compiler that comes with onnxcc.
     """
     name, target = project_name(source, name), find_target(options.target)
     threads = 1 if target.bare else options.threads or _THREADS
     with drafting(Path(folder)) as draft:
+        facts, vector = _traced(source, options, feed, check)
         with pipeline.compiling(source):
-            facts = pipeline.trace(pipeline.prepare(source, options), options)
-            if facts.error:
-                raise facts.error
-            inputs = random_inputs(facts) if check and feed is None else feed
             generated = pipeline.translate(facts, options, name)
         tables = generated.tables
         ceiling = sizing.ceiling(facts, tables, threads)
@@ -85,9 +84,7 @@ def export_c(
         project.save()
         with (draft / f"{name}_weights.bin").open("wb") as weights:
             tables.write_weights(weights)
-        vector = None
-        if check and inputs is not None:
-            vector = _vector(source, options, inputs, made_up=feed is None)
+        if vector:
             (draft / "test_vector.bin").write_bytes(pack(vector, generated.lengths["rank"]))
         _write_texts(project, facts, generated, threads, vector)
         if library:
@@ -95,12 +92,37 @@ def export_c(
     return Project.open(folder)
 
 
-def _vector(source: Source, options: Options, feed: Mapping[str, Any], made_up: bool) -> Vector:
+def _traced(
+    source: Source, options: Options, feed: Mapping[str, Any] | None, check: bool
+) -> tuple[Facts, Vector | None]:
+    """Where a rank hangs on the inputs, a project holds one case: the one that they take."""
+
+    def trace(variant: Variant) -> Facts:
+        with pipeline.compiling(source):
+            facts = pipeline.trace(pipeline.prepare(source, options), options, variant)
+            if facts.error:
+                raise facts.error
+            pipeline.refuse_python_calls(facts)
+        return facts
+
+    facts = trace(Variant())
+    if feed is not None:
+        vector = make_vector(source, options, feed)
+    elif check:
+        vector = _random_vector(source, options, facts)
+    else:
+        return facts, None
+    if vector.flipped != facts.scope.flipped:
+        facts = trace(Variant(vector.flipped))
+    return facts, vector if check else None
+
+
+def _random_vector(source: Source, options: Options, facts: Facts) -> Vector:
+    with pipeline.compiling(source):
+        feed = random_inputs(facts)
     try:
         return make_vector(source, options, feed)
     except InputError as error:
-        if not made_up:
-            raise
         raise InputError(
             f"random inputs will not do for the test vector: {error}\n"
             "  Give DATA that the model takes, or leave the vector out with --no-check."
@@ -140,6 +162,7 @@ def _write_texts(
         symbols=description.symbols(tensors, counts(program, placement.slots)),
         capacities=placement.capacities,
         requirements=description.requirements(program),
+        cases=description.cases(generated.tables.checks),
         no_bound=limits.MAX_SIZE,
         alignment=ALIGNMENT,
         rank=generated.lengths["rank"],

@@ -21,6 +21,8 @@ from onnxcc.target import SEMANTICS, Target, find_target, runs_here
 
 _DESCRIPTION = "project.json"
 _REFUSED = 1  # the example's exit status when the model or the files are at fault
+# As arm-none-eabi-gcc has it, with whose objects the library will be linked.
+_BARE = ("-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables")
 
 
 def _execute(
@@ -51,7 +53,7 @@ def compile_object(target: Target, source: Path, result: Path) -> None:
     system = "linux-musleabihf" if target.bare else "linux-gnu"
     source, machine = source.absolute(), target.machine or "native"
     flags = ["-target", f"{machine}-{system}", f"-mcpu={target.cpu}", f"-I{source.parent}"]
-    flags += ["-O2", "-g0", "-fno-stack-protector", "-fno-pic" if target.bare else "-fPIC"]
+    flags += ["-O2", "-g0", "-fno-stack-protector", *(_BARE if target.bare else ["-fPIC"])]
     with tempfile.TemporaryDirectory() as scratch:
         caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
         command: list[str | Path] = [zig(), "cc", *flags, *SEMANTICS, "-c", source, "-o", result]

@@ -12,7 +12,6 @@ from onnxcc.codegen.tables import Tables
 from onnxcc.data.arrays import Port
 from onnxcc.data.random import random_feed
 from onnxcc.dtypes import Array
-from onnxcc.errors import InputError
 from onnxcc.infer import Facts, solving
 from onnxcc.memory.ceilings import most_arena_bytes
 from onnxcc.options import Options
@@ -27,6 +26,7 @@ _MODEST = 64  # a free size, so that the vector stays small and a slow device is
 class Vector(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
+    flipped: frozenset[str]  # the assumptions that these inputs need to be made the other way
 
 
 def random_inputs(facts: Facts) -> dict[str, Array]:
@@ -43,12 +43,7 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
 def make_vector(source: Source, options: Options, feed: Mapping[str, Any]) -> Vector:
     model = Model(source, replace(options, target="host", threads=1))
     build, outputs = model.execute(feed)
-    if build is not model.first_build:
-        raise InputError(
-            "the inputs call for another build of the model than an export holds. "
-            "Fix their sizes with --input."
-        )
-    return Vector(model.arrays(feed), outputs)
+    return Vector(model.arrays(feed), outputs, frozenset(build.manifest.flipped))
 
 
 def arena_bytes(vector: Vector, facts: Facts, tables: Tables) -> int:

@@ -2,8 +2,8 @@
 
 Buffers are taken in turn, those that are alive when memory is fullest first and among them the
 longest-lived, and each drops into the lowest gap that holds it. While the result is above the lower
-bound, those that stuck out go first and it is tried again. That soon goes round in circles, so every
-few attempts start afresh, from an order by size and length of life that is shaken by a fixed seed.
+bound, those that stuck out go first and it is tried again. That soon goes round in circles, so
+every few attempts start afresh, from an order by size and length of life, shaken by a fixed seed.
 """
 
 from __future__ import annotations

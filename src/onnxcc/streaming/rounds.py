@@ -1,0 +1,87 @@
+"""The counters of a region's loops, and the rows that its layers and windows have in each round."""
+
+from __future__ import annotations
+
+from onnxcc import limits, symbolic
+from onnxcc.emit import Buffer, View
+from onnxcc.loops import replace
+from onnxcc.loops.scalar import from_dim
+from onnxcc.loops.scope import Define, Scope, Size
+from onnxcc.lower.program import Repeat, Step, buffers_of
+from onnxcc.streaming.bands import Range
+from onnxcc.streaming.regions import Member, Region, Window
+from onnxcc.symbolic import Atom, Dim
+
+
+class Rounds:
+    def __init__(self, scope: Scope, region: Region) -> None:
+        self._scope, self._region = scope, region
+        self._limits: dict[Atom, Dim] = {}
+        self._defined: list[Step] = []
+        self._rows: dict[tuple[Dim, int, Dim], Range] = {}
+        self._images = region.members[-1].layer.whole.shape[0] if region.by_image else 1
+        self._image = self._size("image", self._images - 1)
+        self._round = self._size("round", limits.MAX_SIZE)
+        # In the first rounds only the layers that lead have rows to compute.
+        self._delay = max(-(-member.lead // self._rate(member)) for member in region.members)
+        self._trips = self._delay + symbolic.maximum(
+            *(symbolic.ceil_div(m.cut.height - m.lead, self._rate(m)) for m in region.members)
+        )
+
+    def share_of(self, total: Dim) -> Dim:
+        """A round's share of a whole layer's work. Bands vary, and reports count every round."""
+        return total // symbolic.maximum(self._images * self._trips, 1)
+
+    def _size(self, name: str, limit: Dim, nominal: int = 0) -> Size:
+        size = self._scope.size(name, "", early=False, low=0, limit=limit, nominal=nominal)
+        self._limits[size] = limit
+        return size
+
+    def _rate(self, member: Member) -> int:
+        return int(member.rate * self._region.band)
+
+    def image(self) -> dict[int, Range]:
+        return {0: Range(self._image.expr, 1)} if self._region.by_image else {}
+
+    def rows(self, member: Member) -> Range:
+        rate, height = self._rate(member), member.cut.height
+        first = rate * (self._round.expr - self._delay) + member.lead
+        if (key := (first, rate, height)) not in self._rows:
+            start = self._size("first_row", height)
+            length = self._size("rows", rate, min(rate, symbolic.nominal(height)))
+            end = symbolic.minimum(first + rate, height)
+            self._defined += [
+                Define(start, from_dim(symbolic.clamp(first, 0, height))),
+                Define(length, from_dim(symbolic.maximum(end - start.expr, 0))),
+            ]
+            self._rows[key] = Range(start.expr, length.expr)
+        return self._rows[key]
+
+    def window(self, window: Window, order: tuple[int, ...]) -> tuple[View, Dim, Dim]:
+        """The view of the whole tensor through its window, and how many elements go and stay.
+
+        Rows are the outermost axis, so that sliding is one move.
+        """
+        tensor, demand = window.tensor, window.demand
+        rate = int(demand.rate * self._region.band)
+        shape = replace(tensor.shape, demand.axis, rate + demand.kept)
+        shape = replace(shape, 0, 1) if self._region.by_image else shape
+        order = (demand.axis, *(axis for axis in order if axis != demand.axis))
+        view = View.dense(Buffer(tensor.name, tensor.dtype, shape), shape, order)
+        top = rate * (self._round.expr - self._delay) + demand.lead - demand.kept
+        view, row = view.shifted(demand.axis, -top), view.strides[demand.axis]
+        if self._region.by_image:
+            view = View(view.buffer, view.offset, replace(view.strides, 0, 0))
+        return view, rate * row, demand.kept * row
+
+    def loop(self, body: list[Step]) -> Step:
+        for buffer in (buffer for step in body for buffer in buffers_of(step)):
+            # A kernel's private copy of its operand gets room for the largest band.
+            buffer.shape = tuple(map(self._largest, buffer.shape))
+        loop = Repeat(self._round, self._trips, None, [*self._defined, *body])
+        return Repeat(self._image, self._images, None, [loop]) if self._region.by_image else loop
+
+    def _largest(self, size: Dim) -> Dim:
+        if self._limits.keys().isdisjoint(symbolic.leaves(size)):
+            return size
+        return int(symbolic.bounds(size)[1])
