@@ -4,6 +4,7 @@ import itertools
 import re
 
 import numpy as np
+import small_models
 from browser import evaluate, needs_chromium
 from text_models import floats, parse
 
@@ -70,6 +71,13 @@ def test_the_schedule_and_the_arena_lead_to_the_graph(tmp_path):
     )
     assert seen == ["Conv middle", "Conv stem", len(report.memory.regions), len(report.schedule)]
     assert all(layer.seconds > 0 for layer in report.schedule)
+
+
+@needs_chromium
+def test_a_search_finds_what_a_subgraph_holds(tmp_path):
+    onnxcc.inspect(small_models.suppressor(), html=tmp_path / "page.html", shapes_only=True)
+    script = 'type("identity"); return one("#selected b").textContent;'
+    assert evaluate(tmp_path / "page.html", script) == "Loop end"
 
 
 def test_no_box_covers_another_or_an_arrow():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxcc.errors import printable
 from onnxcc.report.findings import Report
 
 # Anything else could end a label, or be read as HTML, Markdown, an icon or a directive.
-_SPECIAL = re.compile(r"[^\w /.,+()\[\]]|(?<!,) |(?<=\])\(|(?<![^\W_])_|_(?![^\W_])")
+_SPECIAL = re.compile(r"[^\w /.,+()\[\]-]|(?<!\w)-|(?<!,) |(?<=\])\(|(?<![^\W_])_|_(?![^\W_])")
 _MARKED = {
     "unsupported": "fill:#fdd,stroke:#c00",
     "fails": "fill:#fdd,stroke:#c00",
@@ -26,6 +27,7 @@ class Box(NamedTuple):
     tensors: list[str]
     shape: str
     sources: list[int]
+    inner: Sequence[str] = ()
 
 
 def boxes(report: Report) -> list[Box]:
@@ -40,9 +42,8 @@ def boxes(report: Report) -> list[Box]:
         if not node.constant:
             known = [report.tensors[name] for name in node.outputs if name in report.tensors]
             shape = known[0].type_text() if known else ""
-            box = Box(
-                node.op_type, node.name, node.status, node.outputs, shape, sources(node.inputs)
-            )
+            read = sources(node.inputs)
+            box = Box(node.op_type, node.name, node.status, node.outputs, shape, read, node.inner)
             makers |= dict.fromkeys(node.outputs, len(found))
             found.append(box)
     return found + [

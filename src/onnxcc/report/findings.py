@@ -52,6 +52,7 @@ class NodeFact:
     outputs: list[str]
     status: Status
     constant: bool
+    inner: list[str]  # the nodes of its subgraphs, each as its operator and name
 
 
 @dataclass

@@ -164,6 +164,7 @@ def _nodes(graph: ir.Graph, facts: Facts) -> Iterator[NodeFact]:
             [value.name for value in node.outputs if value.name],
             status,
             any(tensor is not None and tensor.is_constant for tensor in results),
+            [str(origin_of(each)) for each in inner[1:] if each.op_type != "Constant"],
         )
 
 

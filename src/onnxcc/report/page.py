@@ -101,6 +101,7 @@ def _details(report: Report, drawn: Sequence[Box]) -> dict[str, Any]:
             "name": printable(box.name),
             "kind": box.kind,
             "tensors": list(map(printable, box.tensors)),
+            "inner": list(map(printable, box.inner)),
             "sources": box.sources,
             "why": [
                 lines.setdefault(line, len(lines))

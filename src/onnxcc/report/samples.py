@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,7 +24,11 @@ _log = logging.getLogger(__name__)
 
 
 def samples(
-    source: Source, options: Options, data: Sequence[Data], ports: Sequence[Port]
+    source: Source,
+    options: Options,
+    data: Sequence[Data],
+    ports: Sequence[Port],
+    note: Callable[[str], None] = _log.info,
 ) -> Iterator[Feed]:
     """A feed for each sample in `data`, read when it is asked for, or else one random feed."""
     if not data:
@@ -39,7 +43,7 @@ def samples(
         items = list(group)
         yield from (_typed(item, ports) for item in items if isinstance(item, Mapping))
         paths = [i if isinstance(i, str) else Path(i) for i in items if not isinstance(i, Mapping)]
-        yield from read_feeds(paths, ports, _log.info, raw_pixels)
+        yield from read_feeds(paths, ports, note, raw_pixels)
 
 
 def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed:

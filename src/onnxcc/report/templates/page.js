@@ -5,7 +5,7 @@ const [view, drawing, panel, search] = ["view", "drawing", "selected", "search"]
 const shapes = [...drawing.querySelectorAll(".box")];
 const paths = [...drawing.querySelectorAll("path")];
 const named = [...document.querySelectorAll("[data-name]")];
-const texts = boxes.map((box) => [box.title, box.name, ...box.tensors].join("\n").toLowerCase());
+const texts = boxes.map((box) => [box.title, box.name, ...box.tensors, ...box.inner].join("\n").toLowerCase());
 const goesBy = (box, name) => box.name === name || box.tensors.includes(name);
 let matches = [], match = 0, scale = 1, dragged = 0;
 
@@ -26,7 +26,8 @@ function select(position) {
   const status = ["unsupported", "fails", "dead"].includes(box.kind) ? ` (${box.kind})` : "";
   heading.textContent = `${box.title} ${box.name}${status}`;
   links.replaceChildren(...box.sources.map((k) => link("↑", k)), ...readers.map((k) => link("↓", k)));
-  why.textContent = box.why.map((line) => lines[line]).join("\n");
+  const inner = box.inner.length ? [`Its subgraphs hold ${box.inner.join(", ")}`] : [];
+  why.textContent = [...box.why.map((line) => lines[line]), ...inner].join("\n");
   panel.hidden = false;
 }
 
