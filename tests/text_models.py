@@ -26,7 +26,7 @@ def prepare(model, describe=None, **options):
     return graph.prepare(sources.resolve(model), Options(**options), describe)
 
 
-def run(model, **feed):
+def session(model):
     import onnxruntime
 
     if isinstance(model, graph.Prepared):
@@ -34,7 +34,11 @@ def run(model, **feed):
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, feed)
+    return onnxruntime.InferenceSession(model.SerializeToString(), settings)
+
+
+def run(model, **feed):
+    return session(model).run(None, feed)
 
 
 def floats(*shape, seed=0):

@@ -44,5 +44,5 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer type, or of bool."""
     if dtype == BOOL:
         return 0, 1
-    info = ml_dtypes.iinfo(dtype)
-    return int(info.min), int(info.max)
+    count = 1 << (4 if dtype in (INT4, UINT4) else 8 * dtype.itemsize)
+    return (-count // 2, count // 2 - 1) if dtype in SIGNED else (0, count - 1)

@@ -1,4 +1,8 @@
-"""The largest models that onnxcc takes. Each limit is far above any real model."""
+"""The models that onnxcc takes. Each limit on size is far above any real model."""
+
+FIRST_OPSET = 7
+LAST_OPSET = 29
+"""The versions of ONNX's operators that the definitions were written for."""
 
 MAX_NODES = 1_000_000
 """Nodes in all graphs together, once local functions are inlined."""

@@ -83,7 +83,7 @@ class _Inliner:
             if node.domain not in own:
                 continue
             versions = own[node.domain], self._opsets[node.domain]
-            if len({_since_version(node, version) for version in versions}) > 1:
+            if len({protos.since_version(node, version) for version in versions}) > 1:
                 raise ModelError(
                     f"function {quote(function.name)} is of opset {versions[0]} and the model of "
                     f"opset {versions[1]}, between which {quote(node.op_type)} changed. "
@@ -168,10 +168,3 @@ class _Inliner:
             self._nodes_made += sum(1 for _ in protos.all_nodes([node]))
             self._bytes_made += node.ByteSize()
             _check_size(self._nodes_made, self._bytes_made)
-
-
-def _since_version(node: onnx.NodeProto, opset: int) -> int | None:
-    try:
-        return onnx.defs.get_schema(node.op_type, opset, node.domain).since_version
-    except (onnx.defs.SchemaError, TypeError):
-        return None

@@ -12,6 +12,7 @@ from onnxcc.graph import protos, weights
 from onnxcc.graph.functions import inline_functions
 from onnxcc.graph.ordering import sort_nodes
 from onnxcc.graph.parsing import parse
+from onnxcc.limits import FIRST_OPSET, LAST_OPSET
 
 _PLACEHOLDER_NAME = re.compile(r"(?i)\W*\d*|none|null|unk(nown)?_*\d*|dyn(amic)?|n/a")
 _PLACEHOLDER_SIZES = (2**31 - 1, 2**32 - 1, 2**63 - 1)
@@ -31,6 +32,7 @@ def load(data: bytes, external: weights.ExternalData) -> ir.Model:
     opsets = _read_opsets(proto)
     inline_functions(proto, opsets)
     _write_opsets(proto, opsets)
+    _check_versions(proto.graph, opsets[""])
     for graph in protos.all_graphs(proto.graph):
         _mend_initializers(graph, external)
         for node in graph.node:
@@ -76,6 +78,29 @@ def _write_opsets(model: onnx.ModelProto, opsets: dict[str, int]) -> None:
         opsets[""] = _OPSET_WHEN_UNUSED
     del model.opset_import[:]
     model.opset_import.extend(onnx.helper.make_opsetid(*each) for each in opsets.items())
+
+
+def _check_versions(graph: onnx.GraphProto, opset: int) -> None:
+    """Outside the known opsets, refuse each operator that may mean something else there."""
+    known = min(max(opset, FIRST_OPSET), LAST_OPSET)
+    if opset == known:
+        return
+    unseen = opset > onnx.defs.onnx_opset_version()
+    changed = {
+        node.op_type: None
+        for node in protos.all_nodes(graph.node)
+        if not node.domain
+        and (
+            unseen
+            or protos.since_version(node, opset) not in (None, protos.since_version(node, known))
+        )
+    }
+    if changed:
+        raise UnsupportedError(
+            f"the model is of opset {opset}, and onnxcc knows opsets {FIRST_OPSET} to {LAST_OPSET}, "
+            f"in which {printable(', '.join(changed))} may mean something else. "
+            "Export it with an opset in that range, or convert it with onnx.version_converter."
+        )
 
 
 def _mend_initializers(graph: onnx.GraphProto, external: weights.ExternalData) -> None:

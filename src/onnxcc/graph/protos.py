@@ -41,6 +41,14 @@ def defined_names(graph: onnx.GraphProto) -> Iterator[str]:
     yield from (name for node in graph.node for name in node.output if name)
 
 
+def since_version(node: onnx.NodeProto, opset: int) -> int | None:
+    """The version of a node's operator that is in force in an opset, if ONNX knows one."""
+    try:
+        return onnx.defs.get_schema(node.op_type, opset, node.domain).since_version
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
 def node_label(node: onnx.NodeProto) -> str:
     """A node as a message names it."""
     if node.name or not node.output:

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import onnx
 import onnx_ir as ir
 
 from onnxcc import limits, symbolic
@@ -81,7 +80,7 @@ def _attempt(prepared: Prepared, variant: Variant, registry: Registry, dead_too:
         if any(isinstance(error, UnknownOperator) for error in errors):
             facts.unknown = list(_unknown_nodes(tracer, live))
         if errors:
-            facts.error = _explain(errors[0], facts, tracer)
+            facts.error = _explain(errors[0], facts)
         else:
             _collect_outputs(facts, tracer, graph)
         if dead_too:
@@ -176,15 +175,15 @@ def _unknown_nodes(tracer: Tracer, nodes: list[ir.Node]) -> Iterator[ir.Node]:
             yield from _unknown_nodes(tracer, live_nodes(graph))
 
 
-def _explain(error: Error, facts: Facts, tracer: Tracer) -> Error:
+def _explain(error: Error, facts: Facts) -> Error:
     if facts.unknown:
-        return _unsupported(facts.unknown, tracer.opsets.get("", 0))
+        return _unsupported(facts.unknown)
     if isinstance(error, NeedsValue) and (needs := _inputs_behind(error.tensor, facts)):
         return Specialize(str(error), needs)
     return error
 
 
-def _unsupported(nodes: list[ir.Node], opset: int) -> UnsupportedError:
+def _unsupported(nodes: list[ir.Node]) -> UnsupportedError:
     kinds: dict[str, list[ir.Node]] = {}
     for node in nodes:
         kinds.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(node)
@@ -192,8 +191,6 @@ def _unsupported(nodes: list[ir.Node], opset: int) -> UnsupportedError:
     for kind, (first, *others) in kinds.items():
         more = f" and {len(others)} more" if others else ""
         lines.append(f"  {quote(kind)[1:-1]}, in node {quote(origin_of(first).name)}{more}")
-    if opset > onnx.defs.onnx_opset_version():
-        lines.append(f"  Its opset, {opset}, is newer than the installed onnx package knows.")
     lines.append("  Cut the graph short of them with --input and --output, or export without them.")
     return UnsupportedError("\n".join(lines))
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from onnxcc.errors import ModelError
+from onnxcc.errors import ModelError, UnsupportedError, quote
+from onnxcc.graph import protos
 from onnxcc.loops import Tensor
 from onnxcc.ops.catalog import has_body
 
@@ -33,22 +35,36 @@ def _type_of(value: object) -> bytes:
         return b""
     shape = [size if isinstance(size, int) else None for size in value.shape]
     kind = ir.DataType.from_numpy(value.dtype)
-    return onnx.helper.make_tensor_type_proto(kind, shape).SerializeToString()
+    return bytes(onnx.helper.make_tensor_type_proto(kind, shape).SerializeToString())
+
+
+def _simplify_names(graph: onnx.GraphProto) -> None:
+    """ONNX builds a body as text, in which only identifiers can stand."""
+    defined = (name for each in protos.all_graphs(graph) for name in protos.defined_names(each))
+    plain = {"": "", **{name: f"value{k}" for k, name in enumerate(defined)}}
+    for each in protos.all_graphs(graph):
+        for value in (*each.input, *each.output, *each.initializer):
+            value.name = plain[value.name]
+        for node in each.node:
+            if captured := [name for name in node.input if name not in plain]:
+                raise UnsupportedError(f"has a graph that reads {quote(captured[0])} from outside")
+            node.input[:] = [plain[name] for name in node.input]
+            node.output[:] = [plain[name] for name in node.output]
 
 
 def expansion(
     node: ir.Node, attributes: Mapping[str, ir.Attr], inputs: Sequence[object], opset: int
 ) -> tuple[ir.Function, dict[str, ir.Attr]]:
     """The function that a node stands for, and its attributes with the defaults filled in."""
-    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)  # its stub lacks functions
     filled = {
         name: ir.serde.deserialize_attribute(attribute.default_value)
         for name, attribute in schema.attributes.items()
         if attribute.default_value.name
     } | dict(attributes)
-    if schema.has_function:  # type: ignore[attr-defined]
-        version = _newest(schema.function_opset_versions, opset)  # type: ignore[attr-defined]
-        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    if schema.has_function:
+        version = _newest(schema.function_opset_versions, opset)
+        body = schema.get_function_with_opset_version(version)
     else:
         call = onnx.helper.make_node(
             node.op_type,
@@ -59,8 +75,10 @@ def expansion(
         for name, attribute in attributes.items():
             call.attribute.append(ir.serde.serialize_attribute(attribute))
             call.attribute[-1].name = name
-        version = _newest(schema.context_dependent_function_opset_versions, opset)  # type: ignore[attr-defined]
-        body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        for graph in protos.subgraphs(call):
+            _simplify_names(graph)
+        version = _newest(schema.context_dependent_function_opset_versions, opset)
+        body = schema.get_context_dependent_function_with_opset_version(
             version, call.SerializeToString(), [_type_of(value) for value in inputs]
         )
     if not body:

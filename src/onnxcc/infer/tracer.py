@@ -16,6 +16,9 @@ from onnxcc.loops.scope import Origin, current_scope
 from onnxcc.ops import Registry
 from onnxcc.ops.arguments import dtype_of
 
+# What a definition, or ONNX's builder of a function, raises for arguments that its schema rules out.
+_MISUSE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError)
+
 
 class UnknownOperator(UnsupportedError):
     """No definition applies to a node."""
@@ -105,8 +108,7 @@ class Tracer:
         except Error as error:
             error.args = (f"{origin_of(node)} {error}",)
             raise
-        except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
-            # A definition was handed something that its signature rules out.
+        except _MISUSE as error:
             reason = f"has inputs or attributes that do not suit it ({quote(error)[1:-1]})"
             raise ModelError(f"{origin_of(node)} {reason}") from error
         finally:

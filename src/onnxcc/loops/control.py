@@ -136,8 +136,8 @@ def repeat(
     """Run `step(iteration, state)` up to `trips` times.
 
     It returns the next state and any number of rows. The result is the last state, and each row
-    stacked along a new first axis. If `conditional`, the state starts with a bool that ends the loop
-    when it is false.
+    stacked along a new first axis. If `conditional`, the state starts with a bool that ends the
+    loop when it is false.
     """
     scope = current_scope()
     origin = scope.origin

@@ -10,7 +10,7 @@ from onnxcc.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from onnxcc.loops.rewrite import Rewriter, cost, loads, nodes
 from onnxcc.loops.scalar import Opaque, Scalar, apply, as_dim, const, from_dim, where
 from onnxcc.loops.scope import Define, Size, assume, current_scope, is_early
-from onnxcc.symbolic import Dim
+from onnxcc.symbolic import Atom, Dim
 
 _DEPTH = 24  # how many tensors back an element is traced
 _WORK = 256  # and the most operations that it may take
@@ -23,10 +23,11 @@ def resolve(value: Scalar) -> Scalar:
 
     def trace(node: Scalar, depth: int) -> Scalar:
         def load(old: Scalar, index: tuple[Dim, ...]) -> Scalar:
-            tensor, element = old.detail, old.detail[index]
+            tensor = old.detail
+            element: Scalar = tensor[index]
             fixed = all(isinstance(i, int) for i in index)
             if element.op != "load" or tensor.body is None or not fixed or depth == _DEPTH:
-                return element  # type: ignore[no-any-return]
+                return element
             if element not in done:
                 done[element] = element
                 if cost(tensor.body) <= _WORK and len(done) <= _WORK:
@@ -84,11 +85,11 @@ def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
 
 
 def _guess(value: Scalar, bound: Dim | None) -> int:
-    """A reference value, for cost models: the formula's if it scales a size, or else a modest one."""
+    """A reference value, for cost models: the formula's if it scales a size, else a modest one."""
     if bound is not None:
         return min(symbolic.nominal(bound), 256)
-    sizes = {leaf: leaf.nominal for leaf in value.leaves if isinstance(leaf, Size)}
-    guess = Rewriter(dict(sizes), lambda load, _: const(1, load.dtype))(value)
+    sizes: dict[Atom, Dim] = {leaf: leaf.nominal for leaf in value.leaves if isinstance(leaf, Size)}
+    guess = Rewriter(sizes, lambda load, _: const(1, load.dtype))(value)
     return max(int(guess.detail), 16) if guess.op == "const" else 16
 
 

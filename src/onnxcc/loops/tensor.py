@@ -61,7 +61,7 @@ class Tensor:
         ):
             raise UnsupportedError(
                 f"gives a tensor of {symbolic.show_shape(self.shape)}, and the limits are "
-                f"{limits.MAX_TENSOR_BYTES:,} bytes for a tensor and {limits.MAX_SIZE:,} for an axis"
+                f"{limits.MAX_TENSOR_BYTES:,} bytes in all and {limits.MAX_SIZE:,} for an axis"
             )
         self.dtype, self.structure = dtype, structure
         self.origin, self.block = scope.origin, scope.block

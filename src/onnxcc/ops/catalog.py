@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 
+from onnxcc.limits import FIRST_OPSET, LAST_OPSET
 from onnxcc.ops import BUILT_IN, Registry
 from onnxcc.ops.refusals import Refusal
-
-FIRST_OPSET = 7
 
 
 @dataclass(frozen=True, order=True)
@@ -24,9 +23,9 @@ class Entry:
     source: Literal["definition", "function"]
 
 
-def has_body(schema: onnx.defs.OpSchema) -> bool:
-    """Whether ONNX defines the operator as a function of others."""
-    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+def has_body(schema: Any) -> bool:
+    """Whether ONNX defines the operator as a function of others. Its stubs lack these fields."""
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _since_first_opset(versions: list[int]) -> tuple[int, ...]:
@@ -38,7 +37,8 @@ def supported(registry: Registry = BUILT_IN) -> list[Entry]:
     """Every operator that compiles, by domain and name."""
     schemas: dict[tuple[str, str], list[onnx.defs.OpSchema]] = {}
     for schema in onnx.defs.get_all_schemas_with_history():
-        schemas.setdefault((schema.domain, schema.name), []).append(schema)
+        if schema.since_version <= LAST_OPSET:
+            schemas.setdefault((schema.domain, schema.name), []).append(schema)
     defined = {(d.domain, d.name): d for d in registry}
     entries = []
     for key, definition in defined.items():

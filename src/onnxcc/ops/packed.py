@@ -44,7 +44,7 @@ class _Block:
         """Field j of `width` bits, where a `run` of bytes is read from its lowest bits upwards."""
         fields = 8 // width
         byte = self.byte(offset + j // (run * fields) * run + j % run)
-        return apply("shr", byte, j // run % fields * width) & (2**width - 1)
+        return apply("shr", byte, j // run % fields * width) & ((1 << width) - 1)
 
 
 def _real(value: Scalar) -> Scalar:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnxcc.symbolic import expr as core
 
@@ -42,7 +42,7 @@ def _positive(dim: core.Dim, steps: Iterator[int]) -> bool:
     )
 
 
-def _replacements(atom: core.Atom, upper: bool) -> Iterator[list[tuple[core.Dim, core.Dim]]]:
+def _replacements(atom: core.Atom, upper: bool) -> Iterator[Sequence[tuple[core.Dim, core.Dim]]]:
     """Ways to bound an atom. Each is a list of fractions, of which one is a true bound."""
     if isinstance(atom, core.Apply):
         first, last = atom.args[0], atom.args[-1]
