@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import math
 import operator
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -38,6 +37,7 @@ from onnxcc.dtypes import (
 from onnxcc.errors import ModelError, UnsupportedError
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.symbolic import Atom, Dim, Expr, Symbol
+from onnxcc.symbolic.expr import Interned
 
 Operand: TypeAlias = "Scalar | Dim | float"
 
@@ -45,9 +45,9 @@ Operand: TypeAlias = "Scalar | Dim | float"
 class Scalar:
     """One node. Python's operators build more; `==` is identity, so compare with `eq`."""
 
-    __slots__ = ("__weakref__", "args", "detail", "dims", "dtype", "leaves", "op", "weight")
+    __slots__ = ("__weakref__", "_key", "args", "detail", "dims", "dtype", "leaves", "op", "weight")
     __array_ufunc__ = None
-    _interned: ClassVar[weakref.WeakValueDictionary[object, Scalar]] = weakref.WeakValueDictionary()
+    _interned: ClassVar[Interned[Scalar]] = Interned()
     op: str
     dtype: DType
     args: tuple[Scalar, ...]
@@ -65,7 +65,7 @@ class Scalar:
         detail: Hashable = None,
     ) -> Scalar:
         key = (op, dtype, args, dims, repr(detail) if op == "const" else detail)
-        if (node := cls._interned.get(key)) is not None:
+        if (node := cls._interned.find(key)) is not None:
             return node
         node = super().__new__(cls)
         node.op, node.dtype, node.args, node.dims, node.detail = op, dtype, args, dims, detail
@@ -74,7 +74,7 @@ class Scalar:
             leaves = frozenset(a for a in leaves if a.leaves.isdisjoint(detail.variables))
         node.leaves = leaves
         node.weight = 1 + sum(arg.weight for arg in args)
-        return cls._interned.setdefault(key, node)
+        return cls._interned.add(key, node)
 
     def __repr__(self) -> str:
         parts = [] if self.detail is None else [self.detail]
@@ -155,17 +155,17 @@ class Scalar:
 class Opaque(Atom):
     """An integer that comes from data, inside an index expression."""
 
-    __slots__ = ("value",)
-    _interned: ClassVar[weakref.WeakValueDictionary[object, Opaque]] = weakref.WeakValueDictionary()
+    __slots__ = ("_key", "value")
+    _interned: ClassVar[Interned[Opaque]] = Interned()
     value: Scalar
 
     @classmethod
     def of(cls, value: Scalar, low: float, high: float) -> Opaque:
-        if (atom := cls._interned.get((value, low, high))) is None:
+        if (atom := cls._interned.find((value, low, high))) is None:
             atom = cls(low, high, 0)
             atom.value, atom.weight = value, value.weight
             atom.leaves |= value.leaves
-            atom = cls._interned.setdefault((value, low, high), atom)
+            atom = cls._interned.add((value, low, high), atom)
         return atom
 
 

@@ -5,11 +5,35 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from operator import attrgetter
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Generic, TypeAlias, TypeVar
 
 Bound: TypeAlias = int | float  # a float only for the two infinities
+
+
+Made = TypeVar("Made")
+
+
+class Interned(Generic[Made]):
+    """Objects by their parts, for as long as they are in use.
+
+    A table that held the parts would keep for ever any object that its own parts refer back to.
+    So each object holds its own key, which is a frozenset since a tuple has no weak reference.
+    """
+
+    def __init__(self) -> None:
+        self._table: weakref.WeakValueDictionary[object, Made] = weakref.WeakValueDictionary()
+
+    def find(self, parts: Hashable) -> Made | None:
+        key = frozenset((parts,))
+        return self._table.get(weakref.ref(key))
+
+    def add(self, parts: Hashable, made: Made) -> Made:
+        """Gives an equal object instead, if another thread was first. It needs a slot `_key`."""
+        key = frozenset((parts,))
+        object.__setattr__(made, "_key", key)
+        return self._table.setdefault(weakref.ref(key), made)
 
 
 class Atom:
@@ -50,21 +74,21 @@ class Symbol(Atom):
 class Apply(Atom):
     """An operation that is no polynomial, such as floor division. Build one through `rules`."""
 
-    __slots__ = ("args", "op")
+    __slots__ = ("_key", "args", "op")
     op: str
     args: tuple[Dim, ...]
-    _interned: ClassVar[weakref.WeakValueDictionary[object, Apply]] = weakref.WeakValueDictionary()
+    _interned: ClassVar[Interned[Apply]] = Interned()
 
     @classmethod
     def of(cls, op: str, args: tuple[Dim, ...], low: Bound, high: Bound, nominal: int) -> Dim:
         if low == high:
             return int(low)
-        if (atom := cls._interned.get((op, args))) is None:
+        if (atom := cls._interned.find((op, args))) is None:
             atom = cls(low, high, nominal)
             atom.op, atom.args = op, args
             atom.leaves = frozenset().union(*map(leaves, args))
             atom.weight = 1 + sum(map(weight, args))
-            atom = cls._interned.setdefault((op, args), atom)
+            atom = cls._interned.add((op, args), atom)
         return atom.expr
 
 
