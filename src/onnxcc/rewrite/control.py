@@ -51,19 +51,26 @@ def arange_loop(node: ir.Node, draft: Draft) -> list[ir.Value | None]:
     # Repeated addition rounds otherwise than a product does, unless the numbers are whole.
     only_if(first.shape == step.shape == () and first % 1 == step % 1 == 0 and step != 0)
     only_if(first.dtype.itemsize >= 4)
-    (count,) = known.sizes(trips) or [None]
-    if isinstance(count, int) and count <= _LONGEST_STORED:
-        return [None, draft.constant(first + np.arange(count) * step, first.dtype)]
-    if draft.offers("Range"):
-        scalar = trips if known.shape(trips) == () else draft("Reshape", trips, [])
-        positions = draft("Range", draft.constant(0, INT64), scalar, draft.constant(1, INT64))
-    else:
-        # Before opset 11, the positions in a vector of ones are the only way to count.
-        only_if(known.proves(need(count) >= 1))
-        length = trips if known.shape(trips) == (1,) else draft("Reshape", trips, [1])
-        ones = draft("ConstantOfShape", length, value=ir.tensor(np.ones(1, INT32)))
-        positions = draft("Reshape", draft("NonZero", ones), length)
+    counts = known.integers(trips)
+    if counts and counts[0] <= _LONGEST_STORED:
+        return [None, draft.constant(first + np.arange(counts[0]) * step, first.dtype)]
+    positions = _positions(trips, draft)
     result = positions if first.dtype == INT64 else draft.cast(positions, first.dtype)
     if step != 1:
         result = draft("Mul", result, draft.constant(step))
     return [None, draft("Add", result, draft.constant(first)) if first else result]
+
+
+def _positions(count: ir.Value, draft: Draft) -> ir.Value:
+    known = draft.known
+    if draft.offers("Range"):
+        scalar = count if known.shape(count) == () else draft("Reshape", count, [])
+        return draft("Range", draft.constant(0, INT64), scalar, draft.constant(1, INT64))
+    # Before opset 11, the only way to count is by the places in a vector of ones.
+    (size,) = need(known.sizes(count))
+    only_if(known.proves(size >= 0))
+    length = count if known.shape(count) == (1,) else draft("Reshape", count, [1])
+    places = draft("NonZero", draft("ConstantOfShape", length, value=ir.tensor(np.ones(1, INT32))))
+    if not known.proves(size >= 1):  # Reshape takes a zero to mean the size of the first axis
+        places = draft("Transpose", places, perm=[1, 0])
+    return draft("Reshape", places, length)  # unlike Squeeze, it tells other tools the size

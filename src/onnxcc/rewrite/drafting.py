@@ -1,4 +1,4 @@
-"""New nodes that take the place of an old one, in the model's opset and without avoided operators."""
+"""New nodes that replace an old one, in the model's opset and without the avoided operators."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """What a rewrite may rely on: the types, sizes and values that hold for every valid input.
 
 The compiler stops at the first node that it cannot trace, and may guess a rank and check it when
-the model runs. A rewritten file checks nothing, so here such a node only leaves its results unknown.
+the model runs. A rewritten file checks nothing, so here both only leave the results unknown.
 """
 
 from __future__ import annotations
@@ -9,17 +9,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import onnx
 import onnx_ir as ir
 
 from onnxcc import limits
-from onnxcc.dtypes import SUPPORTED, Array, DType
+from onnxcc.dtypes import BOOL, INT32, INT64, SUPPORTED, Array, DType
 from onnxcc.errors import Error, ModelError, UnsupportedError
 from onnxcc.graph import Prepared
 from onnxcc.infer.tracer import Tracer, subgraphs
-from onnxcc.loops import Scalar, Shape, Tensor, holds
+from onnxcc.loops import Scalar, Shape, Tensor, holds, to_size
 from onnxcc.loops.scalar import as_dim, from_dim
 from onnxcc.loops.scope import Check, Scope
 from onnxcc.ops import Registry
+from onnxcc.rewrite.standard import standard_types
 from onnxcc.symbolic import Dim
 
 # The two assumptions that are kept. Where one fails, the original gives nonsense as well.
@@ -34,6 +36,10 @@ def is_random(node: ir.Node) -> bool:
     return training or node.op_type.startswith(_RANDOM) or any(map(is_random, inner))
 
 
+class UnknownRank(UnsupportedError):
+    """The compiler takes the node, but the rank of its results may differ from run to run."""
+
+
 class _Certain(Scope):
     """A scope that learns nothing from an assumption, and refuses those that decide a rank."""
 
@@ -41,7 +47,7 @@ class _Certain(Scope):
         if check.choice is None:
             super().check(check)
         elif not any(phrase in check.message for phrase in _HARMLESS):
-            raise UnsupportedError("has a rank that only a run can tell")
+            raise UnknownRank("has a rank that only a run can tell")
 
 
 class Knowledge:
@@ -50,56 +56,79 @@ class Knowledge:
     def __init__(self, prepared: Prepared, registry: Registry) -> None:
         self.scope = _Certain()
         self._tracer = Tracer(registry, prepared.model.opset_imports)
-        self._values = self._tracer.values
-        with self.scope.active():
-            for value in prepared.model.graph.inputs:
-                self._declare(value, prepared)
-            self._trace(prepared.model.graph, certain=True)
+        self._values, self._bounds = self._tracer.values, prepared.bounds
+        for value in prepared.model.graph.inputs:
+            self.declare(value)
 
-    def _declare(self, value: ir.Value, prepared: Prepared) -> None:
-        if value.shape is None or value.dtype is None or value.dtype.numpy() not in SUPPORTED:
+    def declare(self, value: ir.Value) -> None:
+        """Take a value's `type` and `shape` as true, and know nothing of its elements."""
+        if value.shape is None or not isinstance(value.type, ir.TensorType):
+            return
+        if (dtype := value.type.dtype.numpy()) not in SUPPORTED:
             return
         shape: list[Dim] = []
         for axis, dim in enumerate(value.shape):
             if isinstance(dim, int):
                 shape.append(dim)
                 continue
-            low, high = prepared.bounds.get((str(value.name), axis), (0, None))
+            low, high = self._bounds.get((str(value.name), axis), (0, None))
             name, limit = dim.value or f"{value.name}_{axis}", high or limits.MAX_SIZE
             size = self.scope.size(name, name, early=True, low=low, limit=limit, nominal=128)
             shape.append(size.expr)
-        tensor = self._values[value] = Tensor(shape, value.dtype.numpy())
+        with self.scope.active():
+            tensor = self._values[value] = Tensor(shape, dtype)
         tensor.is_input = True
 
-    def _trace(self, graph: ir.Graph, certain: bool) -> None:
-        """`certain` says that the graph always runs, so that a contradiction in it is a fault."""
-        for node in graph:
-            if all(v is None or v in self._values or v.is_initializer() for v in node.inputs):
-                self._trace_node(node, certain)
-            for inner in subgraphs(node):
-                # What the definition left behind may be true of one trip of a loop alone.
-                self._forget(inner)
-                with self.scope.nested():
-                    self._trace(inner, certain=False)
-
-    def _trace_node(self, node: ir.Node, certain: bool) -> None:
-        captured = (v for graph in subgraphs(node) for v in captures(graph))
-        if not all(value in self._values or value.is_initializer() for value in captured):
-            return
-        try:
-            self._tracer.trace(node)
-        except Error as error:
-            if certain and isinstance(error, ModelError):
-                raise
-            return
-        if is_random(node):
-            for value in node.outputs:
+    def trace(self, node: ir.Node) -> Error | None:
+        """Learn a node's results, if all that it reads is known. Gives what stands in the way."""
+        if not all(value in self._values or value.is_initializer() for value in reads(node)):
+            return None
+        with self.scope.active():
+            try:
+                self._tracer.trace(node)
+            except Error as error:
+                return error
+            for value in node.outputs if is_random(node) else ():
                 if isinstance(tensor := self._values.get(value), Tensor):
                     self._values[value] = Tensor(tensor.shape, tensor.dtype)
+        return None
 
-    def _forget(self, graph: ir.Graph) -> None:
-        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-            self._values.pop(value, None)
+    def trace_graph(self, graph: ir.Graph) -> None:
+        """Trace a graph and those within it. A contradiction is a fault where it always runs."""
+        for node in graph:
+            error = self.trace(node)
+            if isinstance(error, ModelError) and self.scope.block is self.scope.root:
+                raise error
+            if not all(value in self._values or value.type for value in node.outputs):
+                self._infer_types(node)
+            for inner in subgraphs(node):
+                with self.scope.active(), self.scope.nested():
+                    self._enter(node, inner)
+                    self.trace_graph(inner)
+
+    def _infer_types(self, node: ir.Node) -> None:
+        """Most lowerings need no more than the type of the elements."""
+        types = {}
+        for value in reads(node):
+            if (dtype := self.dtype(value)) is None:
+                return
+            kind = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+            types[value] = onnx.helper.make_tensor_type_proto(kind, None)
+        for value, found in standard_types(node, self._tracer.opsets, types).items():
+            if found.tensor_type.elem_type:
+                value.dtype = ir.DataType(found.tensor_type.elem_type)
+
+    def _enter(self, node: ir.Node, body: ir.Graph) -> None:
+        """Forget what a definition left in its subgraph, but for what holds in every trip."""
+        inputs = {value: self._values.get(value) for value in body.inputs}
+        for graph in (body, *body.subgraphs()):
+            for value in (*graph.inputs, *(value for inner in graph for value in inner.outputs)):
+                self._values.pop(value, None)
+        # A loop over sequences is unrolled, and one that failed had not found its sizes.
+        if all(self.tensor(value) for value in (*node.inputs, *node.outputs) if value):
+            for value, tensor in inputs.items():
+                if isinstance(tensor, Tensor):
+                    self._values[value] = Tensor(tensor.shape, tensor.dtype)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -112,7 +141,8 @@ class Knowledge:
         if value is None or not (value in self._values or value.is_initializer()):
             return None
         try:
-            found = self._tracer.value(value)
+            with self.scope.active():
+                found = self._tracer.value(value)
         except UnsupportedError:  # a constant of a type that the compiler lacks
             return None
         return found if isinstance(found, Tensor) else None
@@ -127,8 +157,10 @@ class Knowledge:
         return None if tensor is None else tensor.shape
 
     def dtype(self, value: ir.Value | None) -> DType | None:
-        tensor = self.tensor(value)
-        return None if tensor is None else tensor.dtype
+        if (tensor := self.tensor(value)) is not None:
+            return tensor.dtype
+        stated = value.type if value is not None else None
+        return stated.dtype.numpy() if isinstance(stated, ir.TensorType) else None
 
     def stored(self, value: ir.Value | None) -> Array | None:
         """The contents of an initializer."""
@@ -143,7 +175,9 @@ class Knowledge:
         if not tensor.is_constant and (tensor.body is None or tensor.sources):
             return None
         return tuple(
-            from_dim(self.scope.canonical(item.dims[0]), item.dtype) if item.op == "index" else item
+            from_dim(to_size(item), item.dtype)
+            if item.op != "const" and item.dtype in (BOOL, INT32, INT64)
+            else item
             for item in tensor.items()
         )
 
@@ -169,8 +203,8 @@ class Knowledge:
         return holds(condition)
 
 
-def captures(graph: ir.Graph) -> Iterator[ir.Value]:
-    """The values that a subgraph reads from the graphs around it."""
-    inside = {graph, *graph.subgraphs()}
-    for node in graph.all_nodes():
-        yield from (v for v in node.inputs if v is not None and v.graph not in inside)
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and what its subgraphs read from the graphs around them."""
+    yield from filter(None, node.inputs)
+    for graph in subgraphs(node):
+        yield from (value for inner in graph for value in reads(inner) if value.graph is not graph)

@@ -44,7 +44,8 @@ def channel_arithmetic(node: ir.Node, draft: Draft) -> ir.Value:
     one, zero = np.ones(1), np.zeros(1)
     with np.errstate(all="ignore"):
         forms = {"Add": (one, terms), "Sub": (one, -terms), "Mul": (terms, zero)}
-        return _rescaled(need(data), *forms.get(node.op_type, (1 / terms, zero)), draft)
+        scale, shift = forms.get(node.op_type, (1 / terms, zero))
+        return _rescaled(need(data), scale, shift, draft)
 
 
 def _by_channel(array: Array, rank: int) -> bool:

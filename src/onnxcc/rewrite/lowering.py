@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxcc.dtypes import BOOL, INT64
 from onnxcc.errors import ModelError
 from onnxcc.infer import functions
-from onnxcc.rewrite.drafting import Declined, Draft, Rule, need, only_if
+from onnxcc.rewrite import formulas, resizing
+from onnxcc.rewrite.drafting import Declined, Draft, Rule, attribute, need, only_if
+from onnxcc.rewrite.movement import RESHAPES, reshaped
+
+_MOST_COPIES = 64
 
 
 def expand_by_tile(node: ir.Node, draft: Draft) -> ir.Value:
@@ -40,11 +46,57 @@ def expand_by_product(node: ir.Node, draft: Draft) -> ir.Value:
     return draft("And" if dtype == BOOL else "Mul", node.inputs[0], ones)
 
 
+def filled_by_expand(node: ir.Node, draft: Draft) -> ir.Value:
+    filler = attribute(node, "value")
+    array = np.float32(0) if filler is None else filler.numpy().reshape(())
+    return draft("Expand", draft.constant(array), node.inputs[0])
+
+
+def tile_by_concat(node: ir.Node, draft: Draft) -> ir.Value:
+    result = need(node.inputs[0])
+    counts = need(draft.known.integers(node.inputs[1]), "its repeats are not constant")
+    only_if(all(0 < count <= _MOST_COPIES for count in counts), "it makes too many copies or none")
+    for axis, count in enumerate(counts):
+        result = draft("Concat", *[result] * count, axis=axis) if count > 1 else result
+    return result
+
+
+def other_reshape(node: ir.Node, draft: Draft) -> ir.Value:
+    """One of Reshape, Flatten, Squeeze and Unsqueeze by another."""
+    data, target = need(node.inputs[0]), need(draft.known.shape(node.outputs[0]))
+    try:
+        return reshaped(draft, data, target)
+    except Declined:
+        only_if(node.op_type != "Reshape", "it does more than add or drop axes of size 1")
+    source, shape = need(draft.known.shape(data)), draft("Shape", data)
+    if node.op_type == "Flatten":
+        axis = attribute(node, "axis", 1)
+        sides = (draft.constant(each, INT64) for each in np.split(np.arange(len(source)), [axis]))
+        products = (draft("ReduceProd", draft("Gather", shape, side)) for side in sides)
+        shape = draft("Concat", *products, axis=0)
+    else:
+        places = [len(source) if size == 1 else source.index(size) for size in target]
+        shape = draft("Gather", draft("Concat", shape, [1], axis=0), places)
+    return draft("Reshape", data, shape, allowzero=1 if draft.opset >= 14 else None)
+
+
+def split_by_slices(node: ir.Node, draft: Draft) -> list[ir.Value]:
+    axis = attribute(node, "axis", 0)
+    sizes = [need(draft.known.shape(value))[axis] for value in node.outputs]
+    numbers = [size for size in sizes if isinstance(size, int)]
+    only_if(numbers == sizes, "the sizes of its parts are not constant")
+    axes = [axis % len(need(draft.known.shape(node.inputs[0])))]
+    return [
+        draft("Slice", node.inputs[0], starts=[start], ends=[end], axes=axes)
+        for start, end in itertools.pairwise(itertools.accumulate(numbers, initial=0))
+    ]
+
+
 def function_body(node: ir.Node, draft: Draft) -> list[ir.Value | None]:
     """The parts by which ONNX itself defines an operator. They may need lowering in their turn."""
     is_function = functions.is_function(node.domain, node.op_type, draft.opset)
     only_if(is_function, "onnxcc knows no other way to write it")
-    tensors = [value and need(draft.known.tensor(value)) for value in node.inputs]
+    tensors = [None if v is None else need(draft.known.tensor(v)) for v in node.inputs]
     try:
         body, arguments = functions.expansion(node, dict(node.attributes), tensors, draft.opset)
     except ModelError as error:
@@ -58,8 +110,7 @@ def function_body(node: ir.Node, draft: Draft) -> list[ir.Value | None]:
         ]
         inputs = [values.get(value) for value in part.inputs]
         if part.op_type == "CastLike" and not draft.offers("CastLike"):
-            dtype = draft.known.dtype(inputs[1]) or need(tensors[0]).dtype
-            results = [draft.cast(need(inputs[0]), dtype)]
+            results = [draft.cast(need(inputs[0]), need(draft.known.dtype(inputs[1])))]
         elif part.op_type == "Constant":
             (held,) = attributes
             plain = np.float32 if "float" in held.name else np.int64
@@ -84,4 +135,25 @@ def _check_part(part: ir.Node, opset: int) -> None:
 
 LOWERINGS: dict[str, tuple[Rule, ...]] = {
     "Expand": (expand_by_tile, expand_by_product),
+    "ConstantOfShape": (filled_by_expand,),
+    "Tile": (tile_by_concat,),
+    "Split": (split_by_slices,),
+    **dict.fromkeys(RESHAPES, (other_reshape,)),
+    **dict.fromkeys(("Upsample", "Resize"), (resizing.resize_by_parts,)),
+    "HardSigmoid": (formulas.hard_sigmoid,),
+    "HardSwish": (formulas.hard_swish,),
+    "Clip": (formulas.clip,),
+    "Relu": (formulas.relu,),
+    **dict.fromkeys(("LeakyRelu", "PRelu"), (formulas.leaky_relu,)),
+    "Gelu": (formulas.gelu,),
+    "Neg": (formulas.negative,),
+    "Reciprocal": (formulas.reciprocal,),
+    **dict.fromkeys(("Sum", "Mean"), (formulas.added,)),
+    "LayerNormalization": (formulas.layer_norm,),
+    "InstanceNormalization": (formulas.instance_norm,),
+    "BatchNormalization": (formulas.batch_norm,),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), (formulas.global_pool,)),
+    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), (formulas.sum_of_function,)),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), (formulas.old_softmax,)),
+    "Gemm": (formulas.gemm,),
 }

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
@@ -110,18 +108,6 @@ def reshape_by_numbers(node: ir.Node, draft: Draft) -> ir.Value:
         if all(isinstance(size, int) for size in copied):
             return draft("Reshape", data, shape=copied)
     return draft("Reshape", data, shape=constant_shape(known, source, target))
-
-
-def _permutation(node: ir.Node, known: Knowledge) -> Sequence[int]:
-    return attribute(node, "perm") or range(len(need(known.shape(node.inputs[0]))))[::-1]
-
-
-def transpose_chain(node: ir.Node, draft: Draft) -> ir.Value:
-    """Two permutations are one."""
-    first = made_by(node.inputs[0], "Transpose")
-    inner, source = _permutation(first, draft.known), need(first.inputs[0])
-    order = [inner[axis] for axis in _permutation(node, draft.known)]
-    return source if order == sorted(order) else draft("Transpose", source, perm=order)
 
 
 def _holds_all(wide: DType, narrow: DType) -> bool:

@@ -14,7 +14,7 @@ from onnxcc.graph import Prepared
 from onnxcc.graph.editor import Editor, tensors_by_name
 from onnxcc.infer.tracer import origin_of
 from onnxcc.ops import BUILT_IN, Registry
-from onnxcc.rewrite import control, linear, movement
+from onnxcc.rewrite import control, linear, movement, resizing, sizes, transposes
 from onnxcc.rewrite.annotating import write_shapes
 from onnxcc.rewrite.drafting import Declined, Rule, Workspace, discard
 from onnxcc.rewrite.folding import fold_constants
@@ -28,12 +28,16 @@ _MOST_ROUNDS = 32  # real models take about four
 _RULES: tuple[tuple[Collection[str], Rule], ...] = (
     (["If"], control.decided_if),
     (["Loop"], control.arange_loop),
+    (sizes.ARITHMETIC, sizes.sizes_of_shape),
     (movement.RESHAPES, movement.reshape_chain),
     (["Reshape"], movement.reshape_by_numbers),
-    (["Transpose"], movement.transpose_chain),
+    (["Transpose"], transposes.transpose_chain),
+    (["Transpose"], transposes.transposes_around),
+    (["Upsample"], resizing.upsample_as_resize),
     (["Cast"], movement.cast_chain),
     (["CastLike"], movement.cast_like),
     (["Concat"], movement.concat_of_concat),
+    (["Concat"], sizes.runs_of_sizes),
     (["Slice"], movement.slices_to_split),
     (movement.BROADCASTING, movement.needless_expand),
     (["BatchNormalization"], linear.batch_norm),
@@ -71,12 +75,18 @@ def simplify(
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         _remove_unused(model)
         workspace = Workspace(editor, Knowledge(prepared, registry), avoided)
+        workspace.known.trace_graph(model.graph)
         with workspace.known.active():
             if not (rounds_left and (_improve(workspace, grow) or _lower(workspace, reasons))):
                 write_shapes(model, workspace.known)
                 break
     _remove_unused(model)
     RemoveUnusedOpsetsPass()(model)
+    # What the checker asks for, and real files do without.
+    for graph in model.graphs():
+        graph.name = graph.name or "graph"
+    for node in model.graph.all_nodes():
+        model.opset_imports.setdefault(node.domain, 1)
     left = [node for node in model.graph.all_nodes() if node.op_type in avoided]
     if left and strict:
         raise _cannot_avoid(left, reasons)
@@ -147,7 +157,7 @@ def _lower(workspace: Workspace, reasons: dict[ir.Node, str]) -> bool:
                 changed |= workspace.apply(rule, node)
                 break
             except Declined as reason:
-                reasons.setdefault(node, str(reason))
+                reasons[node] = reasons.get(node) or str(reason)
     return changed
 
 
