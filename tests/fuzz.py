@@ -17,11 +17,11 @@ import tempfile
 import numpy as np
 import onnx
 import onnxruntime
+from random_graphs import RUNS, Graph, packed
+from random_rules import RULES
 
 import onnxcc
 from onnxcc.runtime import building, native, toolchain
-from random_graphs import RUNS, Graph, packed
-from random_rules import RULES
 
 PACK = 25  # graphs to a model; they share an opset
 _OPSETS = (13, 18, 11, 21, 17, 9, 19, 12, 22, 10, 14, 20)
@@ -90,15 +90,15 @@ def _build_sanitized(sources, library, *_):
     subprocess.run(command, env=os.environ | {"LD_PRELOAD": ""}, check=True)
 
 
-def search(first, end, show, target):
-    failed = nodes = 0
+def search(arguments):
+    first, end, failed, nodes = arguments.first, arguments.end, 0, 0
     for start in range(first // PACK * PACK, end, PACK):
         seeds = range(max(start, first), min(start + PACK, end))
         graphs = [graph_of(seed) for seed in seeds]
-        if show:
+        if arguments.show:
             print(onnx.printer.to_text(packed(graphs)))
         nodes += sum(len(graph.nodes) for graph in graphs)
-        for seed, fault in faults(graphs, threads=1, target=target).items():
+        for seed, fault in faults(graphs, threads=1, target=arguments.target).items():
             failed += 1
             operators = " ".join(node.op_type for node in graphs[seed - seeds[0]].nodes)
             print(f"seed {seed} ({operators}): {' '.join(fault.split())[:400]}", flush=True)
@@ -106,9 +106,9 @@ def search(first, end, show, target):
     return failed
 
 
-def main():
+def main(search, description):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
@@ -123,8 +123,8 @@ def main():
             building.build_library, native.allocate = _build_sanitized, _allocate
         elif arguments.quick:
             toolchain._FLAGS += ("-O0", "-fno-sanitize=all")
-        return int(search(arguments.first, arguments.end, arguments.show, arguments.target) > 0)
+        sys.exit(search(arguments) > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main(search, __doc__)

@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
-
 from text_models import session
 
 RUNS = 3

@@ -5,7 +5,6 @@ Where a rule avoids valid nodes, it is because onnxruntime departs from ONNX the
 
 import numpy as np
 from onnx import TensorProto, helper
-
 from random_graphs import RUNS, Rejected, Value
 
 RULES = []
@@ -302,7 +301,8 @@ def count(g, x):
         return g.add("Unique", x, axis=g.pick(None, 0), sorted=g.between(0, 1), outputs=4)
     if g.chance(0.4):
         axis = g.axis(x.rank)
-        return g.add("Compress", x, g.input([x.sizes[axis]], bool), axis=axis)
+        flags = g.add("Slice", g.input([x.sizes[axis]], bool), [0], length(g, x, axis))
+        return g.add("Compress", x, flags, axis=axis)
     places = g.add("NonZero", x)
     return g.add("GatherND", x, g.add("Transpose", places)) if g.chance(0.6) else places
 

@@ -49,6 +49,8 @@ def resolve(source: object) -> Source:
     if isinstance(source, str | os.PathLike):
         label = os.fsdecode(source)
         return _from_file(label, Path(os.path.expanduser(label)).absolute())
+    if hasattr(source, "to_proto"):  # what `onnxcc.load` gives
+        source = source.to_proto()
     if hasattr(source, "SerializeToString") and hasattr(source, "opset_import"):
         from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 

@@ -4,16 +4,14 @@ Tests of one opset are compiled together, since most of the time of a small buil
 """
 
 import fnmatch
-import warnings
 from collections import defaultdict
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from mutants import node_tests
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import onnxcc
@@ -35,13 +33,6 @@ REFUSED, DIFFERENT = _listed("refused.txt"), _listed("different.txt")
 
 def _matches(case, patterns):
     return any(fnmatch.fnmatchcase(case.name, pattern) for pattern in patterns)
-
-
-@cache
-def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they overflow and divide by zero on purpose
-        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
 
 
 def _arrays(values):
@@ -81,7 +72,7 @@ def _failures(pack):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_tests_pass(shard):
     groups = defaultdict(list)
-    for case in cases():
+    for case in node_tests():
         if not _matches(case, REFUSED + DIFFERENT):
             groups[str(case.model.opset_import)].append(case)
     packs = [group[k : k + _PACK] for group in groups.values() for k in range(0, len(group), _PACK)]
@@ -90,7 +81,7 @@ def test_node_tests_pass(shard):
 
 @pytest.mark.parametrize("pattern", REFUSED)
 def test_refusals_name_their_cause(pattern):
-    for case in (case for case in cases() if _matches(case, [pattern])):
+    for case in (case for case in node_tests() if _matches(case, [pattern])):
         with pytest.raises(
             onnxcc.Error, match=r"not support|not a tensor|training|images|ai\.onnx\.ml"
         ):
@@ -98,7 +89,7 @@ def test_refusals_name_their_cause(pattern):
 
 
 def test_the_lists_name_only_tests_that_exist():
-    assert [p for p in REFUSED + DIFFERENT if not any(_matches(c, [p]) for c in cases())] == []
+    assert [p for p in REFUSED + DIFFERENT if not any(_matches(c, [p]) for c in node_tests())] == []
 
 
 def test_an_input_that_names_axes_gets_a_build_for_each_value():

@@ -6,9 +6,9 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 import pytest
+from text_models import parse
 
 import onnxcc
-from text_models import parse
 
 # Long enough to fill vectors and leave a tail.
 SPECIAL = np.resize(np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1e-40, -1.5, 2, 3e38, -100]), 37)

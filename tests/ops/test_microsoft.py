@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from text_models import session
 
 import onnxcc
 from onnxcc.ops import catalog
-from text_models import session
 
 _numbers = np.random.default_rng(0)
 

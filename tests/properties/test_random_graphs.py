@@ -4,9 +4,8 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 import fuzz
+import pytest
 
 
 @pytest.mark.parametrize("first", range(0, 6 * fuzz.PACK, fuzz.PACK))

@@ -91,7 +91,7 @@ def _attempt(prepared: Prepared, variant: Variant, registry: Registry, dead_too:
             if value.name and isinstance(tensor := tracer.value(value), Tensor):
                 facts.tensors[value.name] = tensor
         for tensor in facts.inputs.values():
-            tensor.shape = tuple(map(facts.scope.canonical, tensor.shape))
+            tensor.refresh(facts.scope)
     return facts
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
 
-from onnxcc.errors import ModelError, UnsupportedError, quote
+from onnxcc.errors import ModelError, UnsupportedError, printable, quote
 from onnxcc.graph import protos
 from onnxcc.loops import Tensor
 from onnxcc.ops.catalog import has_body
@@ -78,9 +80,12 @@ def expansion(
         for graph in protos.subgraphs(call):
             _simplify_names(graph)
         version = _newest(schema.context_dependent_function_opset_versions, opset)
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, call.SerializeToString(), [_type_of(value) for value in inputs]
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(
+                version, call.SerializeToString(), [_type_of(value) for value in inputs]
+            )
+        except (RuntimeError, InferenceError, ValidationError) as error:
+            raise ModelError(f"is not valid: {printable(str(error))}") from error
     if not body:
         raise ModelError("has inputs or attributes for which ONNX defines no result")
     function = onnx.FunctionProto.FromString(body)

@@ -13,11 +13,12 @@ from onnxcc.errors import Error, ModelError, UnsupportedError, quote
 from onnxcc.infer import functions
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Origin, current_scope
+from onnxcc.loops.sizes import shortened
 from onnxcc.ops import Registry
 from onnxcc.ops.arguments import dtype_of
 
-# What a definition, or ONNX's builder of a function, raises for arguments that its schema rules out.
-_MISUSE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError)
+# What a definition raises when it is handed something that its signature rules out.
+_MISUSE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 
 
 class UnknownOperator(UnsupportedError):
@@ -86,7 +87,7 @@ class Tracer:
             self.values[value].name = value.name
         found = self.values[value]
         if isinstance(found, Tensor):
-            found.shape = tuple(map(scope.canonical, found.shape))
+            found.refresh(scope)
         return found
 
     def call(self, graph: ir.Graph | ir.Function, inputs: Sequence[Any]) -> list[Any]:
@@ -117,7 +118,7 @@ class Tracer:
     def _bind(self, node: ir.Node, results: Sequence[Any]) -> None:
         if any(value.name for value in node.outputs[len(results) :]):
             raise ModelError(f"has {len(node.outputs)} outputs and gives {len(results)}")
-        for value, result in zip(node.outputs, results):
+        for value, result in zip(node.outputs, map(_with_short_sizes, results)):
             self.values[value] = result
             if isinstance(result, Tensor) and not result.name and self.arguments is None:
                 result.name = value.name or ""
@@ -148,6 +149,16 @@ class Tracer:
         if attribute.type == ir.AttributeType.TENSOR:
             return _array(attribute.as_tensor())
         return attribute.value
+
+
+def _with_short_sizes(value: Any) -> Any:
+    """Layer upon layer may nest a size's formula deeper than anything could follow it."""
+    if (
+        not isinstance(value, Tensor)
+        or (shape := tuple(map(shortened, value.shape))) == value.shape
+    ):
+        return value
+    return Tensor(shape, value.dtype, value.__getitem__)
 
 
 def _array(tensor: ir.TensorProtocol) -> Any:

@@ -46,7 +46,8 @@ def unflatten_index(position: Dim, shape: Sequence[Dim]) -> Index:
 def _broadcast_sizes(left: Dim, right: Dim) -> Dim:
     left, right = map(current_scope().canonical, (left, right))
     joined = symbolic.broadcast(left, right)
-    if joined in (left, right):
+    # Bounds alone may give a number, as they give 3 for 2 and 3, and that proves nothing.
+    if joined in (left, right) and (not isinstance(joined, int) or {left, right} <= {1, joined}):
         return joined
     may_be_one = [not holds(1 - equal(size, 1)) for size in (left, right)]
     if not any(may_be_one):

@@ -41,6 +41,10 @@ from onnxcc.symbolic.expr import Interned
 
 Operand: TypeAlias = "Scalar | Dim | float"
 
+LONGEST_FORMULA = (
+    160  # by `symbolic.weight`; a longer one is computed, and gets a symbol of its own
+)
+
 
 class Scalar:
     """One node. Python's operators build more; `==` is identity, so compare with `eq`."""
@@ -297,7 +301,7 @@ def apply(op: str, *operands: Operand) -> Scalar:
     rule = (_ON_CONDITIONS if dtype == BOOL else _ON_DIMS).get(op)
     if rule and dtype not in FLOATS and None not in (dims := [as_dim(arg) for arg in args]):
         dim = rule(*dims)
-        if dim is not None and _fits(dim, result):
+        if dim is not None and _fits(dim, result) and symbolic.weight(dim) <= LONGEST_FORMULA:
             return from_dim(dim, result)
     return Scalar(op, result, args)
 

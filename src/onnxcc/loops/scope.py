@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc import symbolic
+from onnxcc import limits, symbolic
 from onnxcc.errors import ModelError, UnsupportedError, quote
 from onnxcc.loops.scalar import Scalar
 from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
 
 _SCAN = 512  # how far above its bound to look for the least size that meets a requirement
+_DEEPEST_BOUND = 16  # past this many sizes that bound each other, a bound is a number
 
 
 class Origin(NamedTuple):
@@ -31,7 +32,8 @@ class Origin(NamedTuple):
 class Size(Symbol):
     """A symbolic size. An `early` one is known before any kernel runs."""
 
-    __slots__ = ("early", "meaning")
+    __slots__ = ("depth", "early", "meaning")
+    depth: int  # of the chain of sizes that bound it, each by the one before
     early: bool
     meaning: str
 
@@ -125,8 +127,11 @@ class Scope:
         while unique in self._names:
             unique = f"{name}_{self.count(name) + 1}"
         self._names.add(unique)
+        below = (leaf.depth for leaf in symbolic.leaves(limit) if isinstance(leaf, Size))
+        if (depth := 1 + max(below, default=0)) > _DEEPEST_BOUND:
+            depth, limit = 1, int(min(symbolic.bounds(limit)[1], limits.MAX_SIZE))
         size = Size(unique, low, limit, nominal)
-        size.early, size.meaning = early, meaning
+        size.depth, size.early, size.meaning = depth, early, meaning
         return size
 
     def canonical(self, dim: Dim) -> Dim:

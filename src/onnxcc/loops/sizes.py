@@ -8,8 +8,17 @@ from fractions import Fraction
 from onnxcc import limits, symbolic
 from onnxcc.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from onnxcc.loops.rewrite import Rewriter, cost, loads, nodes
-from onnxcc.loops.scalar import Opaque, Scalar, apply, as_dim, const, from_dim, where
-from onnxcc.loops.scope import Define, Size, assume, current_scope, is_early
+from onnxcc.loops.scalar import (
+    LONGEST_FORMULA,
+    Opaque,
+    Scalar,
+    apply,
+    as_dim,
+    const,
+    from_dim,
+    where,
+)
+from onnxcc.loops.scope import Define, Size, assume, current_scope, is_early, require
 from onnxcc.symbolic import Atom, Dim
 
 _DEPTH = 24  # how many tensors back an element is traced
@@ -64,6 +73,19 @@ def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
     what = "a size is small enough to be exact as a float"
     if formula is not None and all(assume(small, what) for small in exactness):
         return scope.canonical(formula)
+    return _defined(value, name, bound, _guess(value, bound))
+
+
+def shortened(size: Dim) -> Dim:
+    """A size as it is, or a symbol for it if its formula has grown long."""
+    if symbolic.weight(size) <= LONGEST_FORMULA:
+        return size
+    require(size <= limits.MAX_SIZE, "would get the size {}, which is past the limit", size)
+    return _defined(from_dim(size), "size", limits.MAX_SIZE, symbolic.nominal(size))
+
+
+def _defined(value: Scalar, name: str, bound: Dim | None, nominal: int) -> Dim:
+    scope = current_scope()
     if (known := scope.block.recall(value)) is not None:
         return scope.canonical(known)
     early = (
@@ -75,9 +97,7 @@ def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
         bound = 1
     low, limit = (-limits.MAX_SIZE, limits.MAX_SIZE) if bound is None else (0, bound)
     meaning = f"{'computed' if early else 'found at run time'} by {scope.origin}"
-    size = scope.size(
-        name, meaning, early=early, low=low, limit=limit, nominal=_guess(value, bound)
-    )
+    size = scope.size(name, meaning, early=early, low=low, limit=limit, nominal=nominal)
     definition = Define(size, apply("min", apply("max", value.cast(INT64), low), limits.MAX_SIZE))
     (scope.early if early else scope.block.items).append(definition)
     (scope.root if early else scope.block).known[value] = size.expr

@@ -15,7 +15,7 @@ from onnxcc.errors import ModelError, UnsupportedError
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.rewrite import Rewriter, cost, loads
 from onnxcc.loops.scalar import Counter, Operand, Scalar, cast, const, lift, where
-from onnxcc.loops.scope import Size, current_scope, require
+from onnxcc.loops.scope import Scope, Size, current_scope, require
 from onnxcc.loops.sizes import resolve, to_size
 from onnxcc.symbolic import Atom, Dim, Expr
 
@@ -121,6 +121,16 @@ class Tensor:
         elif all(value.weight <= SMALL and not loads(value) for value in values):
             self._values, self.sources = values, ()
             self.body = _pick(values, _position(self.index, shape), self.dtype)
+
+    def refresh(self, scope: Scope) -> None:
+        """Take in what has been learnt of the sizes since this tensor was made."""
+        if (shape := tuple(map(scope.canonical, self.shape))) == self.shape:
+            return
+        self.shape = shape
+        # An axis of size one has no counter, and stages recognise their loads by relying on that.
+        index = tuple(0 if size == 1 else i for i, size in zip(self.index, shape))
+        if index != self.index:
+            self.body, self.index = self.at(index), index
 
     @property
     def rank(self) -> int:

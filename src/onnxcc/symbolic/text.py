@@ -38,20 +38,21 @@ def _factor(atom: Atom) -> str:
 def _atom(atom: Atom) -> str:
     if not isinstance(atom, Apply):
         return atom.name if isinstance(atom, Symbol) else "data"
-    first, listed = atom.args[0], ",".join(map(show, atom.args))
+    first = atom.args[0]
     match atom.op:
         case "div" | "mod":
             divisor = atom.args[1]
             below = _operand(divisor) if bounds(divisor)[0] > 0 else f"max(1,{show(divisor)})"
             return f"{_operand(first)}{'//' if atom.op == 'div' else '%'}{below}"
-        case "broadcast":
-            return f"max({listed})" + ("" if atom.low > 0 else f"*min(1,{listed})")
         case "not_negative":
             return f"min(1,max(0,{show(first + 1)}))"
         case "zero":
             return f"max(0,min({show(1 - first)},{show(first + 1)}))"
         case "select":
             return _grouped(first * atom.args[1] + (1 - first) * atom.args[2])
+    listed = ",".join(map(show, atom.args))
+    if atom.op == "broadcast":
+        return f"max({listed})" + ("" if atom.low > 0 else f"*min(1,{listed})")
     return f"{atom.op}({listed})"
 
 
