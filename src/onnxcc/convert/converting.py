@@ -1,0 +1,129 @@
+"""From a model to checked files. Nothing is written unless all of it can be."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from onnxcc import graph, pipeline
+from onnxcc.convert import litert, openvino
+from onnxcc.convert.checking import check as check_results
+from onnxcc.convert.litert import delegates
+from onnxcc.data.files import Feed
+from onnxcc.errors import UsageError, quote
+from onnxcc.files import atomic_write
+from onnxcc.graph.compression import compress_weights
+from onnxcc.graph.editor import Editor
+from onnxcc.options import Options
+from onnxcc.report.samples import Data
+from onnxcc.rewrite import simplify
+from onnxcc.sources import Source
+
+SUFFIXES = {"litert": ".tflite", "openvino": ".xml"}
+TOLERANCE = 1e-3
+# Runtimes round int8 sums differently, and a step here and there grows from layer to layer.
+QUANTIZED_TOLERANCE = 0.25
+
+
+@dataclass
+class Conversion:
+    """What was written. `error` is the largest that the check found, or None without one.
+
+    `on_cpu` has, for each of LiteRT's delegates, the operators that its documentation lacks.
+    """
+
+    format: str
+    files: list[Path]
+    operators: dict[str, int]
+    on_cpu: dict[str, dict[str, int]] = field(default_factory=dict)
+    error: float | None = None
+
+
+def convert(
+    source: Source,
+    options: Options,
+    out: str | os.PathLike[str],
+    format: str,
+    data: Sequence[Data] = (),
+    check: bool = True,
+    tolerance: float | None = None,
+) -> Conversion:
+    files = _files(Path(out), format)
+    if tolerance is not None and not tolerance >= 0:
+        raise UsageError(f"--tolerance is {tolerance}. Give 0 or more.")
+    with ExitStack() as stack:
+        targets = [stack.enter_context(atomic_write(path)) for path in files]
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        draft = folder / f"model{SUFFIXES[format]}"
+        with pipeline.compiling(source):
+            prepared = _simplified(source, options)
+            if format == "litert":
+                result = _write_litert(prepared, options, draft)
+            else:
+                counts = openvino.write(prepared, draft, options.half_weights())
+                result = Conversion(format, files, counts)
+        if check:
+            if options.half_weights():  # These very weights are the ones to compute with.
+                graph.save(prepared.model, folder / "rounded.onnx")
+                source = Source(source.label, folder / "rounded.onnx")
+                options = options.for_prepared()
+            tolerance = _tolerance(prepared) if tolerance is None else tolerance
+            result.error = check_results(format, draft, source, options, data, tolerance)
+        for path, target in zip(files, targets):
+            with draft.with_suffix(path.suffix).open("rb") as written:
+                shutil.copyfileobj(written, target)
+    return replace(result, files=files)
+
+
+def litert_for(source: Source, feed: Feed, folder: Path) -> Source:
+    """A .tflite file for the sizes in `feed`, of a model to which the options have been applied."""
+    options = Options(input_shape=",".join(str(list(x.shape)) for x in feed.values()))
+    with pipeline.compiling(source):
+        _write_litert(_simplified(source, options), options, folder / "model.tflite")
+    return Source(source.label, folder / "model.tflite")
+
+
+def _files(path: Path, format: str) -> list[Path]:
+    if path.suffix != (suffix := SUFFIXES[format]):
+        raise UsageError(
+            f"--format {format} writes a {suffix} file, and {quote(path)} is not named like one. "
+            f"Give -o NAME{suffix}."
+        )
+    if format == "litert":
+        return [path]
+    weights = path.with_suffix(".bin")
+    if weights.exists() and not path.exists():
+        raise UsageError(
+            f"the weights would replace {quote(weights)}, which belongs to no IR. "
+            "Remove it, or choose another name."
+        )
+    return [path, weights]
+
+
+def _simplified(source: Source, options: Options) -> graph.Prepared:
+    """Weights are rounded to float16 last, so that normalisations are folded into them first."""
+    prepared = pipeline.prepare(source, replace(options, compress_to_fp16=False, data_type=None))
+    simplify(prepared, registry=pipeline.registry(options))
+    if options.half_weights():
+        compress_weights(Editor(prepared.model))
+    return prepared
+
+
+def _write_litert(prepared: graph.Prepared, options: Options, path: Path) -> Conversion:
+    network = litert.lower(prepared, options)
+    path.write_bytes(litert.serialize(network))
+    nodes = delegates.operators(network)
+    counts = dict(Counter(node.op for node in nodes).most_common())
+    return Conversion("litert", [path], counts, delegates.left_over(nodes))
+
+
+def _tolerance(prepared: graph.Prepared) -> float:
+    kinds = {node.op_type for node in prepared.model.graph.all_nodes()}
+    rounds = any(kind.startswith(("Quantize", "DynamicQuantize", "QLinear")) for kind in kinds)
+    return QUANTIZED_TOLERANCE if rounds else TOLERANCE

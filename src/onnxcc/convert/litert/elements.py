@@ -1,0 +1,151 @@
+"""Computes an operator's definition, which gives one element, for all elements at once.
+
+This is why an operator needs no rule of its own to be exported. Each counter becomes an axis, each
+load a way of reading, and each reduction a LiteRT reduction or a matrix product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+
+import numpy as np
+
+from onnxcc.convert.litert import arrays, products
+from onnxcc.convert.litert.arithmetic import apply, carrier, converted, floor_div, floor_mod, where
+from onnxcc.convert.litert.fields import Field, Label, combined, common_axes
+from onnxcc.convert.litert.network import Node, constant, operator
+from onnxcc.convert.litert.reading import read
+from onnxcc.convert.litert.sizes import Sizes
+from onnxcc.dtypes import BOOL, INT32, INTEGERS, integer_range
+from onnxcc.errors import UnsupportedError
+from onnxcc.loops import Scalar, Tensor
+from onnxcc.loops.primitives import PRIMITIVES
+from onnxcc.loops.scalar import Opaque, identity_of
+from onnxcc.symbolic import Apply, Atom, Dim, Expr
+
+_OVERFLOWING = ("add", "sub", "mul", "neg")
+
+
+def _on_indices(op: str, *parts: Node) -> Node:
+    """The operations of `symbolic` that are no polynomials."""
+    first, last = parts[0], parts[-1]
+    match op:
+        case "div" | "mod":
+            return (floor_div if op == "div" else floor_mod)(first, apply("max", last, 1))
+        case "broadcast":
+            return reduce(lambda a, b: where(apply("eq", a, 1), b, a), parts)
+        case "not_negative" | "zero":
+            return arrays.cast(apply("eq" if op == "zero" else "le", 0, first), INT32)
+        case "select":
+            return where(arrays.cast(first, BOOL), parts[1], last)
+    return reduce(partial(apply, op), parts)
+
+
+def pointwise(primitive: str, *fields: Field) -> Field:
+    return combined(partial(apply, primitive), *fields)
+
+
+class Elements:
+    """Evaluates expressions over the counters in `extents`. `load` gives a tensor's elements."""
+
+    def __init__(
+        self, sizes: Sizes, load: Callable[[Tensor], Field], extents: Mapping[Label, int]
+    ) -> None:
+        self._sizes, self._load, self.extents = sizes, load, dict(extents)
+        self._done: dict[Scalar | Atom, Field] = {}
+
+    def value(self, node: Scalar) -> Field:
+        if node not in self._done:
+            self._done[node] = self._compute(node)
+        return self._done[node]
+
+    def index(self, dim: Dim) -> Field:
+        """A size, an index or a condition, as int32."""
+        dim = self._sizes.simplified(dim)
+        if isinstance(dim, Expr) and dim.atom:
+            return self._atom(dim.atom)
+        terms = []
+        for atoms, factor in dim.terms.items() if isinstance(dim, Expr) else [((), dim)]:
+            scale = Field.plain(constant(np.clip(factor, *integer_range(INT32))))
+            terms.append(reduce(partial(pointwise, "mul"), map(self._atom, atoms), scale))
+        return reduce(partial(pointwise, "add"), terms)
+
+    def condition(self, dim: Dim) -> Field:
+        return self.index(dim).map(lambda node: arrays.cast(node, BOOL))
+
+    def in_range(self, sizes: Mapping[Label, Dim]) -> Field | None:
+        """Which positions along some labels lie below the true sizes, unless all of them do."""
+        tests = [
+            pointwise("lt", Field.counting(label, self.extents[label]), self.index(size))
+            for label, size in sizes.items()
+            if self._sizes.simplified(size) != self.extents[label]
+        ]
+        return reduce(partial(pointwise, "and"), tests) if tests else None
+
+    def _atom(self, atom: Atom) -> Field:
+        if atom not in self._done:
+            if isinstance(atom, Apply):
+                field = combined(partial(_on_indices, atom.op), *map(self.index, atom.args))
+            elif isinstance(atom, Opaque):
+                field = self.value(atom.value).map(lambda node: arrays.cast(node, INT32))
+            elif atom in self.extents:
+                field = Field.counting(atom, self.extents[atom])
+            else:
+                field = self._sizes.value(atom)
+            self._done[atom] = field
+        return self._done[atom]
+
+    def _compute(self, node: Scalar) -> Field:
+        dtype = carrier(node.dtype)
+        match node.op:
+            case "const":
+                with np.errstate(over="ignore"):
+                    return Field.plain(constant(node.detail, dtype))
+            case "index":
+                return self.index(node.dims[0]).map(lambda x: arrays.cast(x, dtype))
+            case "load":
+                source = self._load(node.detail)
+                present = [axis for axis in range(len(node.dims)) if axis in source.extents]
+                return read(source, {axis: self.index(node.dims[axis]) for axis in present})
+            case "reduce":
+                return self._reduce(node)
+        args = [self.value(arg) for arg in node.args]
+        match node.op:
+            case "cast" if np.can_cast(node.args[0].dtype, node.dtype):
+                return args[0].map(lambda x: arrays.cast(x, dtype))
+            case "cast":
+                return args[0].map(lambda x: converted(x, node.dtype))
+            case "bitcast" if node.dtype == dtype and node.args[0].dtype == args[0].node.dtype:
+                return args[0].map(lambda x: operator("BITCAST", x, shape=x.shape, dtype=dtype))
+            case "select":
+                return combined(where, *args)
+            case "guard":
+                return combined(where, self.condition(node.dims[0]), *args)
+        if node.op not in PRIMITIVES:
+            raise UnsupportedError(f"needs a {node.op} of {node.dtype}, which LiteRT lacks")
+        result = pointwise(node.op, *args)
+        if node.op in _OVERFLOWING and node.dtype in INTEGERS:
+            return result.map(lambda x: converted(x, node.dtype))
+        return result
+
+    def _reduce(self, node: Scalar) -> Field:
+        (primitive, variables), body = node.detail, node.args[0]
+        extents = {label: self._sizes.capacity(size) for label, size in zip(variables, node.dims)}
+        self.extents |= extents
+        counted = self.in_range(dict(zip(variables, node.dims)))
+
+        def term(part: Scalar) -> Field:
+            if counted is None:
+                return self.value(part)
+            neutral = self.value(identity_of(primitive, body.dtype))
+            return combined(where, counted, self.value(part), neutral)
+
+        if primitive == "add" and body.op == "mul":
+            factors = [term(factor) for factor in body.args]
+            if product := products.contracted(factors[0], factors[1], extents):
+                return product
+        terms = term(body)
+        axes = common_axes([terms], variables)
+        along = [axes.index(label) for label in variables]
+        return Field(arrays.reduce(primitive, terms.laid(axes, extents), along), axes)

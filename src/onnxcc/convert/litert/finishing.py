@@ -1,0 +1,52 @@
+"""The passes from a translated network to the one that is written."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import replace
+
+from onnxcc.convert.halving import halved
+from onnxcc.convert.litert.fusing import fuse
+from onnxcc.convert.litert.integers import Integers, pack_weights
+from onnxcc.convert.litert.network import Change, Network, Node, constant, operator, rewritten
+from onnxcc.dtypes import FLOAT16, FLOAT32
+
+
+class _Merger:
+    """Makes equal operators on equal inputs one, such as the transposes for two readers."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, Node] = {}
+
+    def __call__(self, node: Node, _: Counter[Node]) -> Node:
+        if node.op == "INPUT" or (node.array is not None and node.steps):
+            return node
+        steps = node.steps and tuple(part.item() for part in node.steps)
+        contents = repr(node.options) if node.array is None else node.array.tobytes()
+        key = (node.op, node.inputs, node.shape, node.dtype, steps, contents)
+        return self._seen.setdefault(key, node)
+
+
+def _halve(node: Node, _: Counter[Node]) -> Node:
+    if node.array is None or (half := halved(node.array)) is None:
+        return node
+    return operator("DEQUANTIZE", constant(half, FLOAT16), shape=node.shape, dtype=FLOAT32)
+
+
+def finish(network: Network, half_weights: bool) -> Network:
+    outputs = list(network.outputs.values())
+    changes: list[Change] = [_Merger(), fuse, Integers(), pack_weights, _Merger()]
+    for change in changes + [_halve] * half_weights:
+        outputs = rewritten(outputs, change)
+    own: list[Node] = []
+    for node in outputs:  # An output is a named tensor that an operator of its own writes.
+        shared = not node.inputs or node.op == "SECOND" or node in own
+        own.append(_copy(node) if shared else node)
+    return Network(network.inputs, dict(zip(network.outputs, own)))
+
+
+def _copy(node: Node) -> Node:
+    if node.varying:
+        return replace(node)
+    return operator("RESHAPE", node, constant(node.shape), shape=node.shape, newShape=node.shape)

@@ -1,0 +1,86 @@
+"""From a simplified model to a LiteRT network."""
+
+from __future__ import annotations
+
+import logging
+
+from onnxcc import pipeline
+from onnxcc.convert.litert import integers, layers, selections
+from onnxcc.convert.litert.calls import Recorder
+from onnxcc.convert.litert.finishing import finish
+from onnxcc.convert.litert.network import Network
+from onnxcc.convert.litert.sizes import Sizes, Unbounded
+from onnxcc.convert.litert.translating import items_in, translate
+from onnxcc.convert.litert.values import Rule, Values
+from onnxcc.errors import UnsupportedError, quote
+from onnxcc.graph import Prepared
+from onnxcc.infer import Facts, infer
+from onnxcc.loops import Tensor
+from onnxcc.loops.rewrite import loads
+from onnxcc.loops.scope import Check, Define, Size
+from onnxcc.memory.capacities import read_capacities, sizes_behind
+from onnxcc.options import Options
+
+_RULES: dict[str, Rule] = {
+    **layers.RULES,
+    **selections.RULES,
+    "DequantizeLinear": integers.dequantize_rule,
+}
+
+_log = logging.getLogger(__name__)
+
+
+def lower(prepared: Prepared, options: Options) -> Network:
+    operators = pipeline.registry(options)
+    recorder = Recorder(operators, {*_RULES, "QuantizeLinear"})
+    facts = infer(prepared, None, recorder)
+    operators.review(prepared.model, facts)
+    if facts.error:
+        raise facts.error
+    _require_fixed_inputs(facts)
+    values = Values(Sizes(_capacities(facts, options)), recorder.calls, _RULES)
+    try:
+        with facts.scope.active(), facts.scope.nested():
+            network = translate(facts, values)
+    except Unbounded as error:
+        raise UnsupportedError(f"{error}.\n  {_bounding(facts, error.sizes)}") from None
+    except UnsupportedError as error:
+        error.args = (f"{error}.\n  Cut the graph short of it with --input or --output.",)
+        raise
+    for item in (*facts.scope.early, *items_in(facts.scope.root)):
+        if isinstance(item, Check) and item.choice and "exact as a float" not in item.message:
+            _log.warning("%s %s, and the file does not check that.", item.origin, item.message)
+    return finish(network, options.half_weights())
+
+
+def _require_fixed_inputs(facts: Facts) -> None:
+    free = {name: x for name, x in facts.inputs.items() if x.static_shape is None}
+    if not free:
+        return
+    written = {
+        name: ",".join(str(size) if isinstance(size, int) else "SIZE" for size in tensor.shape)
+        for name, tensor in free.items()
+    }
+    axes = [f"axis {axis} of {quote(name)}" for name, axis in facts.sizes.values() if name in free]
+    flag = ",".join(f"{name}[{sizes}]" for name, sizes in written.items())
+    raise UnsupportedError(
+        f"LiteRT needs fixed sizes, and these are free: {', '.join(axes)}.\n"
+        f"  Fix them with --input {quote(flag)}."
+    )
+
+
+def _capacities(facts: Facts, options: Options) -> dict[Size, int]:
+    if options.capacity is None:
+        return {}
+    items = list(items_in(facts.scope.root))
+    deciding = sizes_behind(dim for x in items if isinstance(x, Tensor) for dim in x.shape)
+    defined = dict.fromkeys(item.size for item in items if isinstance(item, Define))
+    return read_capacities(str(options.capacity), [size for size in defined if size in deciding])
+
+
+def _bounding(facts: Facts, sizes: set[Size]) -> str:
+    early = (item for item in facts.scope.early if isinstance(item, Define) and item.size in sizes)
+    if names := sorted({load.detail.name for item in early for load in loads(item.value)}):
+        flag = ",".join(f"{name}->VALUE" for name in names)
+        return f"Freeze what it comes from with --input {quote(flag)}."
+    return f"Give one with --capacity {','.join(sorted(f'{size.name}=MAX' for size in sizes))}."

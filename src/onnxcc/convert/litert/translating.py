@@ -1,0 +1,173 @@
+"""Walks a traced model in order, and gives LiteRT's nodes for its inputs and outputs.
+
+The graph that comes out has no control flow, which delegates do not take. Loops are unrolled, and
+where only a run can tell which way the model goes, it goes both and a select keeps one's results.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from onnxcc import symbolic
+from onnxcc.convert.litert import arrays, scattering
+from onnxcc.convert.litert.arithmetic import carrier, where
+from onnxcc.convert.litert.elements import pointwise
+from onnxcc.convert.litert.fields import Extents, Field, combined, joined
+from onnxcc.convert.litert.network import Network, Node, constant, operator
+from onnxcc.convert.litert.values import Values
+from onnxcc.dtypes import INT32
+from onnxcc.errors import UnsupportedError
+from onnxcc.infer import Facts
+from onnxcc.loops import Routine, Tensor
+from onnxcc.loops.control import Assign, Branch, Repeat
+from onnxcc.loops.scalar import as_dim
+from onnxcc.loops.scope import Block, Define, Origin
+from onnxcc.symbolic import Dim
+
+MOST_TRIPS = 2048
+
+
+def translate(facts: Facts, values: Values) -> Network:
+    """The inputs' shapes must be fixed."""
+    inputs = {}
+    for name, tensor in facts.inputs.items():
+        node = inputs[name] = Node("INPUT", (), tensor.static_shape or (), tensor.dtype)
+        values.known[tensor] = Field.plain(arrays.cast(node, carrier(tensor.dtype)))
+    walker = _Walker(values)
+    for item in (*facts.scope.early, *facts.scope.root.items):
+        walker.step(item, None)
+    return Network(inputs, {name: _output(values, tensor) for name, tensor in facts.outputs})
+
+
+def items_in(block: Block) -> Iterator[object]:
+    """Those of the blocks inside it too."""
+    for item in block.items:
+        yield item
+        if isinstance(item, Branch | Repeat):
+            for inner in item.arms if isinstance(item, Branch) else [item.body]:
+                yield from items_in(inner)
+
+
+def _output(values: Values, tensor: Tensor) -> Node:
+    node = arrays.cast(values.laid(tensor), tensor.dtype)
+    sizes = [values.sizes.simplified(size) for size in tensor.shape]
+    if tuple(sizes) == node.shape:
+        return node
+    elements = values.elements()
+    true = arrays.concatenate([elements.index(size).laid([None]) for size in sizes], 0)
+    shape = [size if isinstance(size, int) else most for size, most in zip(sizes, node.shape)]
+    cut = operator("SLICE", node, constant(np.zeros(node.rank)), true, shape=shape)
+    return replace(cut, varying=tuple(a for a, n in enumerate(sizes) if not isinstance(n, int)))
+
+
+class _Walker:
+    """`active` is the condition under which a step takes effect, or None for always."""
+
+    def __init__(self, values: Values) -> None:
+        self._values, self._sizes = values, values.sizes
+        self._rows: dict[Tensor, list[Field]] = {}
+        self._origin = Origin("Model", "inputs")
+
+    def step(self, item: object, active: Field | None) -> None:
+        match item:
+            case Tensor():
+                self._origin = item.origin
+                self._node_result(item)
+            case Define():
+                self._define(item, active)
+            case Assign():
+                self._assign(item, active)
+            case Branch():
+                self._branch(item, active)
+            case Repeat():
+                self._repeat(item, active)
+            case Routine():
+                with suppress(UnsupportedError):  # Its tensors then raise one when they are read.
+                    scattering.translate(self._values, item)
+
+    def _node_result(self, tensor: Tensor) -> None:
+        """Translating each in its turn keeps the recursion within one node."""
+        defined = tensor.body is not None or tensor in self._values.calls
+        if tensor.name and defined and not tensor.is_constant:
+            with suppress(UnsupportedError):  # It is raised again if the tensor is needed.
+                node = self._values[tensor].node
+                node.name = node.name or tensor.name
+
+    def _define(self, item: Define, active: Field | None) -> None:
+        elements = self._values.elements()
+        try:
+            bound = as_dim(item.value)
+            value = elements.value(item.value) if bound is None else elements.index(bound)
+            unless = None
+            if active and self._sizes.is_defined(item.size):
+                unless = active, elements.index(item.size.expr)
+            self._sizes.define(item.size, value.map(lambda x: arrays.cast(x, INT32)), bound, unless)
+        except UnsupportedError as error:
+            self._sizes.fail(item.size, self._values.located(error, self._origin))
+
+    def _assign(self, item: Assign, active: Field | None) -> None:
+        known, value = self._values.known, self._values[item.source]
+        if item.row is not None:
+            self._rows.setdefault(item.target, []).append(value)
+            return
+        if active and isinstance(old := known.get(item.target), Field):
+            extents: Extents = {
+                axis: max(value.extents.get(axis, 1), old.extents.get(axis, 1))
+                for axis in range(item.target.rank)
+            }
+            value = combined(where, active, value.fitted(extents), old.fitted(extents))
+        known[item.target] = value
+
+    def _within(self, active: Field | None, condition: Field) -> Field | None:
+        if condition.node.number is not None:
+            return active if condition.node.number else condition
+        return pointwise("and", active, condition) if active else condition
+
+    def _run(self, block: Block, active: Field | None) -> bool:
+        """False if the block is certain not to run."""
+        if active and active.node.number == 0:
+            return False
+        for item in items_in(block):  # what an earlier trip of a loop has left
+            if isinstance(item, Tensor) and not item.is_constant:
+                self._values.known.pop(item, None)
+        for item in block.items:
+            self.step(item, active)
+        return True
+
+    def _branch(self, item: Branch, active: Field | None) -> None:
+        for arm, condition in zip(item.arms, (item.condition, 1 - item.condition)):
+            self._run(arm, self._within(active, self._values.elements().condition(condition)))
+
+    def _repeat(self, item: Repeat, active: Field | None) -> None:
+        origin = self._origin
+        trips: Dim = MOST_TRIPS + 1 if item.trips is None else self._sizes.simplified(item.trips)
+        most = symbolic.bounds(trips)[1]
+        for trip in itertools.count():
+            elements = self._values.elements()
+            active = self._within(active, elements.condition(trip < trips))
+            if item.condition is not None:
+                active = self._within(active, elements.value(item.condition))
+            uncertain = active is not None and active.node.number is None
+            if most > MOST_TRIPS and (uncertain or trip == MOST_TRIPS):
+                raise UnsupportedError(
+                    f"{origin} is in a loop that may run more than {MOST_TRIPS:,} times, and "
+                    "loops are unrolled for LiteRT. Give smaller sizes or freeze the count with "
+                    "--input, or cut the loop off with --output."
+                )
+            self._sizes.define(item.counter, Field.plain(constant(trip)))
+            if trip >= most or not self._run(item.body, active):
+                break
+        for step in item.body.items:
+            if isinstance(step, Assign) and step.row is not None:
+                self._stack(step.target)
+
+    def _stack(self, stack: Tensor) -> None:
+        rows = self._rows.pop(stack, [Field.plain(constant(0, carrier(stack.dtype)))])
+        extents = self._values.extents(stack) | {0: 1}
+        moved = [row.renamed({a: a + 1 for a in range(stack.rank)}).fitted(extents) for row in rows]
+        self._values.known[stack] = joined(moved, [extents] * len(rows), 0)

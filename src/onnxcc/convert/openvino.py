@@ -1,0 +1,48 @@
+"""OpenVINO's IR, through its own ONNX reader and its own writer.
+
+Its `convert_model` is not used, because that reports to Intel in a program that has already
+imported the telemetry package.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from onnxcc import graph
+from onnxcc.convert.halving import halved
+from onnxcc.extras import import_openvino, require_extra
+from onnxcc.report.peers import refusals
+
+_NO_OPERATORS = ("Parameter", "Constant", "Result")
+
+
+def write(prepared: graph.Prepared, path: Path, half_weights: bool) -> dict[str, int]:
+    """Write PATH and the .bin beside it, in a folder for drafts. Gives the operators' counts."""
+    openvino = import_openvino()
+    transformations = require_extra("openvino._offline_transformations", "openvino")
+    graph.save(prepared.model, original := path.with_name("simplified.onnx"))
+    with refusals("openvino"):
+        model = openvino.Core().read_model(original)
+        shapes: dict[str, Any] = {}
+        for (name, axis), (low, high) in prepared.bounds.items():
+            shape = shapes.setdefault(name, model.input(name).get_partial_shape())
+            shape[axis] = openvino.Dimension(low, -1 if high is None else high)
+        if shapes:
+            model.reshape(shapes)
+        transformations.apply_moc_transformations(model, False)  # Model Optimizer's clean-up
+        kinds = Counter(node.get_type_name() for node in model.get_ops())
+        if half_weights:
+            _halve_weights(openvino, model)
+        # Its own compression would round thresholds and anchors too.
+        openvino.save_model(model, path, compress_to_fp16=False)
+    return {kind: count for kind, count in kinds.most_common() if kind not in _NO_OPERATORS}
+
+
+def _halve_weights(openvino: Any, model: Any) -> None:
+    for node in model.get_ops():
+        if node.get_type_name() == "Constant" and (half := halved(node.data)) is not None:
+            widened = openvino.opset13.convert(openvino.op.Constant(half), "f32")
+            for reader in node.output(0).get_target_inputs():
+                reader.replace_source_output(widened.output(0))
