@@ -15,6 +15,7 @@ from onnxcc.errors import UsageError, quote
 from onnxcc.options import Options
 
 if TYPE_CHECKING:
+    from onnxcc.convert import Conversion
     from onnxcc.data.files import Feed
     from onnxcc.export import Project
     from onnxcc.ops.catalog import Entry
@@ -134,30 +135,45 @@ def bench(
     seconds: float = SECONDS,
     **options: Any,
 ) -> Benchmark:
-    """Time the first sample, by layer too, and beside "onnxruntime" and "openvino"."""
+    """Time the first sample, by layer too, and beside "onnxruntime", "openvino" and "litert"."""
+    from onnxcc.convert import litert_for
     from onnxcc.report import benchmark
 
     source, settings = sources.resolve(model), Options.of(**options)
-    return benchmark.bench(source, settings, data, layers, _listed(against), seconds)
+    return benchmark.bench(source, settings, data, layers, _listed(against), seconds, litert_for)
 
 
 def export(
     model: object,
     out: Output,
     *data: Data,
-    format: Literal["c"] = "c",
+    format: Literal["c", "litert", "openvino"] | None = None,
     name: str | None = None,
     check: bool = True,
     library: bool = False,
+    tolerance: float | None = None,
     **options: Any,
-) -> Project:
-    """Write a standalone C project. With `check` it carries a test vector, made from `data`."""
+) -> Project | Conversion:
+    """Write a standalone C project, or a .tflite file or IR .xml if `out` is named like one.
+
+    With `check` a project carries a test vector, made from `data`. The other formats are run on
+    it in their own runtime, and are written only if the results are ours within `tolerance`.
+    """
+    from onnxcc import convert
     from onnxcc.export import export_c
     from onnxcc.report.samples import first_sample
 
-    if format != "c":
-        raise UsageError(f"--format is {quote(format)}. The only format is c.")
     source, settings = sources.resolve(model), Options.of(**options)
+    named = (kind for kind, suffix in convert.SUFFIXES.items() if os.fspath(out).endswith(suffix))
+    kind: str = format or next(named, "c")
+    if kind in convert.SUFFIXES:
+        if name or library:
+            raise UsageError("--name and --library are for a C project. Leave them out.")
+        return convert.convert(source, settings, out, kind, data, check, tolerance)
+    if kind != "c":
+        raise UsageError(f"--format is {quote(kind)}. Give c, litert or openvino.")
+    if tolerance is not None:
+        raise UsageError("--tolerance is for --format litert and openvino. Leave it out.")
     feed = first_sample(source, settings, data) if data else None
     return export_c(source, settings, out, name, feed=feed, check=check, library=library)
 

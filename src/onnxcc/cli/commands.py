@@ -132,7 +132,7 @@ def bench(
     *data: Data,
     layers: Annotated[bool, Parameter(help="Time each layer, against the core's peak.")] = False,
     against: Annotated[
-        tuple[Literal["onnxruntime", "openvino"], ...],
+        tuple[Literal["onnxruntime", "openvino", "litert"], ...],
         Parameter(consume_multiple=True, help="Time these engines too."),
     ] = (),
     seconds: Annotated[
@@ -155,34 +155,49 @@ def bench(
 def export(
     model: Model,
     /,
-    *data: Annotated[str, Parameter(help="Inputs, as for run, for the project's test vector.")],
-    out: Annotated[Path, Parameter(alias="-o", help="The project's folder.")],
-    format: Annotated[Literal["c"], Parameter(help="What to write.")] = "c",
+    *data: Annotated[str, Parameter(help="Inputs, as for run, for the test vector or the check.")],
+    out: Annotated[
+        Path, Parameter(alias="-o", help="The project's folder, or a .tflite or .xml file.")
+    ],
+    format: Annotated[
+        Literal["c", "litert", "openvino"] | None,
+        Parameter(help="What to write. The default is c, unless --out ends in .tflite or .xml."),
+    ] = None,
     name: Annotated[str | None, Parameter(help="What its files and C names start with.")] = None,
     check: Annotated[
-        bool, Parameter(negative="--no-check", help="Whether to carry a test vector.")
+        bool,
+        Parameter(
+            negative="--no-check", help="Whether to carry a test vector, or to try the file."
+        ),
     ] = True,
     library: Annotated[bool, Parameter(help="Build libNAME.a for the target too.")] = False,
+    tolerance: Annotated[
+        float | None, Parameter(help="The error allowed in LiteRT's or OpenVINO's results.")
+    ] = None,
     options: Settings = _DEFAULTS,
 ) -> None:
-    """Write a standalone C project.
+    """Write a standalone C project, or a file for LiteRT or OpenVINO.
 
     $ onnxcc export model.onnx -o detector --target aarch64-linux
     """
     from onnxcc.cli import display
+    from onnxcc.export import Project
 
-    display.project(
-        api.export(
-            model,
-            out,
-            *data,
-            format=format,
-            name=name,
-            check=check,
-            library=library,
-            **vars(options),
-        )
+    written = api.export(
+        model,
+        out,
+        *data,
+        format=format,
+        name=name,
+        check=check,
+        library=library,
+        tolerance=tolerance,
+        **vars(options),
     )
+    if isinstance(written, Project):
+        display.project(written)
+    else:
+        display.conversion(written)
 
 
 @app.command(sort_key=8)

@@ -18,6 +18,7 @@ from onnxcc.errors import printable, quote
 from onnxcc.report.units import byte_count, byte_size, counted, duration, operations
 
 if TYPE_CHECKING:
+    from onnxcc.convert import Conversion
     from onnxcc.dtypes import Array
     from onnxcc.export import Project
     from onnxcc.ops.catalog import Entry
@@ -181,6 +182,18 @@ def project(written: Project) -> None:
     lines(f"Wrote {folder} for {written.target}. Build it with: make -C {folder}")
     arena = f"has no bound; {written.remedy}" if most is None else f"at most {byte_count(most)}"
     _table([("Arena", arena), ("Weights", byte_count(written.weight_bytes))])
+
+
+def conversion(written: Conversion) -> None:
+    def listed(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "none"
+
+    files = " and ".join(printable(shlex.quote(str(path))) for path in written.files)
+    lines(f"Wrote {files} with {counted(sum(written.operators.values()), 'operator')}.")
+    if written.error is not None:
+        lines(f"In {written.format} its results are within {written.error:.1e} of onnxcc's.")
+    rows = ((delegate, listed(counts)) for delegate, counts in written.on_cpu.items())
+    _table(rows, title="Operators that stay on the CPU, by each project's documentation")
 
 
 def operators(entries: Sequence[Entry]) -> None:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +28,7 @@ from onnxcc.sources import Source
 if TYPE_CHECKING:
     from onnxcc.report.schedule import Layer
 
-_PEERS = ("onnxruntime", "openvino")
+_PEERS = ("onnxruntime", "openvino", "litert")
 _ROUNDS = 5
 _SETTLE = 0.15  # seconds in which the last engine's threads stop spinning
 
@@ -61,7 +61,9 @@ class Benchmark:
         return min(peers) / ours if peers else None
 
 
-class _Worker:
+class Worker:
+    """An engine in a process of its own, which `timing` serves."""
+
     def __init__(self, engine: str, stack: ExitStack) -> None:
         command = [sys.executable, "-P", "-m", timing.__name__]
         self._engine = engine
@@ -91,10 +93,12 @@ def bench(
     layers: bool,
     against: Sequence[str],
     seconds: float,
+    to_litert: Callable[[Source, Feed, Path], Source],
 ) -> Benchmark:
+    """`to_litert` converts a model for a feed's sizes, into a folder."""
     for engine in set(against) - set(_PEERS):
         raise UsageError(
-            f"--against: there is no engine {quote(engine)}. Give onnxruntime or openvino."
+            f"--against: there is no engine {quote(engine)}. Give {', '.join(_PEERS)}."
         )
     if not 0 < seconds < math.inf:
         raise UsageError(f"--seconds is {seconds}. Give a time above 0.")
@@ -108,13 +112,16 @@ def bench(
         if against:
             from onnxcc.report.probing import Probe
 
-            probe = Probe(source, options, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            probe = Probe(source, options, folder)
             plain = probe.giving(probe.outputs), Options(threads=model.threads)
             files |= dict.fromkeys(against, plain)
-        workers, outputs = {engine: _Worker(engine, stack) for engine in files}, {}
+        workers, outputs = {engine: Worker(engine, stack) for engine in files}, {}
         for engine, worker in workers.items():
             try:
-                outputs[engine] = worker.ask((engine, *files[engine], feed))
+                file, settings = files[engine]
+                file = to_litert(file, feed, folder) if engine == "litert" else file
+                outputs[engine] = worker.ask((engine, file, settings, feed))
             except UnsupportedError as error:
                 if engine not in _PEERS:
                     raise

@@ -1,4 +1,4 @@
-"""The engines that onnxcc is compared with. Both run in float32, with telemetry off."""
+"""The engines that onnxcc is compared with. They run in float32, with telemetry off."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 from onnxcc.data.files import Feed
 from onnxcc.errors import Error, UnsupportedError, printable
-from onnxcc.extras import import_onnxruntime, import_openvino
+from onnxcc.extras import import_onnxruntime, import_openvino, require_extra
 
 Run: TypeAlias = Callable[[Feed], Feed]
 
 
 @contextmanager
-def _refusals(engine: str) -> Iterator[None]:
+def refusals(engine: str) -> Iterator[None]:
     try:
         yield
     except Error:
@@ -32,12 +32,12 @@ def load_onnxruntime(path: Path | None, threads: int, optimize: bool = True) -> 
     settings.intra_op_num_threads, settings.log_severity_level = threads, 4
     if not optimize:
         settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    with _refusals("onnxruntime"):
+    with refusals("onnxruntime"):
         session = runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
 
     def run(feed: Feed) -> Feed:
-        with _refusals("onnxruntime"):
+        with refusals("onnxruntime"):
             return dict(zip(names, session.run(None, feed)))
 
     return run
@@ -52,16 +52,29 @@ def load_openvino(path: Path | None, threads: int, feed: Feed) -> Run:
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
     }
-    with _refusals("openvino"):
+    with refusals("openvino"):
         model = core.read_model(path)
         used = {name for port in model.inputs for name in port.names} & feed.keys()
         model.reshape({name: list(feed[name].shape) for name in used})
         request = core.compile_model(model, "CPU", settings).create_infer_request()
 
     def run(feed: Feed) -> Feed:
-        with _refusals("openvino"):
+        with refusals("openvino"):
             given = {name: feed[name] for name in used}
             results = request.infer(given, share_inputs=True, share_outputs=True)
         return {name: array for port, array in results.items() for name in port.names}
+
+    return run
+
+
+def load_litert(path: Path | None, threads: int) -> Run:
+    """For a .tflite file, with LiteRT's default delegate, XNNPACK."""
+    runtime = require_extra("ai_edge_litert.interpreter", "litert")
+    with refusals("litert"):
+        signature = runtime.Interpreter(str(path), num_threads=threads).get_signature_runner()
+
+    def run(feed: Feed) -> Feed:
+        with refusals("litert"):
+            return dict(signature(**feed))
 
     return run
