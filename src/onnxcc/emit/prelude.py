@@ -96,8 +96,9 @@ def _vector(target: Target) -> dict[str, str]:
         return "{" + ", ".join(pattern.format(lane) for lane in range(lanes)) + "}"
 
     def by_lane(function: str) -> str:
+        builtin = f"__builtin_elementwise_{function}"  # each came in another version of Clang
         return (
-            f"#ifdef __clang__\nreturn __builtin_elementwise_{function}(x);\n#else\n"
+            f"#if HAS_BUILTIN({builtin})\nreturn {builtin}(x);\n#else\n"
             f"return (vf){listed(function + 'f(x[{}])')};\n#endif"
         )
 
@@ -220,8 +221,10 @@ def _header(target: Target) -> str:
     return f"""\
 #ifdef __clang__ /* or it would split wide vectors in two when tuning for some processors */
 #define WIDE __attribute__((min_vector_width({8 * size})))
+#define HAS_BUILTIN(name) __has_builtin(name)
 #else
 #define WIDE
+#define HAS_BUILTIN(name) 0
 #pragma GCC optimize("fp-contract=fast")
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"

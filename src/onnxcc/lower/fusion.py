@@ -183,7 +183,9 @@ class _Fuser:
             )
         repeats = sum(reading.count for reading in sites.values()) / max(_size(tensor), 1)
         if repeats <= 1:
-            return True
+            # Only an outermost reduction can be added up band by band.
+            nested = tensor in self._row and any(_size(s.tensor) < _size(tensor) for s in stages)
+            return not (nested and self._work.traffic.target.lean)
         if tensor in self._row:
             return len(sites) == 1 and self._reuse_along_row(tensor, sites)
         large = sum(
