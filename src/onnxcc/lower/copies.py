@@ -60,7 +60,7 @@ def prepare_work(facts: Facts, target: Target) -> Work:
     scope = facts.scope
     tensors = [item for item in items_of(scope.root) if isinstance(item, Tensor)]
     for tensor in tensors:
-        tensor.shape = tuple(map(scope.canonical, tensor.shape))
+        tensor.refresh(scope)
     weights = sum(t.nominal_size * t.dtype.itemsize for t in tensors if t.is_constant and t.name)
     work = Work(Traffic(target, weights))
     with scope.active():
