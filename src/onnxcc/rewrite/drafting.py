@@ -75,28 +75,34 @@ class Workspace:
         return draft.commit([results] if isinstance(results, ir.Value) else results)
 
     def replace(self, old: ir.Value, new: ir.Value, fresh: bool = False) -> bool:
-        """Have all that reads one value read another. A `fresh` value takes the old one's name."""
-        graph, producer, name = old.graph, old.producer(), old.name
-        assert isinstance(graph, ir.Graph) and producer is not None
         self.known.inherit(new, old)
-        changed = bool(old.uses())
-        for reader, position in tuple(old.uses()):
-            reader.replace_input_with(position, new)
-        if old.is_graph_output():
-            if new.producer() is None or new.graph is not graph or new.is_graph_output():
-                if producer.op_type == "Identity" and producer.inputs[0] is new:
-                    return changed
-                copy = self.editor.node("Identity", [new], str(name))
-                graph.insert_before(producer, copy)
-                new = copy.outputs[0]
-                self.known.inherit(new, old)
-            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            changed = fresh = True
-        if fresh:
-            old.name = self.editor.names.fresh(f"{name}/replaced")
-            new.name = name
-        return changed
+        return redirect(self.editor, old, new, fresh)
+
+
+def redirect(editor: Editor, old: ir.Value, new: ir.Value, fresh: bool) -> bool:
+    """Have all that reads a node's result read another value, and tell whether anything did.
+
+    A `fresh` value takes the old one's name. An output of the graph always keeps its own.
+    """
+    graph, producer, name = old.graph, old.producer(), old.name
+    assert isinstance(graph, ir.Graph) and producer is not None
+    changed = bool(old.uses())
+    for reader, position in tuple(old.uses()):
+        reader.replace_input_with(position, new)
+    if old.is_graph_output():
+        if new.producer() is None or new.graph is not graph or new.is_graph_output():
+            if producer.op_type == "Identity" and producer.inputs[0] is new:
+                return changed
+            copy = editor.node("Identity", [new], str(name))
+            graph.insert_before(producer, copy)
+            new = copy.outputs[0]
+        new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        changed = fresh = True
+    if fresh:
+        old.name = editor.names.fresh(f"{name}/replaced")
+        new.name = name
+    return changed
 
 
 class Draft:

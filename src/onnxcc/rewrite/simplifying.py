@@ -49,7 +49,7 @@ _RULES: tuple[tuple[Collection[str], Rule], ...] = (
 
 def simplify(
     prepared: Prepared,
-    avoid: Iterable[str] = (),
+    avoid: str | Iterable[str] = (),
     *,
     registry: Registry = BUILT_IN,
     grow: bool = False,
@@ -73,14 +73,14 @@ def simplify(
     _make_names_unique(editor)
     reasons: dict[ir.Node, str] = {}
     for rounds_left in reversed(range(_MOST_ROUNDS)):
-        _remove_unused(model)
+        remove_unused(model)
         workspace = Workspace(editor, Knowledge(prepared, registry), avoided)
         workspace.known.trace_graph(model.graph)
         with workspace.known.active():
             if not (rounds_left and (_improve(workspace, grow) or _lower(workspace, reasons))):
                 write_shapes(model, workspace.known)
                 break
-    _remove_unused(model)
+    remove_unused(model)
     RemoveUnusedOpsetsPass()(model)
     # What the checker asks for, and real files do without.
     for graph in model.graphs():
@@ -92,8 +92,9 @@ def simplify(
         raise _cannot_avoid(left, reasons)
 
 
-def _checked(avoid: Iterable[str], model: ir.Model) -> frozenset[str]:
-    avoided = frozenset(avoid)
+def _checked(avoid: str | Iterable[str], model: ir.Model) -> frozenset[str]:
+    entries = [avoid] if isinstance(avoid, str) else avoid
+    avoided = frozenset(name.strip() for each in entries for name in str(each).split(",")) - {""}
     if avoided:
         operators = {schema.name for schema in onnx.defs.get_all_schemas()}
         operators |= {node.op_type for node in model.graph.all_nodes()}
@@ -118,7 +119,8 @@ def _make_names_unique(editor: Editor) -> None:
             nodes.add(node.name)
 
 
-def _remove_unused(model: ir.Model) -> None:
+def remove_unused(model: ir.Model) -> None:
+    """Remove the nodes and initializers that no output needs, in every graph."""
     for node in reversed(list(model.graph.all_nodes())):
         discard(node)
     RemoveUnusedNodesPass()(model)
