@@ -150,10 +150,19 @@ def erf(x: Node) -> Node:
 
 
 def _integer_quotient(a: Node, b: Node) -> Node:
-    # LiteRT divides in 32 bits only, and stops at a zero, which padding may hold.
-    zero = apply("eq", b, 0)
-    quotient = elementwise("DIV", cast(a, INT32), cast(where(zero, 1, b), INT32))
-    return where(zero, 0, cast(quotient, a.dtype))
+    zero = apply("eq", b, 0)  # LiteRT stops at one, and padding may hold it.
+    b = where(zero, 1, b)
+    return where(zero, 0, elementwise("DIV", a, b) if a.dtype == INT32 else _long_quotient(a, b))
+
+
+def _long_quotient(a: Node, b: Node) -> Node:
+    """LiteRT cannot divide int64. Each division of floats gets 22 more bits of an exact quotient."""
+    rest, quotient = apply("sub", a, _remainder(a, b)), constant(0, INT64)
+    for _ in range(3):
+        estimate = apply("div", cast(rest, FLOAT32), cast(b, FLOAT32))
+        part = cast(apply("round", estimate), INT64)
+        rest, quotient = apply("sub", rest, apply("mul", part, b)), apply("add", quotient, part)
+    return quotient
 
 
 def _with_sign_of(x: Node, magnitude: Node) -> Node:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from onnxcc.convert.litert.network import Network, Node, Shape, ordered
-from onnxcc.dtypes import FLOAT16, INT8, DType
-from onnxcc.errors import UnsupportedError
+from onnxcc.dtypes import FLOAT16, INT4, INT8, UINT4, DType
+from onnxcc.errors import UnsupportedError, quote
 from onnxcc.extras import require_extra
 
 SIGNATURE = "serving_default"
@@ -118,9 +118,10 @@ class _Writer:
 
     def _tensor(self, name: str, shape: Shape, dtype: DType) -> Any:
         kind = getattr(self.schema.TensorType, dtype.name.upper(), None)
-        if kind is None:
+        if kind is None or dtype in (INT4, UINT4):
             raise UnsupportedError(
-                f"LiteRT has no type {dtype}. Give the input another with --input."
+                f"{quote(name)} is {dtype}, which LiteRT cannot take or give. "
+                "Cut the graph short of it with --input or --output."
             )
         self.tensors.append(self.make("Tensor", name=name, shape=shape, type=kind, hasRank=True))
         return self.tensors[-1]

@@ -108,6 +108,20 @@ def _non_zero(values: Values, call: Call) -> Results:
     return [_stacked(_coordinates(positions, mask.shape), 0)]
 
 
+def _compress(values: Values, call: Call) -> Results:
+    x, condition = call.inputs
+    extents, axis = values.extents(x), call.attributes["axis"]
+    if axis is None and values.shape(x) is None:
+        return None
+    along = list(range(x.rank)) if axis is None else [normalize_axis(axis, x.rank)]
+    rows, others = in_rows(values[x], extents, along)
+    mask = _padded_with(values, condition, 0).laid([0], values.extents(condition))
+    label = 0 if axis is None else along[0]
+    positions = _true_first(mask, values.sizes.capacity(call.result.shape[label]))
+    positions = apply("min", positions, rows.shape[-1] - 1)
+    return [Field(arrays.gather(rows, rows.rank - 1, positions), [*others, label])]
+
+
 def _ranked(scores: Node, floor: Node) -> Node:
     """Scores in the same order within each row, without ties, and 0 where at or below `floor`.
 
@@ -182,5 +196,6 @@ RULES: dict[str, Rule] = {
     "ArgMin": _arg_extreme,
     "CumSum": _cumulative_sum,
     "NonZero": _non_zero,
+    "Compress": _compress,
     "NonMaxSuppression": _non_max_suppression,
 }

@@ -62,9 +62,6 @@ class Sizes:
         self._known.pop(size, None)
         self._values[size] = error
 
-    def forget(self, size: Size) -> None:
-        self._known.pop(size, None)
-
     def is_defined(self, size: Size) -> bool:
         return size in self._known
 

@@ -38,6 +38,8 @@ def translate(facts: Facts, values: Values) -> Network:
     for name, tensor in facts.inputs.items():
         node = inputs[name] = Node("INPUT", (), tensor.static_shape or (), tensor.dtype)
         values.known[tensor] = Field.plain(arrays.cast(node, carrier(tensor.dtype)))
+    for size, (name, axis) in facts.sizes.items():  # those that the model leaves one choice for
+        values.sizes.define(size, Field.plain(constant(inputs[name].shape[axis])))
     walker = _Walker(values)
     for item in (*facts.scope.early, *facts.scope.root.items):
         walker.step(item, None)
@@ -54,15 +56,17 @@ def items_in(block: Block) -> Iterator[object]:
 
 
 def _output(values: Values, tensor: Tensor) -> Node:
-    node = arrays.cast(values.laid(tensor), tensor.dtype)
+    node = values.laid(tensor)
     sizes = [values.sizes.simplified(size) for size in tensor.shape]
     if tuple(sizes) == node.shape:
-        return node
+        return arrays.cast(node, tensor.dtype)
     elements = values.elements()
     true = arrays.concatenate([elements.index(size).laid([None]) for size in sizes], 0)
     shape = [size if isinstance(size, int) else most for size, most in zip(sizes, node.shape)]
     cut = operator("SLICE", node, constant(np.zeros(node.rank)), true, shape=shape)
-    return replace(cut, varying=tuple(a for a, n in enumerate(sizes) if not isinstance(n, int)))
+    cut.varying = tuple(axis for axis, size in enumerate(sizes) if not isinstance(size, int))
+    # LiteRT's Python binding cannot return the slice itself when it is empty, but can its copy.
+    return replace(cut, op="CAST", inputs=(cut,), dtype=tensor.dtype)
 
 
 class _Walker:
