@@ -95,12 +95,14 @@ def suppressor():
         corners, scores = Split <axis = 1, split = [4, 2]> (raw)
         sizes = Shape(flat)
         count = Gather(sizes, two)
-        end, places = Loop(count, yes, start) <body = step (int64 k, bool on, float at)
-            => (bool go, float next, float place) {
+        end, numbers = Loop(count, yes, start) <body = step (int64 k, bool on, int64 at)
+            => (bool go, int64 next, int64 place) {
             go = Identity(on)
-            next = Add(at, pitch)
+            next = Add(at, one)
             place = Identity(at)
         }>
+        cells = Cast <to = 1> (numbers)
+        places = Mul(cells, pitch)
         moved = Add(corners, places)
         boxes = Transpose <perm = [0, 2, 1]> (moved)
         indices = NonMaxSuppression(boxes, scores, most, overlap, floor)
@@ -109,9 +111,8 @@ def suppressor():
         text,
         11,
         **_weights(W74=(6, 3, 8, 8)),
-        **_integers(rows=[1, 6, -1], two=2, most=[5]),
+        **_integers(rows=[1, 6, -1], start=0, one=1, two=2, most=[5]),
         yes=True,
-        start=np.float32(0),
         pitch=np.float32(0.0625),
         overlap=np.float32([0.3]),
         floor=np.float32([0.6]),

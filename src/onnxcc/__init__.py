@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from onnxcc.api import bench, compile, export, inspect, operators, run, verify
+from onnxcc.api import bench, compile, export, inspect, load, operators, run, simplify, verify
 from onnxcc.errors import Error, InputError, ModelError, UnsupportedError, UsageError
 from onnxcc.options import Options
 from onnxcc.session import (
@@ -35,9 +35,11 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "inspect",
+    "load",
     "operators",
     "run",
     "set_default_logger_severity",
+    "simplify",
     "verify",
 ]
 

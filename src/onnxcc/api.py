@@ -17,6 +17,7 @@ from onnxcc.options import Options
 if TYPE_CHECKING:
     from onnxcc.convert import Conversion
     from onnxcc.data.files import Feed
+    from onnxcc.editing import Graph, Simplification
     from onnxcc.export import Project
     from onnxcc.ops.catalog import Entry
     from onnxcc.report.benchmark import Benchmark
@@ -43,6 +44,17 @@ def compile(model: object, **options: Any) -> Model:
 
     settings = Options.of(**options)
     return Model(sources.resolve(model), settings)
+
+
+def load(model: object, **options: Any) -> Graph:
+    """The graph with its shapes, to query, edit and save.
+
+    graph = onnxcc.load("detector.onnx")
+    graph.cut(outputs=["features"]).save("backbone.onnx")
+    """
+    from onnxcc import editing
+
+    return editing.load(sources.resolve(model), Options.of(**options))
 
 
 def run(
@@ -141,6 +153,20 @@ def bench(
 
     source, settings = sources.resolve(model), Options.of(**options)
     return benchmark.bench(source, settings, data, layers, _listed(against), seconds, litert_for)
+
+
+def simplify(
+    model: object, out: Output | None = None, *, avoid: str | Sequence[str] = (), **options: Any
+) -> Simplification:
+    """A smaller, equivalent model without the operators in `avoid`, saved to `out` if given."""
+    from onnxcc import editing
+
+    source, settings = sources.resolve(model), Options.of(**options)
+    _keep(source, (), out)
+    result = editing.simplified(source, settings, avoid)
+    if out is not None:
+        result.graph.save(out)
+    return result
 
 
 def export(

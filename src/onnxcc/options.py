@@ -13,6 +13,7 @@ from onnxcc import option_syntax as syntax
 from onnxcc.errors import UsageError, nearest, quote
 
 _LISTS = ("input", "input_shape", "output", "mean_values", "scale_values", "layout")
+NATIVE = ("native",)
 _IS_HALF = {"fp16": True, "half": True, "fp32": False, "float": False}
 
 
@@ -20,6 +21,14 @@ def _plugins(value: object) -> tuple[object, ...]:
     """What is not a path is checked where plug-ins are loaded."""
     given = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in given)
+
+
+def _backends(value: object) -> tuple[object, ...]:
+    """One entry for each backend. They are checked where they are looked up."""
+    entries: list[object] = []
+    for each in value if isinstance(value, list | tuple) else NATIVE if value is None else [value]:
+        entries += map(str.strip, each.split(",")) if isinstance(each, str) else [each]
+    return tuple(entries)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,6 +97,9 @@ class Options:
     plugin: Sequence[str | os.PathLike[str]] = ()
     """Python files that define custom operators, or from Python `Operators` objects too."""
 
+    backends: Sequence[str] = NATIVE
+    """Where nodes may run, in order of preference: `native,onnxruntime[:PROVIDER],openvino`."""
+
     def __post_init__(self) -> None:
         for name in _LISTS:
             object.__setattr__(self, name, syntax.as_text(getattr(self, name)))
@@ -100,6 +112,7 @@ class Options:
             raise syntax.syntax_error("--precision", self.precision, "Give f32 or bf16.")
         # A tuple of texts, however the paths were given, so that equal options hash alike.
         object.__setattr__(self, "plugin", _plugins(self.plugin))
+        object.__setattr__(self, "backends", _backends(self.backends))
         self.input_specs()
         self.input_shapes()
         self.batch_size()

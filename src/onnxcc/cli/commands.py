@@ -151,6 +151,26 @@ def bench(
     )
 
 
+@app.command(sort_key=5)
+def simplify(
+    model: Model,
+    /,
+    *,
+    out: Annotated[Path, Parameter(alias="-o", help="The .onnx file to write.")],
+    avoid: Annotated[
+        tuple[str, ...], Parameter(help="Write these operators with others: Expand,HardSwish.")
+    ] = (),
+    options: Settings = _DEFAULTS,
+) -> None:
+    """Write a smaller, equivalent, valid ONNX file, in which dynamic sizes stay dynamic.
+
+    $ onnxcc simplify model.onnx -o simple.onnx --avoid Expand
+    """
+    from onnxcc.cli import display
+
+    display.simplification(api.simplify(model, out, avoid=avoid, **vars(options)), out)
+
+
 @app.command(sort_key=6)
 def export(
     model: Model,

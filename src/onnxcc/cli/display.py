@@ -20,6 +20,7 @@ from onnxcc.report.units import byte_count, byte_size, counted, duration, operat
 if TYPE_CHECKING:
     from onnxcc.convert import Conversion
     from onnxcc.dtypes import Array
+    from onnxcc.editing import Simplification
     from onnxcc.export import Project
     from onnxcc.ops.catalog import Entry
     from onnxcc.report.benchmark import Benchmark
@@ -175,6 +176,14 @@ def _layers(layers: Sequence[Layer], core_peak: float, threads: int) -> None:
     _table(
         rows, headings, f"Layers, against a measured peak of {core_peak / 1e9:.0f} GFLOP/s a core"
     )
+
+
+def simplification(result: Simplification, path: object) -> None:
+    _, before, after = result
+    lines(f"Wrote {quote(path)} with {counted(after.total(), 'node')}, from {before.total():,}.")
+    changed = sorted(name for name in before | after if before[name] != after[name])
+    rows = ((name, before[name], after[name]) for name in changed)
+    _table(rows, ("operator", ">before", ">after"))
 
 
 def project(written: Project) -> None:
