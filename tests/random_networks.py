@@ -4,6 +4,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from onnxcc import pipeline, sources
+from onnxcc.options import Options
+
 
 class Network:
     """Builds a graph on one input of [batch, channels, height, width]. Sizes may be names."""
@@ -130,3 +133,9 @@ def random_network(seed, shape, blocks=5) -> onnx.ModelProto:
         lambda x: network.node("GlobalMaxPool", x),
     )(chain[-1])
     return network.model(last, *[network.pick(*chain[:-1])] * network.pick(0, 0, 1))
+
+
+def scheduled(model, optimize, target="x86-64-avx2"):
+    options = Options(optimize=optimize, target=target)
+    facts = pipeline.trace(pipeline.prepare(sources.resolve(model), options), options)
+    return pipeline.schedule(facts, options)

@@ -1,18 +1,11 @@
 """The arena really shrinks. Nothing here is compiled to machine code."""
 
 import pytest
-from random_networks import Network
+from random_networks import Network, scheduled
 
-from onnxcc import pipeline, sources, symbolic
+from onnxcc import symbolic
 from onnxcc.emit import Space
 from onnxcc.lower.program import Call, walk
-from onnxcc.options import Options
-
-
-def scheduled(model, optimize, target="x86-64-avx2"):
-    options = Options(optimize=optimize, target=target)
-    facts = pipeline.trace(pipeline.prepare(sources.resolve(model), options), options)
-    return pipeline.schedule(facts, options)
 
 
 def arena(model, optimize, target="x86-64-avx2", **sizes):
@@ -87,6 +80,13 @@ def test_a_layer_overwrites_what_it_is_the_last_to_read():
         x = network.node("Tanh", network.node("Mul", x, network.node("GlobalMaxPool", x)))
     model, feature_map = network.model(network.node("GlobalMaxPool", x)), 64 * 32 * 32 * 4
     assert arena(model, "memory") < 1.2 * feature_map
+
+
+def test_a_total_of_totals_streams():
+    network = Network([1, 3, 128, 32])
+    pooled = network.node("GlobalAveragePool", network.conv("x", 32, 3))
+    model = network.model(network.node("ReduceMax", pooled, axes=[1]))
+    assert arena(model, "memory") < 32 * 128 * 32 * 4 / 5
 
 
 def test_weights_keep_their_size_and_kernels_do_the_work():

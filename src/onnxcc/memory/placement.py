@@ -8,16 +8,19 @@ as the run reaches them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from onnxcc import symbolic
 from onnxcc.emit import Buffer
 from onnxcc.emit.function import ALIGNMENT
-from onnxcc.loops.scope import Size, is_early
+from onnxcc.loops.scope import Define, Size, is_early
 from onnxcc.lower import Program
 from onnxcc.memory.capacities import counts, read_capacities
 from onnxcc.memory.lifetimes import Lifetime, lifetimes
-from onnxcc.memory.stacking import load, stack, take_turns
+from onnxcc.memory.stacking import load, stack, starts_of, take_turns
+from onnxcc.symbolic import Atom, Dim
 
 Sizes = Mapping[Buffer, int]
 
@@ -34,10 +37,7 @@ class Placement:
     capacities: dict[Size, int] = field(default_factory=dict)  # a user's bounds on late sizes
 
     def offsets(self, sizes: Sizes) -> dict[Buffer, int]:
-        offsets: dict[Buffer, int] = {}
-        for buffer, others in self.below.items():
-            offsets[buffer] = max((offsets[o] + aligned(sizes[o]) for o in others), default=0)
-        return offsets
+        return starts_of(self.below, {buffer: aligned(sizes[buffer]) for buffer in self.below})
 
     def height(self, sizes: Sizes) -> int:
         return max((at + aligned(sizes[b]) for b, at in self.offsets(sizes).items()), default=0)
@@ -62,4 +62,20 @@ def place(program: Program, capacity: str | int | None = None) -> Placement:
     planned = {buffer: span for buffer, span in spans.items() if buffer not in late}
     sizes = {buffer: max(aligned(buffer.nominal_bytes), ALIGNMENT) for buffer in planned}
     capacities = {} if capacity is None else read_capacities(str(capacity), counts(program, late))
-    return Placement(spans, stack(planned, sizes), take_turns(late), capacities)
+    below = stack(planned, sizes, *_smaller(program, planned))
+    return Placement(spans, below, take_turns(late), capacities)
+
+
+def _smaller(program: Program, buffers: Collection[Buffer]) -> Iterator[Sizes]:
+    """The buffers' bytes at some sizes at which they are in other proportions to each other."""
+    dims = {dim for buffer in buffers for dim in buffer.shape}
+    every = {leaf for dim in dims for leaf in symbolic.leaves(dim) if leaf.nominal > 1}
+    computed = every & {item.size for item in program.early if isinstance(item, Define)}
+    for shrunk, divisor in ((every, 3), (every, 8), (computed, 3)):
+        if shrunk:
+            values: dict[Atom, Dim] = {s: int(max(s.nominal // divisor, s.low, 1)) for s in shrunk}
+            size = {dim: symbolic.nominal(symbolic.substitute(dim, values)) for dim in dims}
+            yield {
+                b: aligned(max(b.dtype.itemsize * math.prod(size[dim] for dim in b.shape), 1))
+                for b in buffers
+            }

@@ -4,6 +4,7 @@ Buffers are taken in turn, those that are alive when memory is fullest first and
 longest-lived, and each drops into the lowest gap that holds it. While the result is above the lower
 bound, those that stuck out go first and it is tried again. That soon goes round in circles, so
 every few attempts start afresh, from an order by size and length of life, shaken by a fixed seed.
+Last, if the stack is too tall at some other sizes, buffers of its tallest pile are moved about.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import heapq
 import itertools
 import random
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -23,6 +25,8 @@ Key = TypeVar("Key")
 Spans = Mapping[Key, Lifetime]
 
 _ATTEMPTS = 300  # reorderings tried while the arena is above its lower bound
+_MOVES = 100  # of single buffers, while it is above that bound at other sizes
+_NEAR = 1.01
 _AFRESH = 4  # attempts from one fresh start to the next
 _EFFORT = 500_000  # pairs of live buffers that all the attempts together may look at
 _BRIEF = 32  # steps; where too many are alive together, longer lives are dealt with apart
@@ -74,32 +78,69 @@ def _drop(
     return offsets
 
 
-def _packed(spans: Spans[Key], sizes: Mapping[Key, int], attempts: int) -> list[Key]:
-    """The buffers from the bottom up."""
+def _orders(spans: Spans[Key], sizes: Mapping[Key, int]) -> Iterator[list[Key]]:
+    """Without end, ways to stack the buffers from the bottom up that may suit these sizes."""
     neighbours, loads = _neighbours(spans), np.array(load(spans, sizes), float)
-    bound = loads.max()
+    chance = random.Random(0)
 
     def urgency(key: Key) -> tuple[float, int]:
         first, last = spans[key]
         return -loads[first : last + 1].max(), first - last
 
-    def height(offsets: dict[Key, int]) -> int:
-        return max((at + sizes[key] for key, at in offsets.items()), default=0)
-
     def shaken(key: Key) -> float:
         life: float = (spans[key].last - spans[key].first + 1) ** chance.random()
         return -sizes[key] * life * (1 + chance.random())
 
-    order, chance = sorted(spans, key=urgency), random.Random(0)
-    best = offsets = _drop(order, sizes, neighbours)
-    for attempt in range(1, attempts + 1):
-        if height(best) <= bound * 1.01:
-            break
+    order, bound = sorted(spans, key=urgency), loads.max()
+    for attempt in itertools.count(1):
+        offsets = _drop(order, sizes, neighbours)
+        yield sorted(offsets, key=offsets.__getitem__)
         within = {key: offsets[key] + sizes[key] <= bound for key in order}
         order.sort(key=within.__getitem__ if attempt % _AFRESH else shaken)
-        offsets = _drop(order, sizes, neighbours)
-        best = min(best, offsets, key=height)
-    return sorted(best, key=best.__getitem__)
+
+
+def starts_of(below: Mapping[Key, list[Key]], sizes: Mapping[Key, int]) -> dict[Key, int]:
+    """Each buffer starts where the highest of those below it ends."""
+    found: dict[Key, int] = {}
+    for key, others in below.items():
+        found[key] = max((found[other] + sizes[other] for other in others), default=0)
+    return found
+
+
+def _tallest_pile(below: Mapping[Key, list[Key]], sizes: Mapping[Key, int]) -> list[Key]:
+    ends = {key: at + sizes[key] for key, at in starts_of(below, sizes).items()}
+    pile, choices = [], list(ends)
+    while choices:
+        pile.append(max(choices, key=ends.__getitem__))
+        choices = below[pile[-1]]
+    return pile
+
+
+def _packed(spans: Spans[Key], cases: Sequence[Mapping[Key, int]], attempts: int) -> list[Key]:
+    """The buffers from the bottom up. The first case of sizes counts before all the others."""
+    bounds, chance = [max(1, *load(spans, sizes)) for sizes in cases], random.Random(0)
+
+    def judged(order: list[Key]) -> tuple[tuple[float, float], list[Key], list[Key]]:
+        """How far above the bounds an order is, with the pile that is most to blame."""
+        below = _resting(order, spans)
+        piles = [_tallest_pile(below, sizes) for sizes in cases]
+        heights = (sum(map(sizes.__getitem__, pile)) for pile, sizes in zip(piles, cases))
+        excess = [max(height / bound - _NEAR, 0) for height, bound in zip(heights, bounds)]
+        return (excess[0], sum(excess)), order, piles[excess.index(max(excess))]
+
+    orders = map(judged, _orders(spans, cases[0]))
+    score, order, pile = next(orders)
+    for _ in range(attempts):
+        if score[0]:
+            score, order, pile = min((score, order, pile), next(orders), key=itemgetter(0))
+    for _ in range(min(attempts, _MOVES)):
+        if score[1]:
+            key, other = chance.sample(pile, 2)
+            moved = [each for each in order if each != key]
+            moved.insert(moved.index(other) + chance.randrange(2), key)
+            # A move that changes nothing is kept, since it often takes two to gain.
+            score, order, pile = min(judged(moved), (score, order, pile), key=itemgetter(0))
+    return order
 
 
 def _shelved(spans: Spans[Key], sizes: Mapping[Key, int]) -> list[Key]:
@@ -124,12 +165,18 @@ def _resting(order: Iterable[Key], spans: Spans[Key]) -> dict[Key, list[Key]]:
     return below
 
 
-def stack(spans: Spans[Key], sizes: Mapping[Key, int]) -> dict[Key, list[Key]]:
-    """For each buffer those that it lies on, which come before it."""
+def stack(
+    spans: Spans[Key], sizes: Mapping[Key, int], *other_sizes: Mapping[Key, int]
+) -> dict[Key, list[Key]]:
+    """For each buffer those that it lies on, which come before it.
+
+    Among the ways that suit `sizes`, it prefers one that suits the `other_sizes` too.
+    """
     alive = load(spans, dict.fromkeys(spans, 1))
     pairs = sum(alive[span.first] for span in spans.values())
     crowded = pairs > _EFFORT + _BRIEF * len(spans)
     lasting = {k: span for k, span in spans.items() if crowded and span.last - span.first > _BRIEF}
     others = {key: span for key, span in spans.items() if key not in lasting}
     attempts = min(_ATTEMPTS, _EFFORT // max(pairs, 1))
-    return _resting([*_shelved(lasting, sizes), *_packed(others, sizes, attempts)], spans)
+    packed = _packed(others, [sizes, *other_sizes], attempts)
+    return _resting([*_shelved(lasting, sizes), *packed], spans)
