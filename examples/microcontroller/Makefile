@@ -6,6 +6,6 @@ run: firmware.elf
 
 firmware.elf: firmware.c keypad/libkeypad.a
 	arm-none-eabi-gcc $(CORE) -O2 -Wall -Wextra -Ikeypad -nostartfiles --specs=rdimon.specs \
-	    -T keypad/board.ld -o $@ keypad/board.c $^ -lm
+	    -T keypad/board.ld -z noexecstack -o $@ keypad/board.c $^ -lm
 
 .PHONY: run

@@ -69,7 +69,7 @@ def export_c(
         ceiling = sizing.ceiling(facts, tables, threads)
         if target.bare and ceiling.arena_bytes is None:
             raise UsageError(
-                f"{quote(source.label)} has no bound on its memory, which {target.name} needs.\n"
+                f"{quote(source.label)} has no bound on its memory that suits {target.name}.\n"
                 f"  To give it one, {ceiling.remedy}."
             )
         project = Project(

@@ -18,6 +18,7 @@ from onnxcc.memory.ceilings import most_arena_bytes
 from onnxcc.symbolic import Atom, Dim, Symbol
 
 _TRIALS = 1 << 22
+_PLAUSIBLE = limits.MAX_SIZE // 8  # bytes: more than any microcontroller has
 
 
 class Ceiling(NamedTuple):
@@ -52,7 +53,8 @@ def ceiling(facts: Facts, tables: Tables, threads: int) -> Ceiling:
     sizes = sizes_behind(dim for buffer in placement.spans for dim in buffer.shape)
     free = {s for s in sizes if _is_free(s) and s not in narrowed and s not in placement.capacities}
     # A size that is free may yet not matter, as in `min(count, 100)`.
-    if most <= (limits.MAX_SIZE // 8 if free else limits.MAX_TENSOR_BYTES):
+    doubtful = free or tables.program.target.bare
+    if most <= (_PLAUSIBLE if doubtful else limits.MAX_TENSOR_BYTES):
         return Ceiling(most)
     return Ceiling(None, _remedy(facts, tables, free))
 

@@ -1,0 +1,115 @@
+"""Exports build without warnings and give the right results, on each target and compiler."""
+
+import platform
+
+import numpy as np
+import pytest
+from text_models import floats, run
+from toolchains import (
+    CORTEX,
+    STRICT,
+    assert_runs_right,
+    classifier,
+    detections,
+    detector,
+    needs,
+    output_of,
+)
+
+import onnxcc
+from onnxcc.target import TARGETS, runs_here
+
+pytestmark = needs("make")
+SHAPES = [(1, 3, 37, 22), (3, 3, 5, 9)]
+X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
+
+
+@pytest.mark.parametrize(
+    ("target", "compiler", "optimize"),
+    [
+        pytest.param("host", "gcc", "speed", marks=needs("gcc")),
+        pytest.param("host", "clang", "memory", marks=needs("clang")),
+        pytest.param("x86-64-avx2", "gcc", "memory", marks=[X86, needs("gcc")]),
+        pytest.param("x86-64", "clang", "speed", marks=[X86, needs("clang")]),
+    ],
+)
+def test_one_build_serves_every_size(target, compiler, optimize, tmp_path):
+    model = classifier()
+    project = onnxcc.export(model, tmp_path, target=target, optimize=optimize)
+    project.make(f"CC={compiler}", STRICT)
+    if not runs_here(TARGETS.get(target, TARGETS["scalar"])):
+        pytest.skip("it builds, but this processor cannot run it")
+    assert project.make(f"CC={compiler}", STRICT, "check").endswith("passed\n")
+    for shape in SHAPES:
+        assert_runs_right(project, model, {"x": floats(*shape)})
+
+
+@needs("gcc", "clang")
+@pytest.mark.parametrize("make_model", [classifier, detector])
+def test_the_scalar_target_is_standard_c99(make_model, tmp_path):
+    onnxcc.export(make_model(), tmp_path, target="scalar", check=False)
+    for compiler in ("gcc", "clang"):
+        flags = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only")
+        output_of(compiler, *flags, tmp_path / "model.c")
+
+
+@needs("gcc")
+@pytest.mark.parametrize("optimize", ["speed", "memory"])
+def test_nothing_is_touched_outside_the_arena(optimize, tmp_path):
+    model, checks = classifier(), "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    project = onnxcc.export(model, tmp_path, optimize=optimize, check=False)
+    project.make("CC=gcc", f"CFLAGS=-O0 {checks}")
+    for shape in [*SHAPES, (1, 3, 1, 1)]:
+        assert_runs_right(project, model, {"x": floats(*shape)})
+
+
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_arm64(tmp_path):
+    model = classifier()
+    project = onnxcc.export(model, tmp_path, target="aarch64-linux")
+    arguments = ("CC=aarch64-linux-gnu-gcc", STRICT, "LDFLAGS=-static", "RUNNER=qemu-aarch64")
+    assert project.make(*arguments, "all", "check").endswith("passed\n")
+    assert_runs_right(project, model, {"x": floats(*SHAPES[0])}, ["qemu-aarch64"])
+
+
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_a_library_for_arm64_needs_no_cross_compiler(tmp_path):
+    onnxcc.export(classifier(), tmp_path, target="aarch64-linux", library=True)
+    link = ("aarch64-linux-gnu-gcc", "-static", "selftest.c", "libmodel.a", "-lm")
+    output_of(*link, cwd=tmp_path)
+    assert output_of("qemu-aarch64", tmp_path / "a.out").endswith("passed\n")
+
+
+@needs(*CORTEX)
+def test_cortex_m4_reads_and_writes_files_by_semihosting(tmp_path):
+    model, x = classifier("1, 3, 32, 16"), floats(1, 3, 32, 16, seed=1)
+    project = onnxcc.export(model, tmp_path, target="cortex-m4")
+    assert project.make(STRICT, "all", "check").endswith("passed\n")
+    np.save(tmp_path / "x.npy", x)
+    emulator = ("qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-semihosting")
+    printed = output_of(*emulator, "-kernel", "example", "-append", ". x.npy", cwd=tmp_path)
+    assert printed == f"arena_bytes {project.max_arena_bytes}\n"
+    np.testing.assert_allclose(np.load(tmp_path / "output_0.npy"), run(model, x=x)[0], atol=1e-5)
+
+
+@needs(*CORTEX)
+def test_cortex_m7_runs_control_flow(tmp_path):
+    sizes = "boxes[1,1..50,4],scores[1,1,1..50]"
+    project = onnxcc.export(detector(), tmp_path, detections(9, 4), target="cortex-m7", input=sizes)
+    assert project.make(STRICT, "check").endswith("passed\n")
+
+
+@needs(*CORTEX, "cmake")
+def test_cmake_builds_for_a_microcontroller(tmp_path):
+    onnxcc.export(classifier("1, 3, 8, 8"), tmp_path, target="cortex-m4", check=False)
+    settings = ["SYSTEM_NAME=Generic", "C_COMPILER=arm-none-eabi-gcc"]
+    settings += ["TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY"]
+    output_of("cmake", "-B", "build", *(f"-DCMAKE_{each}" for each in settings), cwd=tmp_path)
+    output_of("cmake", "--build", "build", cwd=tmp_path)
+    assert "T model_run" in output_of("arm-none-eabi-nm", tmp_path / "build" / "libmodel.a")
+
+
+def test_code_for_another_processor_is_not_run(tmp_path):
+    project = onnxcc.export(classifier("1, 3, 8, 8"), tmp_path, target="cortex-m4", check=False)
+    with pytest.raises(onnxcc.UsageError, match="cannot run code for cortex-m4"):
+        project.run({"x": floats(1, 3, 8, 8)})
