@@ -69,6 +69,7 @@ def test_a_full_disk_leaves_things_as_they_were(place, tmp_path, monkeypatch):
         (RELU, {"name": "9lives"}, "--name"),
         (RELU, {"name": "math"}, "my_math"),
         (RELU, {"target": "cortex-m5"}, "no target"),
+        (RELU, {"backends": "native,onnxruntime"}, "Leave out --backends"),
         (RELU, {"capacity": 5}, "no use"),
         (INDICES, {"capacity": "many"}, "cannot be read"),
         (INDICES, {"capacity": "cuont=5"}, "count"),

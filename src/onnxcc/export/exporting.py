@@ -31,7 +31,7 @@ from onnxcc.export.vector import (
 )
 from onnxcc.infer import Facts
 from onnxcc.memory.capacities import counts
-from onnxcc.options import Options
+from onnxcc.options import NATIVE, Options
 from onnxcc.runtime.describing import port
 from onnxcc.sources import Source
 from onnxcc.target import SEMANTICS, find_target
@@ -59,6 +59,8 @@ def export_c(
         check: Whether to carry a test vector, for which the model is also run in this process.
         library: Whether to build `libNAME.a` too, with the compiler that comes with onnxcc.
     """
+    if options.backends != NATIVE:
+        raise UsageError("a C project holds onnxcc's own code alone. Leave out --backends.")
     name, target = project_name(source, name), find_target(options.target)
     threads = 1 if target.bare else options.threads or _THREADS
     with drafting(Path(folder)) as draft:
