@@ -13,7 +13,7 @@ from pathlib import Path
 
 from onnxcc import graph, pipeline
 from onnxcc.convert import litert, openvino
-from onnxcc.convert.checking import check as check_results
+from onnxcc.convert.checking import Standard, check_results
 from onnxcc.convert.litert import delegates
 from onnxcc.data.files import Feed
 from onnxcc.errors import UsageError, quote
@@ -26,9 +26,6 @@ from onnxcc.rewrite import simplify
 from onnxcc.sources import Source
 
 SUFFIXES = {"litert": ".tflite", "openvino": ".xml"}
-TOLERANCE = 1e-3
-# Runtimes round int8 sums differently, and a step here and there grows from layer to layer.
-QUANTIZED_TOLERANCE = 0.25
 
 
 @dataclass
@@ -73,8 +70,8 @@ def convert(
                 graph.save(prepared.model, folder / "rounded.onnx")
                 source = Source(source.label, folder / "rounded.onnx")
                 options = options.for_prepared()
-            tolerance = _tolerance(prepared) if tolerance is None else tolerance
-            result.error = check_results(format, draft, source, options, data, tolerance)
+            standard = Standard(_is_quantized(prepared), tolerance)
+            result.error = check_results(format, draft, source, options, data, standard)
         for path, target in zip(files, targets):
             with draft.with_suffix(path.suffix).open("rb") as written:
                 shutil.copyfileobj(written, target)
@@ -123,7 +120,6 @@ def _write_litert(prepared: graph.Prepared, options: Options, path: Path) -> Con
     return Conversion("litert", [path], counts, delegates.left_over(nodes))
 
 
-def _tolerance(prepared: graph.Prepared) -> float:
+def _is_quantized(prepared: graph.Prepared) -> bool:
     kinds = {node.op_type for node in prepared.model.graph.all_nodes()}
-    rounds = any(kind.startswith(("Quantize", "DynamicQuantize", "QLinear")) for kind in kinds)
-    return QUANTIZED_TOLERANCE if rounds else TOLERANCE
+    return any(kind.startswith(("Quantize", "DynamicQuantize", "QLinear")) for kind in kinds)

@@ -61,7 +61,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         return _moved(x, lambda array: array.reshape(shape))
     if x.op == "RESHAPE":
         return reshape(x.inputs[0], shape)
-    return operator("RESHAPE", x, constant(shape), shape=shape, newShape=shape)
+    return Node("RESHAPE", (x, constant(shape)), shape, x.dtype, {"newShape": shape}, steps=x.steps)
 
 
 def transpose(x: Node, order: Sequence[int]) -> Node:
@@ -198,6 +198,11 @@ def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
         else:
             x = gather(x, axis, constant(np.zeros(shape[axis])))
     return x
+
+
+def each(function: Callable[[Node], Node], x: Node) -> Node:
+    """Apply a function that treats all elements alike."""
+    return _on_axes(x, x.shape, [], lambda small, *_: function(small))
 
 
 def rowwise(op: str, x: Node, **options: Any) -> Node:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from onnxcc.convert.halving import halved
-from onnxcc.convert.litert.fusing import fuse
+from onnxcc.convert.litert.fusing import fuse, join_reshapes
 from onnxcc.convert.litert.integers import Integers, pack_weights
 from onnxcc.convert.litert.network import Change, Network, Node, constant, operator, rewritten
 from onnxcc.dtypes import FLOAT16, FLOAT32
@@ -36,7 +36,7 @@ def _halve(node: Node, _: Counter[Node]) -> Node:
 
 def finish(network: Network, half_weights: bool) -> Network:
     outputs = list(network.outputs.values())
-    changes: list[Change] = [_Merger(), fuse, Integers(), pack_weights, _Merger()]
+    changes: list[Change] = [_Merger(), fuse, Integers(), pack_weights, join_reshapes, _Merger()]
     for change in changes + [_halve] * half_weights:
         outputs = rewritten(outputs, change)
     own: list[Node] = []

@@ -17,13 +17,12 @@ _ACTIVATION = "fusedActivationFunction"
 def fuse(node: Node, uses: Counter[Node]) -> Node:
     if node.op == "ERF":
         return erf(node.inputs[0])
-    if node.op == "RESHAPE":
-        return arrays.reshape(node.inputs[0], node.shape)
     if node.op not in ("ADD", "RELU", "RELU6"):
         return node
-    source = node.inputs[0]
-    layer = source.inputs[0] if source.op == "RESHAPE" else source
-    if uses[source] > 1 or uses[layer] > 1 or _ACTIVATION in layer.options:
+    layer = node.inputs[0]
+    while layer.op == "RESHAPE" and uses[layer] <= 1:
+        layer = layer.inputs[0]
+    if uses[layer] > 1 or _ACTIVATION in layer.options:
         return node
     if node.op != "ADD" and layer.op in _ACTIVATED:
         fused = replace(layer, options={**layer.options, _ACTIVATION: node.op})
@@ -34,6 +33,10 @@ def fuse(node: Node, uses: Counter[Node]) -> Node:
         return node
     fused.name = node.name or fused.name
     return arrays.reshape(fused, node.shape)
+
+
+def join_reshapes(node: Node, _: Counter[Node]) -> Node:
+    return arrays.reshape(node.inputs[0], node.shape) if node.op == "RESHAPE" else node
 
 
 def _is_bias(addition: Node, layer: Node) -> bool:

@@ -18,6 +18,7 @@ from onnxcc.convert.litert.fusing import LAYERS
 from onnxcc.convert.litert.network import Node, Steps, constant
 from onnxcc.convert.litert.values import Values
 from onnxcc.dtypes import FLOAT32, INT8, INT32, UINT8, Array, integer_range
+from onnxcc.loops import normalize_axis
 
 # These give some of their first input's elements, or zeros, and so keep its steps.
 _MOVING = (
@@ -41,7 +42,9 @@ def _parameters(call: Call) -> Steps | None:
     fixed = scale.foldable and (zero is None or zero.foldable)
     if not fixed or dtype not in (INT8, UINT8) or call.attributes["block_size"]:
         return None
-    shape = () if scale.size == 1 else (-1, *[1] * (-1 - call.attributes["axis"] % -x.rank))
+    shape: tuple[int, ...] = ()
+    if scale.size != 1:
+        shape = (-1, *[1] * (x.rank - 1 - normalize_axis(call.attributes["axis"], x.rank)))
     zeros = np.zeros(scale.numpy().shape) if zero is None else zero.numpy().astype(INT32)
     steps = _steps(scale.numpy().reshape(shape), zeros.reshape(shape) - 128 * (dtype == UINT8))
     return steps if (steps.scale > 0).all() else None
@@ -60,7 +63,11 @@ def dequantize_rule(values: Values, call: Call) -> Sequence[Field] | None:
         real = values[source.input]
     else:
         real = values.by_definition(call.result)
-    return [real.map(lambda x: _dequantized(_quantized(arrays.cast(x, FLOAT32), steps)))]
+
+    def rounded(x: Node) -> Node:
+        return _dequantized(_quantized(arrays.cast(x, FLOAT32), steps))
+
+    return [real.map(lambda x: arrays.each(rounded, x))]
 
 
 def _quantized(x: Node, steps: Steps) -> Node:
@@ -164,7 +171,22 @@ class Integers:
         inputs = list(layer.inputs)
         inputs[at], inputs[1] = x, weights
         inputs[-1] = constant(counts, INT32, _steps(bias_scale, np.zeros(bias_scale.shape)))
+        if layer.op == "FULLY_CONNECTED" and scale.ndim:
+            return _pointwise(_like(layer, *inputs, steps=steps))
         return _like(layer, *inputs, steps=steps)
+
+
+def _pointwise(layer: Node) -> Node:
+    """A product as a convolution, the only layer with a scale per channel in Arm NN and NNAPI."""
+    x, weights, bias = layer.inputs
+    assert weights.steps
+    image = arrays.reshape(x, (1, 1, *x.shape))
+    filters = arrays.reshape(weights, (weights.shape[0], 1, 1, -1))
+    filters.steps = Steps(*(part[:, None, None] for part in weights.steps))
+    options = {**layer.options, "padding": "VALID", "strideH": 1, "strideW": 1}
+    result = Node("CONV_2D", (image, filters, bias), (1, 1, *layer.shape), INT8, options)
+    result.steps = layer.steps
+    return arrays.reshape(result, layer.shape)
 
 
 def _requantized(x: Node, steps: Steps) -> Node:
