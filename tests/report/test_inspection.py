@@ -47,10 +47,22 @@ def test_requirements_and_reasons_are_in_words():
     assert "height is a multiple of 2" in requirement.text and 'Concat "join"' in requirement.nodes
     why = report.why("large")
     assert why.index('Resize "up"') < why.index('Conv "down"') < why.index('axis 2 of input "x"')
+    channels = report.why("y").split("  axis ")[2]
+    assert 'Conv "head"' in channels and "join" not in channels
     with pytest.raises(onnxcc.UsageError, match='mean "large"'):
         report.why("larg")
     with pytest.raises(onnxcc.InputError, match='Concat "join"'):
         onnxcc.inspect(PYRAMID, {"x": floats(1, 4, 5, 8)})
+
+
+def test_a_pattern_of_sizes_with_an_odd_first_one():
+    model = parse("""g (float[1, 1, n] x) => (float[] y) <float[3] times = {1, 1, 8}> {
+        small = MaxPool <kernel_shape = [1], strides = [8]> (x)
+        large = Resize(small, , times)
+        y = Add(x, large)
+    }""")
+    texts = [each.text for each in onnxcc.inspect(model, shapes_only=True).requirements]
+    assert any(text.endswith("8, 16 and so on, every 8") for text in texts), texts
 
 
 def test_a_size_that_only_a_run_can_tell():

@@ -15,6 +15,7 @@ from onnxcc.loops import Tensor
 from onnxcc.symbolic import Dim, show, show_shape
 
 _ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "axis", "axes", "perm")
+_WEIGHTS_AXIS = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1}  # owes nothing to the first input
 _SHOWN = 8  # the most elements of an argument, and the most inputs, that are written out
 
 
@@ -78,7 +79,8 @@ def _step(
     operands = [_operand(value, tensors) for value in node.inputs[:_SHOWN] if value]
     operands += [f"{k}={a.value}" for k, a in node.attributes.items() if k in _ATTRIBUTES]
     given = f" from {', '.join(operands)}" if operands else ""
-    return f"is set by {origin_of(node)}{given}", next(related, None)
+    from_weights = _WEIGHTS_AXIS.get(node.op_type) == axis
+    return f"is set by {origin_of(node)}{given}", None if from_weights else next(related, None)
 
 
 def _share(earlier: Dim, dim: Dim, aligned: bool) -> bool:

@@ -79,10 +79,10 @@ def _values(valid: Array, size: Size) -> str:
     runs = [str(a) if a == b else f"{a} to {b}" for a, b in zip(starts[: _RUNS + 1], ends)]
     if len(runs) <= _RUNS and not valid[-1]:
         return " or ".join(runs)
-    # The first and the last run may be cut short by a bound, or by the end of the scan.
-    steps = {*np.diff(starts[1:]), *np.diff(ends[:-1])}
+    # The first run is often apart, as a size of 1 broadcasts. The last may be cut short.
+    steps = {*np.diff(starts[1:]), *np.diff(ends[1:-1])}
     if len(steps) == 1 and ends[-1] + (step := int(steps.pop())) >= min(high, _SCAN - 1):
-        if (starts == ends).all() and starts[0] % step == 0:
+        if (starts == ends).all() and starts[0] % step == 0 and starts[1] - starts[0] == step:
             return f"a multiple of {step}{f' from {starts[0]}' if starts[0] else ''}{capped}"
         return f"{', '.join(runs[:_RUNS])} and so on, every {step}{capped}"
     return f"{', '.join(runs[:_RUNS])} or some larger sizes{capped}"
