@@ -31,7 +31,7 @@ from onnxcc.rewrite.annotating import write_shapes
 from onnxcc.rewrite.drafting import redirect
 from onnxcc.rewrite.knowledge import Knowledge
 from onnxcc.rewrite.simplifying import remove_unused
-from onnxcc.runtime.describing import port
+from onnxcc.runtime.describing import port, stated
 from onnxcc.sources import Source
 
 Named: TypeAlias = str | ir.Value
@@ -276,13 +276,8 @@ class Graph:
         return self._facts.inputs.get(str(value.name)) or self._facts.tensors.get(str(value.name))
 
     def _port(self, value: ir.Value) -> Port:
-        if tensor := self._traced(value):
-            return port(str(value.name), tensor)
-        dtype = value.dtype.numpy() if value.dtype else np.dtype(object)
-        if value.shape is None:
-            return Port(str(value.name), dtype, None)
-        sizes = (size if isinstance(size, int) else size.value or "?" for size in value.shape)
-        return Port(str(value.name), dtype, tuple(sizes))
+        tensor = self._traced(value)
+        return stated(value) if tensor is None else port(str(value.name), tensor)
 
     def _names(self, tensors: Iterable[Named]) -> list[str]:
         listed = [tensors] if isinstance(tensors, str | ir.Value) else tensors

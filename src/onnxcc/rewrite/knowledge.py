@@ -6,7 +6,7 @@ the model runs. A rewritten file checks nothing, so here both only leave the res
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import onnx
@@ -60,8 +60,8 @@ class Knowledge:
         for value in prepared.model.graph.inputs:
             self.declare(value)
 
-    def declare(self, value: ir.Value) -> None:
-        """Take a value's `type` and `shape` as true, and know nothing of its elements."""
+    def declare(self, value: ir.Value, named: Mapping[str, Dim] | None = None) -> None:
+        """Take a value's `type` and `shape` as true. A size is new, unless it is among `named`."""
         if value.shape is None or not isinstance(value.type, ir.TensorType):
             return
         if (dtype := value.type.dtype.numpy()) not in SUPPORTED:
@@ -70,6 +70,9 @@ class Knowledge:
         for axis, dim in enumerate(value.shape):
             if isinstance(dim, int):
                 shape.append(dim)
+                continue
+            if named and dim.value in named:
+                shape.append(named[dim.value])
                 continue
             low, high = self._bounds.get((str(value.name), axis), (0, None))
             name, limit = dim.value or f"{value.name}_{axis}", high or limits.MAX_SIZE
@@ -135,6 +138,10 @@ class Knowledge:
         """The context in which to ask. What is required within it teaches nothing."""
         with self.scope.active(), self.scope.nested():
             yield
+
+    def has(self, value: ir.Value) -> bool:
+        """Whether the compiler can work with a value, be it a tensor or a sequence."""
+        return value in self._values or self.tensor(value) is not None
 
     def tensor(self, value: ir.Value | None) -> Tensor | None:
         """The lazy tensor that a value stands for."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxcc import symbolic
@@ -33,10 +35,10 @@ def _declared(value: ir.Value, tensor: Tensor | None = None) -> Declared:
         shape = [size if isinstance(size, int) else size.value for size in value.shape]
     if tensor is not None:
         dtype = ir.DataType.from_numpy(tensor.dtype)
-        stated: Sequence[int | str | None] = [None] * tensor.rank
+        written: Sequence[int | str | None] = [None] * tensor.rank
         if shape is not None and len(shape) == tensor.rank:
-            stated = shape
-        shape = [ours if isinstance(ours, int) else n for ours, n in zip(tensor.shape, stated)]
+            written = shape
+        shape = [ours if isinstance(ours, int) else n for ours, n in zip(tensor.shape, written)]
     return Declared(value.name or "", dtype.name.lower(), shape)
 
 
@@ -58,16 +60,28 @@ def _from_file(model: ir.Model, inputs: list[Port], outputs: Sequence[Tensor | N
     )
 
 
+def stated(value: ir.Value) -> Port:
+    """A value as the model has it. What is no tensor of numbers is an object to NumPy."""
+    name, _, shape = _declared(value)
+    if not isinstance(value.type, ir.TensorType):
+        return Port(name, np.dtype(object), None)
+    sizes = None if shape is None else tuple("?" if size is None else size for size in shape)
+    return Port(name, value.type.dtype.numpy(), sizes)
+
+
+def declared(model: ir.Model) -> Manifest:
+    """From the types and shapes that are written in the model."""
+    graph = model.graph
+    manifest = _from_file(model, list(map(stated, graph.inputs)), [None] * len(graph.outputs))
+    manifest.outputs = list(map(stated, graph.outputs))
+    return manifest
+
+
 def unfinished(prepared: Prepared, wanted: Specialize) -> Manifest:
     """For a model that compiles only once its inputs have been seen."""
-    graph, inputs = prepared.model.graph, []
-    for value in graph.inputs:
-        name, _, shape = _declared(value)
-        sizes = None if shape is None else tuple("?" if n is None else n for n in shape)
-        inputs.append(Port(name, dtype_of(value.dtype or 0), sizes))
-    manifest = _from_file(prepared.model, inputs, [None] * len(graph.outputs))
-    manifest.needs = wanted.needs
-    return manifest
+    for value in prepared.model.graph.inputs:
+        dtype_of(value.dtype or 0)  # refuses what no build could take
+    return dataclasses.replace(declared(prepared.model), outputs=[], needs=wanted.needs)
 
 
 def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest:

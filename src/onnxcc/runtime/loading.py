@@ -10,6 +10,7 @@ from onnxcc.errors import UsageError, printable, quote
 from onnxcc.options import Options
 from onnxcc.runtime import cache
 from onnxcc.runtime.executable import Executable
+from onnxcc.runtime.explain import check_shapes
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.native import Library
 from onnxcc.sources import Source
@@ -18,6 +19,8 @@ from onnxcc.variant import Variant
 
 if TYPE_CHECKING:
     from onnxcc.custom import PythonCall
+    from onnxcc.data.arrays import Port
+    from onnxcc.dtypes import Array
     from onnxcc.runtime.building import Draft
 
 
@@ -62,3 +65,14 @@ def load(
             raise UsageError(
                 f"cannot load the code for {quote(source.label)}: {printable(str(error))}. {remedy}"
             ) from error
+
+
+def check_declared(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
+    """Refuse arrays whose rank or fixed sizes are not those of the ports."""
+    fixed = [
+        [None] * array.ndim
+        if port.shape is None
+        else [size if isinstance(size, int) else None for size in port.shape]
+        for port, array in zip(ports, arrays)
+    ]
+    check_shapes(ports, fixed, arrays)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxcc.data.arrays import Port, coerce
-from onnxcc.errors import InputError, ModelError, UsageError, quote
-from onnxcc.options import Options
+from onnxcc.errors import InputError, ModelError, UnsupportedError, UsageError, quote
+from onnxcc.options import NATIVE, Options
 from onnxcc.runtime import explain
 from onnxcc.runtime.executable import Executable, WrongAssumption
-from onnxcc.runtime.loading import load
+from onnxcc.runtime.loading import check_declared, load
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.pinning import changed, pin
 from onnxcc.runtime.state import Stateful
@@ -24,9 +25,17 @@ from onnxcc.variant import OtherResults, Variant
 
 if TYPE_CHECKING:
     from onnxcc.dtypes import Array
+    from onnxcc.runtime.chain import Chain
 
 _BUILDS = 64  # variants that stay loaded
 _ATTEMPTS = 256  # and that one run may go through
+
+
+def suggesting_backends(message: str) -> str:
+    """A refusal, with the way around it. That goes before a plug-in's skeleton, if there is one."""
+    first, mark, skeleton = message.partition("\n  Or fill in")
+    remedy = "Or let onnxruntime run what onnxcc cannot, with --backends native,onnxruntime."
+    return f"{first}\n  {remedy}{mark}{skeleton}"
 
 
 class Model:
@@ -44,11 +53,34 @@ class Model:
 
             self._options = with_plugins_loaded(options)
         self.threads = options.threads or len(os.sched_getaffinity(0))
-        first = load(self._source, self._options, Variant(), self._target, self.threads)
+        first = self._native() if options.backends == NATIVE else self._by_preference()
         self._builds = {Variant(): first}
         self._start = Variant(), first
         self.manifest = first if isinstance(first, Manifest) else first.manifest
-        self._first, self._inputs = first, first.inputs
+        self._inputs = first.inputs
+
+    def _native(self) -> Executable | Manifest | Chain:
+        try:
+            return load(self._source, self._options, Variant(), self._target, self.threads)
+        except UnsupportedError as error:
+            # One with a cause was raised on reading the file, which no backend would get past.
+            if not isinstance(error.__cause__, UnsupportedError):
+                error.args = (suggesting_backends(str(error)),)
+            raise
+
+    def _by_preference(self) -> Executable | Manifest | Chain:
+        from onnxcc import backends
+        from onnxcc.runtime.chain import Chain
+
+        choices = backends.choose(self._options.backends)
+        self._options = dataclasses.replace(self._options, backends=NATIVE)
+        if choices[0] == backends.NATIVE:
+            with suppress(UnsupportedError):
+                whole = self._native()
+                # Without its inputs' ranks, nothing is known yet of its operators.
+                if not (isinstance(whole, Manifest) and "rank" in whole.needs.values()):
+                    return whole
+        return Chain(self._source, self._options, choices, self.threads, lambda *a: Model(*a).run)
 
     @property
     def inputs(self) -> list[Port]:
@@ -59,11 +91,6 @@ class Model:
     def outputs(self) -> list[Port]:
         """Likewise, with expressions for sizes. Empty if those hang on an input's rank or value."""
         return list(self.manifest.outputs)
-
-    @property
-    def first_build(self) -> Executable | Manifest:
-        """The build made before any run, which is the only one that most models need."""
-        return self._first
 
     def __repr__(self) -> str:
         return f"<onnxcc model {quote(self._source.label)}>"
@@ -85,7 +112,7 @@ class Model:
         """
         return Stateful(self, links, initial or {})
 
-    def execute(self, feed: Mapping[str, Any]) -> tuple[Executable, list[Array]]:
+    def execute(self, feed: Mapping[str, Any]) -> tuple[Executable | Chain, list[Array]]:
         """The build that suits the inputs, and its results by position."""
         arrays = self.arrays(feed)
         variant, build = self._start
@@ -111,18 +138,11 @@ class Model:
                 self._start = variant, build
 
     def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:
-        # A build for the given shape would take any shape as right.
-        fixed = [
-            [None] * array.ndim
-            if port.shape is None
-            else [size if isinstance(size, int) else None for size in port.shape]
-            for port, array in zip(manifest.inputs, arrays)
-        ]
-        explain.check_shapes(manifest.inputs, fixed, arrays)
+        check_declared(manifest.inputs, arrays)  # a build for the given shape would take any
         feed = {port.name: array for port, array in zip(manifest.inputs, arrays)}
         return variant.knowing(manifest.needs, feed)
 
-    def _build(self, variant: Variant) -> Executable | Manifest:
+    def _build(self, variant: Variant) -> Executable | Manifest | Chain:
         if (build := self._builds.get(variant)) is None:
             try:
                 build = load(self._source, self._options, variant, self._target, self.threads)

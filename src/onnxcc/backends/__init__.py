@@ -1,0 +1,11 @@
+"""Other engines for the nodes that the compiler does not take, used only when asked for.
+
+model = onnxcc.compile("model.onnx", backends=["native", OnnxRuntime("CUDA")])
+"""
+
+from onnxcc.backends.choosing import NATIVE, choose
+from onnxcc.backends.engines import OnnxRuntime, OpenVINO
+from onnxcc.backends.interface import Backend, Run
+from onnxcc.backends.pieces import Piece, partition
+
+__all__ = ["NATIVE", "Backend", "OnnxRuntime", "OpenVINO", "Piece", "Run", "choose", "partition"]

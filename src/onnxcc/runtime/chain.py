@@ -1,0 +1,157 @@
+"""A model that runs as pieces, each in its own backend. Only `--backends` leads here."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
+
+from onnxcc import custom, pipeline
+from onnxcc.backends import Backend, Piece, Run, partition
+from onnxcc.backends.choosing import Choice
+from onnxcc.backends.interface import failures
+from onnxcc.errors import Error, InputError, UnsupportedError, UsageError, printable, quote
+from onnxcc.infer.tracer import origin_of
+from onnxcc.options import NATIVE, Options
+from onnxcc.runtime import describing
+from onnxcc.runtime.loading import check_declared
+from onnxcc.runtime.manifest import Layer
+from onnxcc.sources import Source
+
+if TYPE_CHECKING:
+    from onnxcc.dtypes import Array
+
+
+class _Step(NamedTuple):
+    label: str
+    run: Run
+    inputs: list[str]
+    outputs: dict[str, ir.DataType | None]
+
+
+class Chain:
+    """Called like an `Executable`. `native` compiles a piece, so that it is cached like a model."""
+
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        choices: Sequence[Choice],
+        threads: int,
+        native: Callable[[Source, Options], Run],
+    ) -> None:
+        self._label, self._options, self._threads = source.label, options, threads
+        self._native = native
+        with pipeline.compiling(source):
+            prepared = pipeline.prepare(source, options)
+            pieces = partition(prepared, pipeline.registry(options), choices)
+            self._steps = [self._step(number, piece) for number, piece in enumerate(pieces, 1)]
+        self.manifest = describing.declared(prepared.model)
+        self.manifest.layers = [
+            Layer(f"piece {number}", "", piece.name, _summary(piece), "0")
+            for number, piece in enumerate(pieces, 1)
+        ]
+        self.inputs, self._bounds = self.manifest.inputs, prepared.bounds
+        self._constants = {
+            str(value.name): value.const_value.numpy()
+            for value in prepared.model.graph.outputs
+            if value.const_value is not None and value.is_initializer()
+        }
+        self._last_use = {name: k for k, step in enumerate(self._steps) for name in step.inputs}
+        for port in self.manifest.outputs:
+            self._last_use.pop(port.name, None)
+
+    def _step(self, number: int, piece: Piece) -> _Step:
+        label = f"piece {number} ({printable(piece.name)}, {_summary(piece)})"
+        try:
+            model = piece.model()
+            if isinstance(piece.backend, Backend):
+                with failures(piece.backend):
+                    run = _guarded(piece.backend, piece.backend.compile(model, self._threads))
+            else:
+                source = Source(self._label, data=model.SerializeToString())
+                run = self._native(source, self._options_for(piece))
+        except EncodeError as error:
+            raise UnsupportedError(f"{label} is over 2 GB. Cut the model with --output.") from error
+        except Error as error:
+            error.args = (f"in {label}, {error}",)
+            raise
+        outputs = {
+            str(value.name): value.dtype if isinstance(value.type, ir.TensorType) else None
+            for value in piece.outputs
+        }
+        return _Step(label, run, [value.name for value in model.graph.input], outputs)
+
+    def _options_for(self, piece: Piece) -> Options:
+        """A plug-in's rule for a named node goes only to the piece that has that node."""
+        inner = ir.traversal.RecursiveGraphIterator(piece.nodes)  # type: ignore[arg-type]
+        names, operators = {origin_of(node).name for node in inner}, custom.Operators()
+        for rule in pipeline.registry(self._options).rules:
+            nodes = rule.nodes and tuple(name for name in rule.nodes if name in names)
+            operators.rules.append(rule._replace(nodes=nodes))
+        plugin: Any = operators if operators.rules else ()
+        return dataclasses.replace(self._options.for_prepared(), backends=NATIVE, plugin=plugin)
+
+    def run(self, arrays: list[Array], seconds: Array | None = None) -> list[Array]:
+        """`seconds`, if given, has each piece's time added to it."""
+        given = {port.name: array for port, array in zip(self.inputs, arrays)}
+        self._check(given)
+        values: dict[str, Any] = self._constants | given
+        for position, step in enumerate(self._steps):
+            start = time.perf_counter()
+            try:
+                values |= _checked(step, step.run({name: values[name] for name in step.inputs}))
+            except Error as error:
+                error.args = (f"in {step.label}, {error}",)
+                raise
+            for name in step.inputs:
+                if self._last_use.get(name) == position:
+                    del values[name]
+            if seconds is not None:
+                seconds[position] += time.perf_counter() - start
+        # A backend may hand back its input, or a buffer that it will use again.
+        results = (values[port.name] for port in self.manifest.outputs)
+        return [each.copy() if isinstance(each, np.ndarray) else each for each in results]
+
+    def _check(self, given: Mapping[str, Array]) -> None:
+        check_declared(self.inputs, list(given.values()))
+        for (name, axis), (low, high) in self._bounds.items():
+            if not low <= (size := given[name].shape[axis]) <= (size if high is None else high):
+                raise InputError(
+                    f"input {quote(name)} has size {size} on axis {axis}, and the model was "
+                    f"compiled for sizes from {low} to {high or 'any'}. Widen the range in --input."
+                )
+
+
+def _summary(piece: Piece) -> str:
+    first, *others = piece.nodes
+    return str(origin_of(first)) + f" and {len(others):,} more" * bool(others)
+
+
+def _guarded(backend: Backend, run: Run) -> Run:
+    def guarded(feed: dict[str, Any]) -> Mapping[str, Any]:
+        with failures(backend, InputError):
+            return run(feed)
+
+    return guarded
+
+
+def _checked(step: _Step, results: object) -> dict[str, Any]:
+    """A user's backend may return anything."""
+    checked = {}
+    for name, dtype in step.outputs.items():
+        if not isinstance(results, Mapping) or name not in results:
+            raise UsageError(f"the backend gave no {quote(name)}. Return the outputs by name.")
+        result = checked[name] = results[name] if dtype is None else np.asarray(results[name])
+        if dtype is not None and dtype.is_string():
+            checked[name] = result.astype(object, copy=False)
+        elif dtype is not None and result.dtype != dtype.numpy():
+            raise UsageError(
+                f"the backend gave {quote(name)} as {result.dtype}. Return {dtype.numpy()}."
+            )
+    return checked
