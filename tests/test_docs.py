@@ -18,7 +18,7 @@ def test_every_block_runs(page, command):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text("utf-8"))
-    links = re.findall(r"\]\((?!https?:)([^)#\s]+)", re.sub("`[^`]*`", "", prose))
+    links = re.findall(r'(?:\]\(|src=")(?!https?:)([^)#"\s]+)', re.sub("`[^`]*`", "", prose))
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
