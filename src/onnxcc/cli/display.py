@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -102,6 +103,7 @@ def report(found: Report, tensors: bool, schedule: bool) -> None:
         )
         headings = (">step", "layer", "operator", "kernel", ">work", *[">time"] * timed, "shapes")
         _table(rows, headings, "Schedule")
+    _table(summary.pieces(found), title="Backends")
     _table(summary.headlines(found), title="Summary")
     if found.problem:
         lines(f"\nIt does not compile as it is: {found.problem}")
@@ -112,14 +114,19 @@ def _described(layer: Layer) -> tuple[str, str, str]:
 
 
 def arrays(outputs: Mapping[str, Array], number: int) -> None:
-    rows = [(name, f"{x.dtype}{list(x.shape)}", _values(x)) for name, x in outputs.items()]
+    rows = [
+        (name, f"{x.dtype}{list(x.shape)}", _values(x))
+        if isinstance(x, np.ndarray)
+        else (name, type(x).__name__, reprlib.repr(x))  # a sequence or a map, from another backend
+        for name, x in outputs.items()
+    ]
     print(end="\n" * bool(number))
     _table(rows)
 
 
 def _values(array: Array) -> str:
-    if array.size <= 8:
-        return " ".join(map(str, array.flat))
+    if array.size <= 8 or array.dtype == object:
+        return " ".join(map(str, array.flat[:8])) + " ..." * (array.size > 8)
     values = array.astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         return f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}"

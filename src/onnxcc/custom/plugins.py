@@ -36,17 +36,21 @@ def with_plugins_loaded(options: Options) -> Options:
     return dataclasses.replace(options, plugin=cast(Any, frozen))
 
 
-def _run(path: str) -> list[Operators]:
+def run_file(path: str) -> dict[str, Any]:
+    """The top-level names of a user's Python file."""
     file = os.path.abspath(os.path.expanduser(path))
     if not os.path.isfile(file):
         raise UsageError(f"the plug-in {quote(path)} is not a file. Check the path.")
     try:
-        names = runpy.run_path(file, run_name="onnxcc_plugin")
+        return runpy.run_path(file, run_name="onnxcc_plugin")
     except Error as error:
         raise UsageError(f"in the plug-in {quote(path)}, {error}") from error
     except (Exception, SystemExit) as error:
         raise UsageError(f"the plug-in {quote(path)} raised {exception_text(error)}") from error
-    found = dict.fromkeys(value for value in names.values() if isinstance(value, Operators))
+
+
+def _run(path: str) -> list[Operators]:
+    found = dict.fromkeys(x for x in run_file(path).values() if isinstance(x, Operators))
     if not found:
         raise UsageError(
             f"the plug-in {quote(path)} defines no operators. Put "

@@ -12,7 +12,7 @@ from onnxcc.report.reasons import Reason, chain
 from onnxcc.report.requirements import Requirement
 from onnxcc.report.schedule import Layer, Memory
 
-Status: TypeAlias = Literal["compiles", "unsupported", "fails", "unchecked", "dead"]
+Status: TypeAlias = Literal["compiles", "delegated", "unsupported", "fails", "unchecked", "dead"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,16 @@ class NodeFact:
     inner: list[str]  # the nodes of its subgraphs, each as its operator and name
 
 
+@dataclass(frozen=True)
+class PieceFact:
+    """Nodes that one backend runs. `refusals` has, by node, each earlier backend's reason."""
+
+    backend: str
+    nodes: list[str]
+    outputs: list[str]
+    refusals: dict[str, dict[str, str]]
+
+
 @dataclass
 class Report:
     """With a `problem` the model does not compile, and what lies behind that is missing."""
@@ -74,6 +84,7 @@ class Report:
     schedule: list[Layer] = field(default_factory=list)
     memory: Memory | None = None
     code_bytes: int | None = None
+    pieces: list[PieceFact] = field(default_factory=list)  # only with --backends
 
     @property
     def flops(self) -> int | None:
@@ -83,7 +94,7 @@ class Report:
     @property
     def coverage(self) -> int | None:
         """The percentage of live nodes that compile. It is 100 only if the whole model does."""
-        if not (self.problem or self.memory):
+        if not (self.problem or self.memory or self.pieces):
             return None
         live = [node.status == "compiles" for node in self.nodes if node.status != "dead"]
         return math.floor(100 * sum(live) / len(live)) if live else 0 if self.problem else 100
@@ -96,7 +107,7 @@ class Report:
                 return f"Nothing is known of {quote(name)}: {self.problem or 'it is no tensor'}"
             raise UsageError(f"--why: the model has no tensor {quote(name)}.{nearest(name, known)}")
         lines = [f"{quote(name)} is {known[name].type_text()}"]
-        for axis, reason in enumerate(self.reasons[name]):
+        for axis, reason in enumerate(self.reasons.get(name, ())):
             steps = list(chain(self.reasons, name, axis))
             lines += [f"  axis {axis}", *(f"    {step.size} {step.text}" for step in steps)]
             said = {step.size for step in steps if step.text.startswith("is axis")}

@@ -10,22 +10,23 @@ import onnx_ir as ir
 from onnxcc import custom, limits, pipeline, symbolic
 from onnxcc.codegen import Generated
 from onnxcc.data.files import Feed
-from onnxcc.errors import Error, InputError
-from onnxcc.infer import Facts
+from onnxcc.errors import Error, InputError, UnsupportedError
+from onnxcc.infer import Facts, Specialize
 from onnxcc.infer.solving import Sizes
 from onnxcc.infer.tracer import live_nodes, origin_of, subgraphs
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Size
-from onnxcc.options import Options
+from onnxcc.options import NATIVE, Options
 from onnxcc.report import schedule
 from onnxcc.report.findings import NodeFact, Report, Status, SymbolFact, TensorFact
 from onnxcc.report.machine_code import code_bytes
+from onnxcc.report.pieces import add_pieces
 from onnxcc.report.profiling import timed
 from onnxcc.report.reasons import reasons
 from onnxcc.report.requirements import in_words, requirements
 from onnxcc.report.samples import Data, samples
 from onnxcc.report.tracing import declared_inputs, trace_at_bounds, trace_for
-from onnxcc.runtime.model import Model
+from onnxcc.runtime.model import Model, suggesting_backends
 from onnxcc.sources import Source
 from onnxcc.symbolic import Atom, Dim
 from onnxcc.target import find_target
@@ -73,6 +74,10 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
             dataclasses.replace(node, status="unchecked") if node.status == "compiles" else node
             for node in report.nodes
         ]
+    if options.backends != NATIVE:
+        add_pieces(report, source, options, shapes_only)
+    elif isinstance(facts.error, UnsupportedError) and not isinstance(facts.error, Specialize):
+        report.problem = suggesting_backends(str(facts.error))
     return report
 
 
@@ -98,6 +103,8 @@ def planned_layers(source: Source, options: Options, feed: Feed) -> list[schedul
     """The schedule alone, with each layer's work on these inputs."""
     with pipeline.compiling(source):
         facts, sizes = trace_for(pipeline.prepare(source, options), options, feed)
+        if facts.error and options.backends != NATIVE:  # it runs in pieces
+            return []
         return schedule.layers(_generated(facts, options), sizes)
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from onnxcc.errors import quote
 from onnxcc.report.findings import Report, Status, TensorFact
 from onnxcc.report.requirements import Requirement
 from onnxcc.report.units import byte_count, byte_size, counted, operations
 
 _STATUSES: dict[Status, str] = {
     "compiles": "compile",
+    "delegated": "in other backends",
     "unsupported": "unsupported",
     "fails": "in error",
     "unchecked": "not checked",
@@ -60,6 +62,19 @@ def _imposed_by(requirement: Requirement) -> str:
     *others, last = requirement.nodes or ["the options"]
     source = last + f" and {counted(len(others), 'other')}" * bool(others)
     return f"assumed for {source}; otherwise it is built again" if requirement.assumed else source
+
+
+def pieces(report: Report) -> Iterator[tuple[str, str]]:
+    """Each piece's backend, and under it why its nodes are there and not in an earlier one."""
+    for number, piece in enumerate(report.pieces, 1):
+        span = f", from {quote(piece.nodes[0])}" if piece.nodes else ""
+        yield f"{number} {piece.backend}", counted(len(piece.nodes), "node") + span
+        by_reason: dict[str, list[str]] = {}
+        for node, refusals in piece.refusals.items():
+            reason = "; ".join(f"not {name}: {why}" for name, why in refusals.items())
+            by_reason.setdefault(reason, []).append(node)
+        for reason, (first, *others) in by_reason.items():
+            yield "", first + f" and {counted(len(others), 'other')}" * bool(others) + f", {reason}"
 
 
 def operator_counts(report: Report) -> str:
