@@ -62,7 +62,7 @@ def check_results(
     standard: Standard,
 ) -> float:
     """The largest error on the first sample. One above the tolerance is raised."""
-    options = replace(options, target="host", precision="f32", threads=1)
+    options = replace(options, target="host", precision="f32", capacity=None, threads=1)
     model = Model(source, options)
     feed = next(samples(source, options, data, model.inputs))
     expected = model.run(feed)

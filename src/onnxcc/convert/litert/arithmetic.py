@@ -156,7 +156,7 @@ def _integer_quotient(a: Node, b: Node) -> Node:
 
 
 def _long_quotient(a: Node, b: Node) -> Node:
-    """LiteRT cannot divide int64. Each division of floats gets 22 more bits of an exact quotient."""
+    """LiteRT cannot divide int64. Each division of floats gets 22 more bits of the quotient."""
     rest, quotient = apply("sub", a, _remainder(a, b)), constant(0, INT64)
     for _ in range(3):
         estimate = apply("div", cast(rest, FLOAT32), cast(b, FLOAT32))

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from onnxcc.convert.litert.network import Node, Shape, Steps, check_size, constant, operator
-from onnxcc.dtypes import BOOL, FLOAT32, INT32, Array, DType
+from onnxcc.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8, Array, DType
 from onnxcc.loops.primitives import PRIMITIVES
 
 MOST_AXES = 4
+_LARGE_TABLE = 4096
 _REDUCERS = {"add": "SUM", "mul": "REDUCE_PROD", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}
 
 
@@ -122,6 +123,10 @@ def gather(x: Node, axis: int, positions: Node) -> Node:
     """The slices at a vector of positions, which must be in range."""
     if x.array is not None and (taken := positions.array) is not None:
         return _moved(x, lambda array: array.take(taken, axis))
+    if x.array is not None and x.dtype == INT32 and x.size > _LARGE_TABLE:
+        for narrow in (INT8, UINT8):  # A quantized embedding is stored as it was.
+            if np.array_equal(x.array.astype(narrow), x.array):
+                return cast(gather(cast(x, narrow), axis, positions), INT32)
 
     def make(x: Node, shape: list[int], axes: list[int]) -> Node:
         return operator("GATHER", x, positions, shape=shape, axis=axes.index(axis))

@@ -121,5 +121,4 @@ def joined(parts: Sequence[Field], extents: Sequence[Extents], label: Label) -> 
 def in_rows(field: Field, extents: Extents, along: Sequence[Label]) -> tuple[Node, list[Label]]:
     """The elements with `along` merged into a last axis, and the labels of the axes before it."""
     others = [label for label in common_axes([field], list(extents)) if label not in along]
-    others = [label for label in others if label is None or extents[label] != 1]
     return field.arranged([*([label] for label in others), along], extents), others

@@ -16,6 +16,7 @@ from onnxcc.errors import UnsupportedError, quote
 from onnxcc.graph import Prepared
 from onnxcc.infer import Facts, infer
 from onnxcc.loops import Tensor
+from onnxcc.loops.control import Repeat
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Check, Define, Size
 from onnxcc.memory.capacities import read_capacities, sizes_behind
@@ -45,7 +46,7 @@ def lower(prepared: Prepared, options: Options) -> Network:
     except Unbounded as error:
         raise UnsupportedError(f"{error}.\n  {_bounding(facts, error.sizes)}") from None
     except UnsupportedError as error:
-        error.args = (f"{error}.\n  Cut the graph short of it with --input or --output.",)
+        error.args = (f"{error}.\n  Export the rest by cutting it off with --input or --output.",)
         raise
     for item in (*facts.scope.early, *items_in(facts.scope.root)):
         if isinstance(item, Check) and item.choice and "exact as a float" not in item.message:
@@ -72,15 +73,18 @@ def _require_fixed_inputs(facts: Facts) -> None:
 def _capacities(facts: Facts, options: Options) -> dict[Size, int]:
     if options.capacity is None:
         return {}
-    items = list(items_in(facts.scope.root))
-    deciding = sizes_behind(dim for x in items if isinstance(x, Tensor) for dim in x.shape)
+    items = [*facts.scope.early, *items_in(facts.scope.root)]
+    shapes = [dim for item in items if isinstance(item, Tensor) for dim in item.shape]
+    trips = [item.trips for item in items if isinstance(item, Repeat)]
+    deciding = sizes_behind([*shapes, *(x for x in trips if x is not None)])
     defined = dict.fromkeys(item.size for item in items if isinstance(item, Define))
     return read_capacities(str(options.capacity), [size for size in defined if size in deciding])
 
 
 def _bounding(facts: Facts, sizes: set[Size]) -> str:
+    bounds = ",".join(sorted(f"{size.name}=MAX" for size in sizes))
     early = (item for item in facts.scope.early if isinstance(item, Define) and item.size in sizes)
-    if names := sorted({load.detail.name for item in early for load in loads(item.value)}):
-        flag = ",".join(f"{name}->VALUE" for name in names)
-        return f"Freeze what it comes from with --input {quote(flag)}."
-    return f"Give one with --capacity {','.join(sorted(f'{size.name}=MAX' for size in sizes))}."
+    names = sorted({load.detail.name for item in early for load in loads(item.value)})
+    frozen = ",".join(f"{name}->VALUE" for name in names)
+    freezing = f"Freeze its source with --input {quote(frozen)}, or give" if names else "Give"
+    return f"{freezing} a bound with --capacity {bounds}."

@@ -8,13 +8,22 @@ import numpy as np
 
 from onnxcc.convert.litert import arrays
 from onnxcc.convert.litert.fields import Extents, Field, Label
-from onnxcc.convert.litert.network import Node, constant, operator
-from onnxcc.dtypes import FLOAT32
+from onnxcc.convert.litert.network import Node, Steps, constant, operator
+from onnxcc.dtypes import FLOAT32, INT64
 from onnxcc.ops.windows import Window, split_padding
 
 
 def _no_bias(channels: int) -> Node:
     return constant(np.zeros(channels), FLOAT32)
+
+
+def as_floats(x: Node) -> Node:
+    """LiteRT multiplies integers only as quantized values. Sums up to 2**24 are exact as floats."""
+    if x.dtype != FLOAT32 and x.array is not None and np.ptp(x.array.astype(INT64)) < 256:
+        zero = np.asarray(-128 - int(x.array.min()))  # with which they are stored as int8
+        if x.array.min() <= 0 <= x.array.max():
+            return constant(x.array, FLOAT32, Steps(np.ones((), FLOAT32), zero))
+    return arrays.cast(x, FLOAT32)
 
 
 def contracted(left: Field, right: Field, summed: Extents) -> Field | None:
@@ -27,10 +36,9 @@ def contracted(left: Field, right: Field, summed: Extents) -> Field | None:
     rows = [label for label in left.extents if label not in right.extents]
     columns = [label for label in right.extents if label not in left.extents]
     shared = all(label in left.extents and label in right.extents for label in summed)
-    if not shared or not (rows or columns) or left.node.array is not None:
+    if not shared or not (rows or columns) or left.node.array is not None or dtype == INT64:
         return None
-    # LiteRT multiplies integers only as quantized values. Sums of up to 2**24 are exact as floats.
-    left, right = (side.map(lambda x: arrays.cast(x, FLOAT32)) for side in (left, right))
+    left, right = left.map(as_floats), right.map(as_floats)
     if right.node.array is not None and not batch:
         x, weights = left.arranged([rows, depth]), right.arranged([columns, depth])
         shape = (x.shape[0], weights.shape[0])

@@ -148,7 +148,8 @@ class _Walker:
             self._run(arm, self._within(active, self._values.elements().condition(condition)))
 
     def _repeat(self, item: Repeat, active: Field | None) -> None:
-        origin = self._origin
+        assigns = [step for step in item.body.items if isinstance(step, Assign)]
+        origin = assigns[-1].target.origin if assigns else self._origin
         trips: Dim = MOST_TRIPS + 1 if item.trips is None else self._sizes.simplified(item.trips)
         most = symbolic.bounds(trips)[1]
         for trip in itertools.count():
@@ -159,15 +160,14 @@ class _Walker:
             uncertain = active is not None and active.node.number is None
             if most > MOST_TRIPS and (uncertain or trip == MOST_TRIPS):
                 raise UnsupportedError(
-                    f"{origin} is in a loop that may run more than {MOST_TRIPS:,} times, and "
-                    "loops are unrolled for LiteRT. Give smaller sizes or freeze the count with "
-                    "--input, or cut the loop off with --output."
+                    f"{origin} may run more than {MOST_TRIPS:,} times, and loops are unrolled for "
+                    "LiteRT. Bound its count with --input or --capacity"
                 )
             self._sizes.define(item.counter, Field.plain(constant(trip)))
             if trip >= most or not self._run(item.body, active):
                 break
-        for step in item.body.items:
-            if isinstance(step, Assign) and step.row is not None:
+        for step in assigns:
+            if step.row is not None:
                 self._stack(step.target)
 
     def _stack(self, stack: Tensor) -> None:

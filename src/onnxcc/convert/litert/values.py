@@ -12,7 +12,6 @@ from onnxcc.convert.litert.elements import Elements
 from onnxcc.convert.litert.fields import Field, Label, joined
 from onnxcc.convert.litert.network import Node, constant
 from onnxcc.convert.litert.sizes import Sizes
-from onnxcc.dtypes import FLOAT32
 from onnxcc.errors import UnsupportedError
 from onnxcc.loops import Concatenation, Convolution, Tensor
 from onnxcc.loops.scope import Origin
@@ -72,7 +71,9 @@ class Values:
 
     def by_definition(self, tensor: Tensor) -> Field:
         if tensor.is_constant and not self._is_dequantized(tensor):
-            return Field.plain(constant(tensor.numpy(), carrier(tensor.dtype)))
+            array = tensor.numpy()  # An axis that NumPy only repeats is not stored.
+            once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            return Field.plain(constant(once, carrier(tensor.dtype)))
         if tensor.body is None:
             raise UnsupportedError("cannot be written with LiteRT's built-in operators")
         extents = self.extents(tensor)
@@ -134,7 +135,7 @@ class Values:
         spatial = [axis for axis in self[x].extents if axis not in (0, 1)]
         if spatial == [3, 2] and x.rank == 4:  # The filter is turned rather than the image.
             axes, geometry = [0, 3, 2, 1], geometry[::-1]
-        image, filters = (arrays.cast(self.laid(each, axes), FLOAT32) for each in (x, weights))
+        image, filters = (products.as_floats(self.laid(each, axes)) for each in (x, weights))
         result = products.convolved(
             image, filters, products.in_two_axes(geometry), structure.groups
         )

@@ -1,0 +1,80 @@
+"""QDQ models as LiteRT's integer operators."""
+
+import mobile_models
+import numpy as np
+import pytest
+from converted import Lite, checked, quantized, random_feed
+from onnx import numpy_helper
+from onnxruntime.quantization import QuantType
+from text_models import floats, parse, run
+
+
+def steps_off(model, feed):
+    """The model in LiteRT, and by how many of its output's steps it misses onnxruntime's."""
+    lite = Lite(model, feed)
+    last = next(node for node in model.graph.node if node.output[0] == model.graph.output[0].name)
+    scale = next(each for each in model.graph.initializer if each.name == last.input[1])
+    distance = np.abs(lite.run(**feed)[0] - run(model, **feed)[0]).max()
+    return lite, round(float(distance / numpy_helper.to_array(scale)))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    ("body", "shape", "op"),
+    [
+        ("y = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, w, b)", (4, 4, 3, 3), "CONV_2D"),
+        ("y = Conv <group = 4> (x, w, b)", (4, 1, 3, 3), "DEPTHWISE_CONV_2D"),
+        ("y = ConvTranspose <strides = [2, 2]> (x, w, b)", (4, 4, 2, 2), "TRANSPOSE_CONV"),
+        ("f = Flatten(x)  y = Gemm <transB = 1> (f, w, b)", (4, 192), "FULLY_CONNECTED"),
+        ("y = MatMul(x, w)", (8, 5), "FULLY_CONNECTED"),
+        ("y = Add(x, w)", (4, 1, 1), "ADD"),
+        ("y = Mul(x, x)", (1,), "MUL"),
+        ("y = Sigmoid(x)", (1,), "LOGISTIC"),
+        ("y = GlobalAveragePool(x)", (1,), "MEAN"),
+        ("y = Concat <axis = 1> (x, w)", (1, 2, 6, 8), "CONCATENATION"),
+    ],
+)
+def test_a_layer_is_in_int8_and_within_a_step(body, shape, op, per_channel):
+    text = f"g (float[1, 4, 6, 8] x) => (float[] y) {{ {body} }}"
+    net, feed = (
+        parse(text, w=floats(*shape, seed=1), b=floats(4)),
+        {"x": 3 * floats(1, 4, 6, 8) + 1},
+    )
+    lite, distance = steps_off(quantized(net, feed, per_channel=per_channel), feed)
+    assert lite.types_of("CONV_2D" if per_channel and "FULLY" in op else op) == [np.int8]
+    assert distance <= 1
+
+
+@pytest.mark.parametrize("activations", [QuantType.QInt8, QuantType.QUInt8])
+def test_a_network_is_in_int8_from_end_to_end(activations):
+    feed = random_feed(net := mobile_models.mobilenet())
+    lite, distance = steps_off(
+        quantized(net, feed, per_channel=True, activation_type=activations), feed
+    )
+    assert (lite.operators["QUANTIZE"], lite.operators["DEQUANTIZE"]) == (1, 1)
+    assert lite.plan() == ["DELEGATE"]
+    assert distance <= 2
+
+
+def test_weights_with_a_zero_point_are_stored_as_int8_and_used_as_floats():
+    net = parse("g (float[2, 256] x) => (float[] y) { y = MatMul(x, w) }", w=floats(256, 64) + 1)
+    feed, unsigned = random_feed(net), QuantType.QUInt8
+    lite, distance = steps_off(
+        quantized(net, feed, activation_type=unsigned, weight_type=unsigned), feed
+    )
+    assert lite.types_of("FULLY_CONNECTED") == [np.float32]
+    assert len(lite.data) < 1.2 * 256 * 64
+    assert distance <= 1
+
+
+def test_dynamic_quantization_keeps_its_weights_small():
+    text = """g (int64[3] ids) => (float[] y) {
+        rows = Gather(table, ids)
+        real = DequantizeLinear(rows, scale)
+        x, _, zero = DynamicQuantizeLinear(real)
+        sums = MatMulInteger(x, w, zero)
+        y = Cast <to = 1> (sums)
+    }"""
+    table, w = np.random.default_rng(0).integers(-127, 128, (2, 128, 128), np.int8)
+    net = parse(text, table=table, w=w, scale=np.float32(0.5))
+    assert len(checked(net, {"ids": np.int64([5, -1, 0])}).data) < 3 * 128 * 128
