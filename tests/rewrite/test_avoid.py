@@ -106,6 +106,12 @@ def test_changes_of_shape_become_reshape(rewritten, line, rank):
     assert rewritten(on_images(line, 11, rank), *IMAGES, avoid=avoid)[-1] == "Reshape"
 
 
+def test_a_function_with_a_skipped_output(rewritten):
+    text = """g (float[1, 2, s, 4] x) => (float[1, 2, s, 4] y, float[1, 2, s, s] scores) {
+        y, "", "", scores = Attention(x, x, x) }"""
+    assert "Softmax" in rewritten(parse(text, 23), {"x": floats(1, 2, 3, 4)}, avoid=["Attention"])
+
+
 def test_gemm_becomes_matmul(rewritten):
     model = parse(
         "g (float[3, n] x) => (float[n, 4] y) { y = Gemm<transA=1, transB=1, beta=0.5>(x, w, b) }",

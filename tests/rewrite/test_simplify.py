@@ -252,6 +252,21 @@ def test_unknown_operators_stay_and_the_rest_is_simplified():
     onnx.checker.check_model(ir.to_proto(prepared.model), full_check=True)
 
 
+@pytest.mark.parametrize("line", ["Add(u, u, u)", "Transpose<perm=[7]>(t)", "Concat(u)", "If(u)"])
+def test_a_malformed_node_that_cannot_be_traced_is_left_alone(line):
+    text = "u = local.Mystery(x)  t = Transpose<perm=[0]>(u)"
+    prepared = prepare(parse(f"g (float[2] x) => (float[2] y) {{ {text}  y = {line} }}"))
+    simplify(prepared)
+    assert op_types(prepared)[-1] == line.partition("(")[0].partition("<")[0]
+
+
+def test_a_layer_keeps_its_name_and_takes_the_tensor_name_of_what_it_absorbs(rewritten):
+    text = """g (float[1, 1, 2] x) => (float[1, 1, 2] y) {
+        [stem] a = Conv(x, w)  [gain] y = Mul(a, w) }"""
+    rewritten(parse(text, w=floats(1, 1, 1)), *xs((1, 1, 2)))
+    assert [(node.name, *node.output) for node in rewritten.model.graph.node] == [("stem", "y")]
+
+
 def test_a_model_that_contradicts_itself_is_refused():
     model = parse("g (float[2] x, float[3] z) => (float[2] y) { y = MatMul(x, z) }")
     with pytest.raises(ModelError, match='MatMul "y"'):

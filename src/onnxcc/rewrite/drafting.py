@@ -71,7 +71,13 @@ class Workspace:
     def apply(self, rule: Rule, node: ir.Node) -> bool:
         """Replace a node by what a rule drafts. Raises `Declined` and changes nothing otherwise."""
         draft = Draft(self, node)
-        results = rule(node, draft)
+        try:
+            results = rule(node, draft)
+        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+            # Rules take a node to be well formed, which only tracing it shows.
+            if self.known.has(node.outputs[0]):
+                raise
+            raise Declined("its inputs or attributes do not suit it") from error
         return draft.commit([results] if isinstance(results, ir.Value) else results)
 
     def replace(self, old: ir.Value, new: ir.Value, fresh: bool = False) -> bool:
@@ -114,6 +120,7 @@ class Draft:
         self._stem = node.name or node.outputs[0].name or node.op_type
         self._nodes: list[tuple[str, list[ir.Value | None], list[ir.Attr], list[ir.Value]]] = []
         self._constants: dict[ir.Value, np.ndarray] = {}
+        self._namesakes: dict[ir.Value | None, ir.Node] = {}
         self._others: dict[ir.Node, ir.Value] = {}
 
     def constant(self, array: Any, dtype: DType | None = None) -> ir.Value:
@@ -157,10 +164,12 @@ class Draft:
         return self.many(op_type, 1, *inputs, **arguments)[0]
 
     def like(self, node: ir.Node, *inputs: ir.Value | None, **changed: Any) -> ir.Value:
-        """A copy of a node with other inputs, and perhaps other attributes."""
+        """A copy, with other inputs and perhaps attributes, of a node that the draft replaces."""
         attributes = [each for name, each in node.attributes.items() if name not in changed]
         attributes += ir.convenience.convert_attributes(changed)
-        return self.add(node.op_type, inputs, attributes, 1)[0]
+        (result,) = self.add(node.op_type, inputs, attributes, 1)
+        self._namesakes[result] = node
+        return result
 
     def cast(self, value: ir.Value, dtype: DType) -> ir.Value:
         return self("Cast", value, to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
@@ -181,12 +190,13 @@ class Draft:
             value.name = names.fresh(f"{self._stem}/constant")
             store(old.graph, value, array)
         made = set(self._constants)
+        namesakes = {results[0]: old} | self._namesakes
         place = old
         if self._others:
             place = next(node for node in old.graph if node is old or node in self._others)
         for op_type, inputs, attributes, outputs in self._nodes:
-            heir = bool(old.name) and outputs[0] is results[0]
-            name = str(old.name) if heir else names.fresh(f"{self._stem}/{op_type}")
+            source = namesakes.get(outputs[0])
+            name = (source and source.name) or names.fresh(f"{self._stem}/{op_type}")
             for value in outputs:
                 value.name = names.fresh(f"{self._stem}/{op_type}_output")
             made.update(outputs)

@@ -97,10 +97,13 @@ def function_body(node: ir.Node, draft: Draft) -> list[ir.Value | None]:
     is_function = functions.is_function(node.domain, node.op_type, draft.opset)
     only_if(is_function, "onnxcc knows no other way to write it")
     tensors = [None if v is None else need(draft.known.tensor(v)) for v in node.inputs]
+    # Every result is asked for, since a body cannot leave out one in the middle.
+    results = [ir.Value(name=f"output{position}") for position in range(len(node.outputs))]
+    call = ir.Node(node.domain, node.op_type, (), outputs=results)
     try:
-        body, arguments = functions.expansion(node, dict(node.attributes), tensors, draft.opset)
-    except ModelError as error:
-        raise Declined(f"it {error}") from error
+        body, arguments = functions.expansion(call, dict(node.attributes), tensors, draft.opset)
+    except (ModelError, ir.serde.SerdeError) as error:
+        raise Declined("ONNX does not define it for these arguments") from error
     values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, node.inputs))
     for part in body:
         attributes = [
