@@ -77,6 +77,8 @@ def test_expand_to_a_shorter_shape_that_is_an_input(rewritten):
         ("GroupNormalization", 21, "y = GroupNormalization<num_groups=2>(x, row, row)"),
         ("Upsample", 7, "y = Upsample<scales=[1.0, 1.0, 2.0, 3.0]>(x)"),
         ("Upsample", 9, 'y = Upsample<mode="linear">(x, scales)'),
+        ("Resize", 18, "k = Constant<value_floats=[3.0]>()  y = Resize<axes=[-1]>(x, , k)"),
+        ("Resize", 13, "s = Shape(x)  k = Cast<to=7>(scales)  t = Mul(s, k)  y = Resize(x, , , t)"),
         ("Resize", 10, "y = Resize(x, scales)"),
         ("Resize", 13, "y = Resize(x, , scales)"),
         ("Resize", 13, 'y = Resize<nearest_mode="floor">(x, , scales)'),
@@ -110,6 +112,13 @@ def test_a_function_with_a_skipped_output(rewritten):
     text = """g (float[1, 2, s, 4] x) => (float[1, 2, s, 4] y, float[1, 2, s, s] scores) {
         y, "", "", scores = Attention(x, x, x) }"""
     assert "Softmax" in rewritten(parse(text, 23), {"x": floats(1, 2, 3, 4)}, avoid=["Attention"])
+
+
+def test_a_resize_whose_size_a_concat_ties_to_another(rewritten):
+    line = """a = MaxPool<kernel_shape=[1, 1], strides=[2, 2]>(x)
+        b = Resize(a, , s)  y = Concat<axis=1>(x, b)"""
+    model = on_images(line, 13, s=np.float32([1, 1, 2, 2]))
+    assert "Resize" not in rewritten(model, {"x": floats(1, 4, 2, 6)}, avoid=["Resize"])
 
 
 def test_gemm_becomes_matmul(rewritten):

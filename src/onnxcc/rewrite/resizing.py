@@ -43,20 +43,18 @@ def upsample_as_resize(node: ir.Node, draft: Draft) -> ir.Value:
 
 def _factors(node: ir.Node, draft: Draft) -> list[int]:
     reason = "only an enlargement by constant whole factors has another form"
-    source, target = (need(draft.known.shape(v)) for v in (node.inputs[0], node.outputs[0]))
-    wholes = range(1, _LARGEST_FACTOR + 1)
-    factors = [
-        need(next((n for n in wholes if new == n * old), None), reason)
-        for old, new in zip(source, target)
-    ]
-    # A scale of 2.1 doubles a short axis too, and samples it elsewhere.
-    scales = attribute(node, "scales")
-    given = operand(node, 2 if node.op_type == "Resize" and draft.opset >= 11 else 1)
-    if scales is None and given is not None:
-        scales = need(draft.known.stored(given), reason)
-    only_if(scales is None or all(scale % 1 == 0 for scale in scales), reason)
-    only_if(attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch", reason)
-    return factors
+    known, wholes = draft.known, range(1, _LARGEST_FACTOR + 1)
+    source, target = (need(known.shape(value)) for value in (node.inputs[0], node.outputs[0]))
+    if operand(node, 3) is not None:
+        only_if(attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch", reason)
+        return [
+            need(next((n for n in wholes if new == known.scope.canonical(n * old)), None), reason)
+            for old, new in zip(source, target)
+        ]
+    scales = attribute(node, "scales") or need(known.stored(node.inputs[-1]), reason).tolist()
+    only_if(all(scale in wholes for scale in scales), reason)
+    axes = [axis % len(source) for axis in attribute(node, "axes") or range(len(source))]
+    return [int(scales[axes.index(axis)]) if axis in axes else 1 for axis in range(len(source))]
 
 
 def resize_by_parts(node: ir.Node, draft: Draft) -> ir.Value:
