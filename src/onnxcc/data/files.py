@@ -203,8 +203,12 @@ def results_file(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.nda
         raise UsageError(f"results are written as .npz, and {quote(path)} is not. Change its name.")
 
     def add(name: str, array: np.ndarray) -> None:
+        if not isinstance(array, np.ndarray):
+            raise UsageError(f"output {quote(name)} is no tensor. Leave it out with --output.")
         if array.dtype.type.__module__ == "ml_dtypes":
             array = array.astype(np.float32 if kind_of(array.dtype) == "float" else np.int8)
+        if array.dtype.kind == "O":  # strings, from another backend
+            array = array.astype(str)
         member = name.replace("\0", r"\x00")  # A NUL ends a name in a zip archive.
         with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:
             np.lib.format.write_array(stream, array, allow_pickle=False)

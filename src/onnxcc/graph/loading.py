@@ -14,7 +14,9 @@ from onnxcc.graph.ordering import sort_nodes
 from onnxcc.graph.parsing import parse
 from onnxcc.limits import FIRST_OPSET, LAST_OPSET
 
-_PLACEHOLDER_NAME = re.compile(r"(?i)\W*\d*|none|null|unk(nown)?_*\d*|dyn(amic)?|n/a")
+_PLACEHOLDER_NAME = re.compile(
+    r"(?i)\W*\d*|none|null|unk(nown)?_*\d*|dyn(amic)?|(p2o\.)?DynamicDimension\.\d+|n/a"
+)
 _PLACEHOLDER_SIZES = (2**31 - 1, 2**32 - 1, 2**63 - 1)
 _ATTRIBUTE_TYPES = {
     "f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH",

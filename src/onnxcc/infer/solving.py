@@ -60,6 +60,10 @@ class Sizes:
                     self.passed += 1
                 case control.Branch() if (taken := self.known(item.condition)) is not None:
                     self.follow(item.arms[0 if taken else 1].items)
+                case control.Repeat():  # what its body defines again has only its first value here
+                    for inner in item.body.items:
+                        if isinstance(inner, Define):
+                            self.values.pop(inner.size, None)
             if self.failed:
                 return
 
@@ -74,7 +78,7 @@ class Sizes:
 
 
 def _steps(facts: Facts) -> list[object]:
-    kinds = (Define, Check, control.Branch)
+    kinds = (Define, Check, control.Branch, control.Repeat)
     return [*facts.scope.early, *(i for i in facts.scope.root.items if isinstance(i, kinds))]
 
 

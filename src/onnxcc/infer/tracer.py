@@ -109,6 +109,10 @@ class Tracer:
         except Error as error:
             error.args = (f"{origin_of(node)} {error}",)
             raise
+        except MemoryError:
+            raise UnsupportedError(
+                f"{origin_of(node)} runs out of memory while compiling"
+            ) from None
         except _MISUSE as error:
             reason = f"has inputs or attributes that do not suit it ({quote(error)[1:-1]})"
             raise ModelError(f"{origin_of(node)} {reason}") from error

@@ -141,7 +141,8 @@ def repeat(
     """
     scope = current_scope()
     origin = scope.origin
-    varying: set[tuple[int, int]] = set()  # (state, axis) of the sizes that change as it runs
+    # The (state, axis) of each size that changes as it runs.
+    varying = scope.varying.setdefault((origin, conditional), set())
     while True:
         counter = _late_size("iteration", limits.MAX_SIZE if trips is None else trips - 1, 0)
         owned = [

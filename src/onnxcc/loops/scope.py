@@ -93,6 +93,9 @@ class Scope:
         self.flipped = flipped
         self.cautious = False
         self.choices: list[str] = []
+        # What tracing a loop has shown, so that tracing it again within another starts from there.
+        self.varying: dict[tuple[Origin, bool], set[tuple[int, int]]] = {}
+        self.stopping: set[Origin] = set()
         self._uses: dict[Hashable, int] = {}
         self._names: set[str] = set()
         self._atoms: dict[Atom, Dim] = {}

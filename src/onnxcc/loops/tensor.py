@@ -25,6 +25,8 @@ Shape: TypeAlias = tuple[Dim, ...]
 SMALL = 64  # tensors up to this size carry their values symbolically
 _FOLD_GROWTH = 1 << 16  # folding may make this many elements, or four times those that it reads
 _FOLD_WORK = 1 << 25  # and may take this many operations beyond a few for each element
+_MOST_GROWTH = 1 << 24  # the same two limits for folding that a kernel or an operator asks for
+_MOST_WORK = 1 << 28
 _LAZY_DEPTH = 16  # folding waits for a reader, but not through longer chains than this
 
 
@@ -102,10 +104,12 @@ class Tensor:
         size = math.prod(shape)
         sized = any(isinstance(leaf, Size) for leaf in body.leaves)
         self.foldable = not sized and all(source.foldable for source in self.sources)
+        read = sum(source.nominal_size for source in self.sources) if self.foldable else 0
+        work = size * (cost(body) - 64) if self.foldable else 0
+        if size > max(16 * read, _MOST_GROWTH) or work > max(256 * size, _MOST_WORK):
+            self.foldable = False  # a few bytes of a file must not fill the compiler's memory
         if self.foldable and all(source.is_constant for source in self.sources):
-            read = sum(source.nominal_size for source in self.sources)
-            cheap = size * (cost(body) - 64) <= _FOLD_WORK
-            self.is_constant = cheap and size <= max(4 * read, _FOLD_GROWTH)
+            self.is_constant = work <= _FOLD_WORK and size <= max(4 * read, _FOLD_GROWTH)
             self._depth = 1 + max((source._depth for source in self.sources), default=0)
             if self.is_constant and self._depth > _LAZY_DEPTH:
                 self.numpy()

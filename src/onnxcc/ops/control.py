@@ -95,13 +95,15 @@ def loop(
         goes_on = going.item()
         return [Tensor(start.shape, BOOL, lambda _: goes_on), *results[:carried]], results[carried:]
 
-    if trips is not None and _always(start):
-        origin = current_scope().origin
+    scope = current_scope()
+    origin = scope.origin
+    if trips is not None and _always(start) and origin not in scope.stopping:
         try:
             state, stacks = repeat(trips, initial, counted_step)
             return [*state, *stacks]
         except _MayStop:
-            current_scope().origin = origin
+            scope.origin = origin
+            scope.stopping.add(origin)
     state, stacks = repeat(trips, [start, *initial], conditional_step, conditional=True)
     return [*state[1:], *stacks]
 

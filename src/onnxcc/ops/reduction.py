@@ -19,7 +19,7 @@ from onnxcc.loops import (
     require,
     where,
 )
-from onnxcc.ops.arguments import distinct_axes
+from onnxcc.ops.arguments import distinct_axes, one_of
 from onnxcc.ops.arithmetic import power
 from onnxcc.ops.movement import reshaped
 from onnxcc.ops.registry import op
@@ -84,8 +84,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
 }
 
 
-def _without(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+def _shaped(x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
+    one_of("keepdims", keepdims, 0, 1)
+    return reshaped(x, [size for axis, size in enumerate(x.shape) if keepdims or axis not in axes])
 
 
 def _definition(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[..., Tensor]:
@@ -99,8 +100,7 @@ def _definition(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable
         along = distinct_axes(axes or [], data.rank)
         if not along and not noop_with_empty_axes:
             along = list(range(data.rank))
-        result = function(data, along).cast(data.dtype)
-        return result if keepdims else _without(result, along)
+        return _shaped(function(data, along).cast(data.dtype), along, keepdims)
 
     return reduce
 
@@ -131,8 +131,9 @@ def _arg_definition(primitive: str) -> Callable[..., Tensor]:
         data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Tensor:
         axis = normalize_axis(axis, data.rank)
-        result = arg_extreme(data, primitive, axis, bool(select_last_index))
-        return result if keepdims else _without(result, [axis])
+        return _shaped(
+            arg_extreme(data, primitive, axis, bool(select_last_index)), [axis], keepdims
+        )
 
     return arg
 
