@@ -71,7 +71,7 @@ class Knowledge:
             if isinstance(dim, int):
                 shape.append(dim)
                 continue
-            if named and dim.value in named:
+            if named and dim.value and dim.value in named:
                 shape.append(named[dim.value])
                 continue
             low, high = self._bounds.get((str(value.name), axis), (0, None))
