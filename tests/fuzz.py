@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from random_graphs import RUNS, Graph, packed
-from random_rules import RULES
+from random_layers import RULES
 
 import onnxcc
 from onnxcc.runtime import building, native, toolchain

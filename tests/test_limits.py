@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from text_models import parse, run
 
 import onnxcc
 from onnxcc import limits, pipeline, sources
 from onnxcc.options import Options
-from text_models import parse, run
 
 _UNDER_A_CAP = """
 import resource, sys, onnxcc

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
+from text_models import floats, parse, run
 
 import onnxcc
 from onnxcc import backend, limits
-from text_models import floats, parse, run
 
 
 def results(model, **feed):

@@ -2,15 +2,15 @@
 
 import random
 
+import fuzz
 import numpy as np
 import pytest
+from text_models import run
 
-import fuzz
 import onnxcc
 from onnxcc import pipeline, sources
 from onnxcc.infer import solving
 from onnxcc.options import Options
-from text_models import run
 
 # Whether these work hangs on data, or onnxruntime refuses or misjudges sizes that ONNX allows.
 _UNDECIDED = {

@@ -139,7 +139,7 @@ def _extreme(op: str, pick: Callable[..., Bound], sign: int, dims: tuple[Dim, ..
     if all(isinstance(dim, int) for dim in dims):
         return int(pick(dims))
     kept: list[Dim] = []
-    for dim in _in_order(part for dim in dims for part in _parts(dim, op) or (dim,)):
+    for dim in _in_order(part for each in dims for part in _parts(each, op) or (each,)):
         if not any(prove_not_negative(sign * (other - dim)) for other in kept):
             kept = [other for other in kept if not prove_not_negative(sign * (dim - other))]
             kept.append(dim)
