@@ -6,6 +6,7 @@ beside it as a number. Only the model's outputs are cut to that.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 from onnxcc import symbolic
@@ -17,9 +18,11 @@ from onnxcc.errors import UnsupportedError
 from onnxcc.loops.scope import Size
 from onnxcc.symbolic import Atom, Dim, Symbol
 
+_MOST_UNASKED = 1 << 26  # elements of one padded tensor; more would be no use on a phone
+
 
 class Unbounded(UnsupportedError):
-    """Some sizes can make a tensor larger than LiteRT allows."""
+    """Some sizes can make a tensor too large."""
 
     def __init__(self, sizes: set[Size]) -> None:
         super().__init__("has a size that only a run can tell, and LiteRT needs a bound for it")
@@ -46,7 +49,8 @@ class Sizes:
         dims = [self.simplified(dim) for dim in shape]
         bounds = [max(symbolic.bounds(dim)[1], 1) for dim in dims]
         leaves = [leaf for dim in dims for leaf in symbolic.leaves(dim) if leaf in self._values]
-        if leaves and symbolic.product(map(int, bounds)) > MOST_ELEMENTS:
+        most = MOST_ELEMENTS if self._capacities else _MOST_UNASKED
+        if leaves and math.prod(bounds) > most:
             for leaf in leaves:
                 self.value(leaf)
             raise Unbounded({self._originals[leaf] for leaf in leaves})
