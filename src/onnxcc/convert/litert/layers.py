@@ -135,7 +135,7 @@ def _resized(op: str, image: Node, sizes: Sequence[int], corners: bool, centres:
 
 
 def _coordinates(new: int, centres: bool) -> Array:
-    return np.arange(new, dtype=FLOAT32) + np.float32(centres / 2)
+    return np.asarray(np.arange(new) + centres / 2, FLOAT32)
 
 
 def _nearest(call: Call, image: Node, olds: Sequence[int], news: Sequence[int]) -> Node | None:
