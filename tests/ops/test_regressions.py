@@ -13,6 +13,16 @@ CASES = {
             c = Conv<strides=[2], pads=[1,1]>(x, filters)  y = MatMul(c, b) }""",
         {"filters": floats(20, 1, 3)}, {"x": floats(2, 1, 2), "b": floats(1, 7)},
     ),
+    "only a check in a branch fixes the depth of a product and of convolutions": (
+        """g (float[1,c,h,w] x, bool taken) => (y) {
+            y = If<then_branch = a () => (p) {
+                    m = MatMul(x, matrix)  o = Conv(x, point)  f = Conv<pads=[1,1,1,1]>(x, filters)
+                    d = Conv<group=20, pads=[1,1,1,1]>(x, own)  p = Concat<axis=1>(m, o, f, d) },
+                else_branch = b () => (q) { q = Neg(x) }>(taken) }""",
+        {"matrix": floats(6, 6), "point": floats(9, 20, 1, 1), "own": floats(20, 1, 3, 3),
+         "filters": floats(16, 20, 3, 3) / 9},
+        {"x": floats(1, 20, 5, 6), "taken": np.array(True)},
+    ),
 }
 # fmt: on
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -49,6 +50,23 @@ def string(text: str) -> str:
         + "".join(chr(b) if plain.match(bytes([b])) else f"\\{b:03o}" for b in text.encode())
         + '"'
     )
+
+
+def block(header: str, lines: Iterable[str]) -> list[str]:
+    return [f"{header} {{".lstrip(), *(f"    {line}" for line in lines), "}"]
+
+
+def loop(header: str, lines: Iterable[str]) -> list[str]:
+    """A loop that the compiler is to leave as it is."""
+    return ["NO_UNROLL", *block(f"for ({header})", lines)]
+
+
+def function(header: str, lines: Iterable[str]) -> str:
+    return "\n".join(block(f"KERNEL {header}", lines)) + "\n"
+
+
+def table(entries: bytes) -> str:
+    return '"' + "".join(f"\\{entry:o}" for entry in entries) + '"'
 
 
 def identifier(text: str) -> str:

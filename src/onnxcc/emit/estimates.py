@@ -18,7 +18,7 @@ _ACROSS = 10  # folding the lanes of one vector into a scalar
 
 
 def trips(loop: Loop, width: int = 1) -> float:
-    """How often a loop runs. A last vector that is partly filled counts for more than a full one."""
+    """How often a loop runs. A last vector that is partly filled counts for more than one."""
     whole, rest = divmod(max(symbolic.nominal(loop.extent), 2), width)
     return whole + 1.5 * bool(rest)
 
@@ -58,7 +58,7 @@ def cycles(root: Scalar, runs: Mapping[Atom, float], along: Atom | None, width: 
             pending += [(part, None) for part in nodes(node.args[0]) if _is_inner_total(part, node)]
             continue
         own = _own_cycles(node)
-        if wide and node.op == "read":
+        if wide and variable and node.op == "read":
             own = (
                 1 if symbolic.nominal(vectors.known_stride(node.dims[0], variable)) == 1 else width
             )

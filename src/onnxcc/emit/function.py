@@ -90,6 +90,37 @@ class Function(Writer):
                 index.append(0 if extent == 1 else symbol.expr)
             yield tuple(index)
 
+    def starts_anew(self, position: Dim) -> str:
+        """C for whether a unit is the first that this call does of those with one preparation."""
+        return f"unit == begin || {self.dim(position)} == 0"
+
+    @contextmanager
+    def several_units(self, left: Dim, most: int) -> Iterator[Dim]:
+        """Do this unit and some that follow at once: no more than `left`, nor than `most`."""
+        if most == 1:
+            yield 1
+            return
+        count = Symbol("run", 1, most, most)
+        text = f"min64(end - unit, {self.dim(symbolic.minimum(left, most))})"
+        self.names[count] = name = self.assign("const int64_t", text, "run")
+        yield count.expr
+        self.line(f"unit += {name} - 1;")
+
+    @contextmanager
+    def pieces(self, extent: Dim, most: int) -> Iterator[tuple[Dim, Dim]]:
+        """A loop over the start and the length of each piece of an extent."""
+        if symbolic.bounds(extent)[1] <= most:
+            yield 0, extent
+            return
+        with self.count(symbolic.ceil_div(extent, most), "piece") as piece:
+            rest = symbolic.clamp(extent - piece * most, 1, most)
+            yield piece * most, most if extent % most == 0 else self.let(rest, "rows")
+
+    def alias(self, dtype: DType, pointer: str) -> Buffer:
+        """Memory that is read as another type."""
+        name = self.assign(f"const {storage_type(dtype)} *const", pointer, "alias")
+        return Buffer(name, dtype, (), Space.LOCAL)
+
     def text(self) -> str:
         """The body, with its braces."""
         head = []

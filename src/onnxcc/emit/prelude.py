@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from onnxcc.emit.products import products
 from onnxcc.target import Target
 
 # Minimax fits, lowest power first.
@@ -44,9 +45,13 @@ _SCALAR = {
         if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
         for (; b; b >>= 1, base *= base) result *= b & 1 ? base : 1;
         return (int64_t)result;""",
-    "int32_t to_int32(double x)": "return x > -2147483649.0 && x < 2147483648.0 ? (int32_t)x : INT32_MIN;",
+    "int32_t to_int32(double x)": (
+        "return x > -2147483649.0 && x < 2147483648.0 ? (int32_t)x : INT32_MIN;"
+    ),
     "int64_t to_int64(double x)": "return x >= -0x1p63 && x < 0x1p63 ? (int64_t)x : INT64_MIN;",
-    "uint64_t to_uint64(double x)": "return x >= 0 && x < 0x1p64 ? (uint64_t)x : (uint64_t)to_int64(x);",
+    "uint64_t to_uint64(double x)": (
+        "return x >= 0 && x < 0x1p64 ? (uint64_t)x : (uint64_t)to_int64(x);"
+    ),
     "uint32_t float32_bits(float x)": "uint32_t b; memcpy(&b, &x, 4); return b;",
     "float float32_of(uint32_t b)": "float x; memcpy(&x, &b, 4); return x;",
     "uint64_t float64_bits(double x)": "uint64_t b; memcpy(&b, &x, 8); return b;",
@@ -75,6 +80,12 @@ _ONE_LANE = {
     "vf vsplat(float x)": "return x;",
     "vf vload(const float *p)": "return *p;",
     "void vstore(float *p, vf x)": "*p = x;",
+    "vi viload(const void *p)": "vi x; memcpy(&x, p, sizeof x); return x;",
+    "vi vword(const void *p)": "return viload(p);",
+    "vf vreal(vi x)": "return (float)x;",
+    "vf vload_int8(const int8_t *p)": "return *p;",
+    "vf vload_uint8(const uint8_t *p)": "return *p;",
+    "int vany(int x)": "return x;",
 }
 
 
@@ -83,7 +94,7 @@ def _instruction(target: Target, fallback: str, **by_target: str) -> str:
     key, macro = {
         "x86-64-avx512": ("avx512", "__AVX512F__"),
         "x86-64-avx2": ("avx2", "__AVX2__"),
-    }.get(target.name, ("", ""))
+    }.get(target.isa, ("", ""))
     if key not in by_target:
         return fallback
     return f"#ifdef {macro}\n{by_target[key]}\n#else\n{fallback}\n#endif"
@@ -138,12 +149,21 @@ def _vector(target: Target) -> dict[str, str]:
         "vi viota(void)": f"return (vi){listed('{}')};",
         "vf vload(const float *p)": "vf x; memcpy(&x, p, sizeof x); return x;",
         "void vstore(float *p, vf x)": "memcpy(p, &x, sizeof x);",
+        "vi viload(const void *p)": "vi x; memcpy(&x, p, sizeof x); return x;",
+        "vi vword(const void *p)": "int32_t x; memcpy(&x, p, sizeof x); return visplat(x);",
+        "vf vreal(vi x)": "return __builtin_convertvector(x, vf);",
+        **{
+            f"vf vload_{kind}(const {kind}_t *p)": f"v{kind} x; memcpy(&x, p, sizeof x);\n"
+            "return vreal(__builtin_convertvector(x, vi));"
+            for kind in ("int8", "uint8")
+        },
         "vi vpick(vi mask, vi a, vi b)": "return (a & mask) | (b & ~mask);",
         "vf vselect(vi mask, vf a, vf b)": "return (vf)vpick(mask, (vi)a, (vi)b);",
         "vf vload_some(const float *p, int64_t n)": _instruction(
             target,
             "vf x = {0};\nfor (int l = 0; l < n; l++) x[l] = p[l];\nreturn x;",
-            avx2="return __builtin_ia32_maskloadps256((const vf *)(const void *)p, viota() < (int32_t)n);",
+            avx2="return __builtin_ia32_maskloadps256((const vf *)(const void *)p, "
+            "viota() < (int32_t)n);",
             avx512=f"return __builtin_ia32_loadups512_mask(p, vsplat(0), {mask});",
         ),
         "void vstore_some(float *p, vf x, int64_t n)": _instruction(
@@ -164,11 +184,19 @@ def _vector(target: Target) -> dict[str, str]:
         "vf vbelow(vf a, vf b)": limit("min", "<"),
         "vf vmax(vf a, vf b)": "return (vf)((vi)vabove(b, a) | (b != b));",
         "vf vmin(vf a, vf b)": "return (vf)((vi)vbelow(b, a) | (b != b));",
-        "vf vclamp(vf x, float low, float high)": "return vbelow(vsplat(high), vabove(vsplat(low), x));",
+        "vf vclamp(vf x, float low, float high)": (
+            "return vbelow(vsplat(high), vabove(vsplat(low), x));"
+        ),
         "vf vabs(vf x)": "return (vf)((vi)x & INT32_MAX);",
         "vf vfloor(vf x)": by_lane("floor"),
         "vf vceil(vf x)": by_lane("ceil"),
         "vf vround(vf x)": by_lane("rint"),
+        "vi vnearest(vf x)": _instruction(
+            target,
+            "return __builtin_convertvector(vround(x), vi);",
+            avx2="return __builtin_ia32_cvtps2dq256(x);",
+            avx512="return __builtin_ia32_cvtps2dq512_mask(x, visplat(0), -1, 4);",
+        ),
         "vf vsqrt(vf x)": by_lane("sqrt"),
         "float vf_add(vf x)": across("vf", "x + y"),
         "float vf_mul(vf x)": across("vf", "x * y"),
@@ -178,6 +206,12 @@ def _vector(target: Target) -> dict[str, str]:
         "int32_t vi_mul(vi x)": across("vi", "(vi)((vu)x * (vu)y)"),
         "int32_t vi_min(vi x)": across("vi", "vpick(x < y, x, y)"),
         "int32_t vi_max(vi x)": across("vi", "vpick(x > y, x, y)"),
+        "int vany(vi x)": _instruction(
+            target,
+            across("vi", "x | y"),
+            avx2="return __builtin_ia32_movmskps256((vf)x);",
+            avx512="return __builtin_ia32_cvtd2mask512(x);",
+        ),
         # The scale comes in two factors, so that results near both ends of the range are right.
         "vf vexp(vf x)": f"""
             x = vclamp(x, -104, 89);
@@ -216,15 +250,25 @@ def _vector(target: Target) -> dict[str, str]:
 
 def _header(target: Target) -> str:
     if target.lanes == 1:
-        return "#define NO_UNROLL\n#define KERNEL static\n#define HELPER static inline\n#define PREFETCH(p) (void)(p)\ntypedef float vf;\n"
+        return """\
+#define NO_UNROLL
+#define KERNEL static
+#define HELPER static inline
+#define PREFETCH(p) (void)(p)
+typedef float vf;
+typedef int32_t vi;
+typedef uint32_t vu;
+"""
     size = 4 * target.lanes
     return f"""\
 #ifdef __clang__ /* or it would split wide vectors in two when tuning for some processors */
 #define WIDE __attribute__((min_vector_width({8 * size})))
 #define HAS_BUILTIN(name) __has_builtin(name)
+#define SHUFFLE __builtin_shufflevector
 #else
 #define WIDE
 #define HAS_BUILTIN(name) 0
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){{__VA_ARGS__}})
 #pragma GCC optimize("fp-contract=fast")
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"
@@ -246,11 +290,12 @@ typedef uint32_t vu __attribute__((vector_size({size})));
 def prelude(target: Target, code: str) -> str:
     """The definitions that `code` needs."""
     bodies = _SCALAR | (_vector(target) if target.lanes > 1 else _ONE_LANE)
+    bodies |= products(target)
     used, texts = set(re.findall(r"(\w+)\(", code)), []
     for signature, body in reversed(bodies.items()):  # a function calls only earlier ones
         if re.findall(r"(\w+)\(", signature)[0] in used:
             used.update(re.findall(r"(\w+)\(", body))
-            lines = [line.strip() for line in body.strip().splitlines()]
+            lines = [line.strip() for line in body.splitlines() if line.strip()]
             inside = "".join(f"{'' if line[0] == '#' else '    '}{line}\n" for line in lines)
             texts.append(f"HELPER {signature} {{\n{inside}}}\n")
     return "\n".join([_header(target), *reversed(texts)])

@@ -11,6 +11,7 @@ from onnxcc import dtypes, symbolic
 from onnxcc.dtypes import BOOL, FLOAT32, INT32, DType
 from onnxcc.emit import reductions
 from onnxcc.emit.buffers import Buffer
+from onnxcc.emit.ctext import table
 from onnxcc.loops import Scalar
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
@@ -82,7 +83,7 @@ def is_native(node: Scalar, variable: Atom) -> bool:
         case "reduce":
             varies = any(variable in symbolic.leaves(extent) for extent in node.dims)
             return not varies and reductions.has_vector_form(node)
-        case "select":
+        case "select" | "lookup":
             return True
         case "cast":
             return node.dtype == FLOAT32 or kind == "vi"
@@ -150,8 +151,14 @@ class VectorWriter:
                 for x in firsts
             ]
             return self._declare(node, [_convert(text, INT32, node.dtype) for text in texts])
-        operands = list(zip(*(self.value(arg, lanes) for arg in node.args)))
         source = node.args[0].dtype
+        if node.op == "cast" and (node.args[0].op, source, node.dtype) == ("round", FLOAT32, INT32):
+            exact = self.value(node.args[0].args[0], lanes)
+            return self._declare(node, [f"vnearest({x})" for x in exact])
+        operands = list(zip(*(self.value(arg, lanes) for arg in node.args)))
+        if node.op == "lookup":
+            found = (f"vlookup({table(node.detail)}, {x})" for (x,) in operands)
+            return self._declare(node, [_convert(x, INT32, node.dtype) for x in found])
         if node.op == "cast":
             return self._declare(node, [_convert(x, source, node.dtype) for (x,) in operands])
         if node.op == "select":
@@ -236,6 +243,9 @@ class VectorWriter:
 
     def store(self, buffer: Buffer, address: Dim, value: Scalar, lanes: Lanes) -> None:
         out, stride = self._out, stride_along(address, lanes.variable)
+        halves = buffer.dtype == dtypes.BFLOAT16 and stride == 1
+        if halves and value.op == "cast" and value.args[0].dtype == FLOAT32:
+            value = value.args[0]  # storing rounds it
         for copy, name in enumerate(self.value(value, lanes)):
             pointer = out.pointer(
                 buffer, address + (0 if stride is None else stride * copy * self._width), write=True
@@ -248,6 +258,9 @@ class VectorWriter:
                 )
             elif buffer.dtype == FLOAT32 and stride is not None and not lanes.count:
                 out.line(f"vscatter({pointer}, {name}, {out.dim(stride)});")
+            elif halves:
+                raw = out.assign("vuint16", f"vbfloat16({name})", "v")
+                out.line(f"memcpy({pointer}, &{raw}, {self._bytes(buffer.dtype, lanes)});")
             elif stride == 1 and vector_type(buffer.dtype) == "vi":
                 kind, bit = _memory_type(buffer.dtype), " & 1" * (buffer.dtype == BOOL)
                 raw = out.assign(kind, f"__builtin_convertvector({name}{bit}, {kind})", "v")

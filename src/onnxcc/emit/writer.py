@@ -11,7 +11,7 @@ from onnxcc import dtypes, symbolic
 from onnxcc.dtypes import DType, computed_as
 from onnxcc.emit import reductions
 from onnxcc.emit.buffers import Buffer
-from onnxcc.emit.ctext import literal, value_type
+from onnxcc.emit.ctext import literal, table, value_type
 from onnxcc.emit.vectors import Lanes, VectorWriter
 from onnxcc.loops import Scalar
 from onnxcc.loops.primitives import PRIMITIVES
@@ -203,6 +203,8 @@ class Writer:
         match node.op:
             case "select":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
+            case "lookup":
+                return f"({value_type(node.dtype)}){table(node.detail)}[(uint8_t){args[0]}]"
             case "cast":
                 return _cast(args[0], source, node.dtype)
             case "bitcast":

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import Array
+from onnxcc.dtypes import FLOAT32, Array, DType
 from onnxcc.emit import Function, View
+from onnxcc.emit.ctext import block, function, loop, storage_type
 from onnxcc.kernels.interface import (
     Operand,
     Output,
@@ -42,6 +43,12 @@ class Depthwise:
             else min(room, 8)
         )
 
+    @staticmethod
+    def is_exact(conv: Planar) -> bool:
+        """Whether integer sums stay within the 24 bits of the floats in which they are made."""
+        weights = conv.form.weights.numpy().reshape(conv.groups, -1)
+        return conv.result.dtype == FLOAT32 or 255 * int(abs(weights).sum(1).max()) < 2**24
+
     def emit(self, out: Function, views: Sequence[View], output: Output) -> None:
         conv, run, lanes, (view,) = self._conv, self._run, self._target.lanes, views
         x, y, channels = conv.x, conv.y, round_up(conv.groups, lanes)
@@ -49,7 +56,7 @@ class Depthwise:
 
         def pack() -> Array:
             """For each vector of channels, its bias and then its taps."""
-            weights = conv.weights(output.scaled).reshape(conv.groups, taps)
+            weights = output.scaled(conv.weights()).reshape(conv.groups, taps).astype(FLOAT32)
             bias = np.zeros(conv.groups, weights.dtype) if output.bias is None else output.bias
             rows = padded(np.column_stack([bias, weights]), 0, lanes)
             return rows.reshape(-1, lanes, taps + 1).transpose(0, 2, 1)
@@ -58,8 +65,9 @@ class Depthwise:
             weights_buffer(channels * (taps + 1), pack),
             out.scratch("tile", run * channels),
         )
-        name = f"depthwise_{run}k{x.kernel}s{x.stride}d{x.dilation}"
-        out.share(name, lambda: _source(name, x, run, lanes))
+        dtype, zero = view.buffer.dtype, conv.form.zero
+        name = f"depthwise_{dtype}{'_offset' * bool(zero)}_{run}k{x.kernel}s{x.stride}d{x.dilation}"
+        out.share(name, lambda: _source(name, x, run, lanes, dtype, bool(zero)))
         span = (run - 1) * x.stride + x.span
         cycles = typical(x.count) * channels / lanes * (taps / 2 + 3)
         with out.units((conv.batch, y.count), cycles) as (image, line):
@@ -68,8 +76,8 @@ class Depthwise:
             end_tap = out.let(
                 symbolic.clamp(symbolic.ceil_div(y.size - top, y.dilation), 0, y.kernel)
             )
-            with out.count(symbolic.ceil_div(x.count, run), "run") as block:
-                left = out.let(x.source(block * run), "x")
+            with out.count(symbolic.ceil_div(x.count, run), "run") as piece:
+                left = out.let(x.source(piece * run), "x")
                 arguments = (
                     view.address(conv.index(image, 0, top, left)),
                     strides.y * y.dilation,
@@ -80,6 +88,7 @@ class Depthwise:
                     symbolic.minimum(x.size - left, span),
                     channels,
                     (taps + 1) * lanes,
+                    *[zero] * bool(zero),
                 )
                 listed = ", ".join(map(out.dim, arguments))
                 out.line(
@@ -88,54 +97,53 @@ class Depthwise:
                 count = (
                     run
                     if x.count % run == 0
-                    else out.let(symbolic.clamp(x.count - block * run, 1, run))
+                    else out.let(symbolic.clamp(x.count - piece * run, 1, run))
                 )
                 output.finish(
                     out,
                     (count, conv.groups),
                     lambda i: (
                         tile[i[0] * channels + i[1]],
-                        conv.index(image, i[1], line, block * run + i[0]),
+                        conv.index(image, i[1], line, piece * run + i[0]),
                     ),
                 )
 
 
-def _source(name: str, x: Axis, run: int, lanes: int) -> str:
+def _source(name: str, x: Axis, run: int, lanes: int, dtype: DType, offset: bool) -> str:
     """Filter rows `first..last` and input columns `left..right` exist; the rest is padding."""
-    uses: dict[int, list[tuple[int, int]]] = {}
+    uses: dict[int, list[str]] = {}
     for pixel in range(run):
         for tap in range(x.kernel):
-            uses.setdefault(pixel * x.stride + tap * x.dilation, []).append((pixel, tap))
-    span = max(uses) + 1
+            uses.setdefault(pixel * x.stride + tap * x.dilation, []).append(
+                f"s{pixel} += v * w{tap};"
+            )
+    load = "vload" if dtype == FLOAT32 else f"vload_{dtype}"
 
-    def variant(guarded: bool) -> str:
-        steps = []
-        for column, pairs in sorted(uses.items()):
-            sums = " ".join(f"s{pixel} += v * w{tap};" for pixel, tap in pairs)
+    def variant(guarded: bool) -> list[str]:
+        taps = ", ".join(f"w{tap} = vload(w + {tap * lanes})" for tap in range(x.kernel))
+        row = [
+            f"const float *w = weights + {lanes} + row * {x.kernel * lanes};",
+            "const int64_t at = corner + row * y_step + c;",
+            f"const vf {taps};",
+        ]
+        for column, sums in sorted(uses.items()):
             test = f"if (left <= {column} && {column} < right) " * guarded
-            steps.append(f"{test}{{ const vf v = vload(map + (at + {column} * x_step)); {sums} }}")
-        newline = "\n" + " " * 16
-        return f"""\
-        for (int64_t c = 0; c < channels; c += {lanes}, weights += w_step) {{
-            vf s0 = vload(weights){"".join(f", s{pixel} = s0" for pixel in range(1, run))};
-            NO_UNROLL
-            for (int64_t row = first; row < last; row++) {{
-                const float *w = weights + {lanes} + row * {x.kernel * lanes};
-                const int64_t at = corner + row * y_step + c;
-                const vf {", ".join(f"w{tap} = vload(w + {tap * lanes})" for tap in range(x.kernel))};
-                {newline.join(steps)}
-            }}
-            {" ".join(f"vstore(tile + {pixel} * channels + c, s{pixel});" for pixel in range(run))}
-        }}"""
+            value = f"{load}(map + (at + {column} * x_step)){' - zero' * offset}"
+            row.append(f"{test}{{ const vf v = {value}; {' '.join(sums)} }}")
+        vector = [
+            f"vf s0 = vload(weights){''.join(f', s{pixel} = s0' for pixel in range(1, run))};",
+            *loop("int64_t row = first; row < last; row++", row),
+            *(f"vstore(tile + {pixel} * channels + c, s{pixel});" for pixel in range(run)),
+        ]
+        return loop(f"int64_t c = 0; c < channels; c += {lanes}, weights += w_step", vector)
 
-    return f"""\
-KERNEL void {name}(const float *map, int64_t corner, int64_t y_step, int64_t x_step,
-        int64_t first, int64_t last, int64_t left, int64_t right, int64_t channels, int64_t w_step,
-        const float *weights, float *tile) {{
-    if (left == 0 && right == {span}) {{
-{variant(False)}
-    }} else {{
-{variant(True)}
-    }}
-}}
-"""
+    return function(
+        f"void {name}(const {storage_type(dtype)} *map, int64_t corner,\n"
+        "        int64_t y_step, int64_t x_step, int64_t first, int64_t last, int64_t left,\n"
+        f"        int64_t right, int64_t channels, int64_t w_step, {'float zero, ' * offset}\n"
+        "        const float *weights, float *tile)",
+        [
+            *block(f"if (left == 0 && right == {max(uses) + 1})", variant(False)),
+            *block("else", variant(True)),
+        ],
+    )

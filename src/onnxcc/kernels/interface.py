@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, Array
+from onnxcc.dtypes import FLOAT32, Array, DType
 from onnxcc.emit import Assignment, Buffer, Function, Space, View, emit_nest
 from onnxcc.emit.axes import loops_over
+from onnxcc.emit.prefetch import prefetch
 from onnxcc.loops import Index, Scalar, Tensor
+from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.scalar import Counter
 from onnxcc.symbolic import Dim
 
@@ -21,9 +24,9 @@ from onnxcc.symbolic import Dim
 class Operand:
     """A tensor that a kernel reads through a view.
 
-    With an `order`, the last axis in it has stride one, and the `merged` axes, which are next to each
-    other in it, have strides that let them be walked as one. With `overreads`, the kernel may read
-    a vector that starts in the tensor and ends past it.
+    With an `order`, the last axis in it has stride one, and the `merged` axes, which are next to
+    each other in it, can be walked as one. With `overreads`, the kernel may read a
+    vector that starts in the tensor and ends past it.
     """
 
     tensor: Tensor
@@ -34,32 +37,49 @@ class Operand:
 
 @dataclass(frozen=True)
 class Output:
-    """Where a kernel's sums go. The kernel applies `scale` and `bias`, one for each channel."""
+    """Where a kernel's sums go, as `dtype`. It applies `scale` and `bias`, one for each channel.
 
+    `strides` are those of the place where the epilogue stores, along the axes of the sums.
+    """
+
+    dtype: DType
     scale: Array | None
     bias: Array | None
+    strides: tuple[Dim, ...]
     epilogue: Callable[[Scalar, Index], Assignment]
 
     def finish(
         self, out: Function, extents: Sequence[Dim], sums: Callable[[Index], tuple[Scalar, Index]]
     ) -> None:
         """Run the epilogue over a tile. `sums` gives, for a place in it, the sum and its index."""
-        place = tuple(0 if extent == 1 else Counter(extent).expr for extent in extents)
+        place = counters(extents)
         emit_nest(out, loops_over(place, extents), self.epilogue(*sums(place)))
 
+    def anticipate(
+        self, out: Function, extents: Sequence[Dim], index: Callable[[Index], Index]
+    ) -> None:
+        """Start to fetch what the epilogue will read and write for a tile."""
+        place, sums = counters(extents), Buffer("sums", self.dtype, (1,), Space.LOCAL)
+        buffer, address, value = self.epilogue(sums[0], index(place))
+        reads = (node for node in nodes(buffer[address], value) if node.op == "read")
+        prefetch(out, loops_over(place, extents), reads)
+
     def scaled(self, weights: Array) -> Array:
-        """Weights whose first axis is the channel, with the scale folded in."""
+        """Weights as [groups, ..., channels of a group], with the scale folded in."""
         if self.scale is None:
             return weights
-        return weights * self.scale.reshape(-1, *[1] * (weights.ndim - 1))
+        scaled: Array = weights * self.scale.reshape(len(weights), *[1] * (weights.ndim - 2), -1)
+        return scaled
 
 
 class Kernel(Protocol):
     name: str
-    operands: Sequence[Operand]
     order: tuple[int, ...]  # the layout in which it would like to write; the channel comes last
     folds: bool  # whether it can take a scale and a bias
     flops: Dim  # as the plain definition would count them
+
+    @property
+    def operands(self) -> Sequence[Operand]: ...
 
     def emit(self, out: Function, views: Sequence[View], output: Output) -> None: ...
 
@@ -91,6 +111,34 @@ def typical(*dims: Dim) -> int:
     return max(symbolic.nominal(symbolic.product(dims)), 1)
 
 
-def merged_stride(view: View, shape: Sequence[Dim], axes: Sequence[int]) -> Dim:
-    """The stride at which an operand's merged axes are walked."""
-    return next((view.strides[axis] for axis in reversed(axes) if shape[axis] != 1), 0)
+def merged_stride(strides: Sequence[Dim], shape: Sequence[Dim], axes: Sequence[int]) -> Dim:
+    """The stride at which some axes are walked as one."""
+    return next((strides[axis] for axis in reversed(axes) if shape[axis] != 1), 0)
+
+
+def is_merged(strides: Sequence[Dim], shape: Sequence[Dim], axes: Sequence[int]) -> bool:
+    """Whether some axes can be walked as one."""
+    long = [axis for axis in axes if shape[axis] != 1]
+    return all(strides[a] == strides[b] * shape[b] for a, b in pairwise(long))
+
+
+def labelled(kernel: str, arithmetic: str) -> str:
+    return f"{kernel} {arithmetic}".rstrip()
+
+
+def counters(extents: Sequence[Dim]) -> Index:
+    return tuple(0 if extent == 1 else Counter(extent).expr for extent in extents)
+
+
+def copy(
+    out: Function,
+    extents: Sequence[Dim],
+    target: Buffer,
+    strides: Sequence[Dim],
+    element: Callable[..., Scalar],
+    offset: Dim = 0,
+) -> None:
+    """Store `element(*index)` for every index below `extents`."""
+    index = counters(extents)
+    address = View(target, offset, tuple(strides)).address(index)
+    emit_nest(out, loops_over(index, extents), Assignment(target, address, element(*index)))

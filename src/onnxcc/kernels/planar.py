@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnxcc import symbolic
 from onnxcc.dtypes import Array
 from onnxcc.emit import View
 from onnxcc.kernels.interface import typical
@@ -13,7 +13,8 @@ from onnxcc.loops import Convolution, Index, Tensor
 from onnxcc.symbolic import Dim
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True)
+class Axis:
     size: Dim  # of the input
     count: Dim  # of the output
     kernel: int
@@ -68,10 +69,14 @@ class Planar:
     def flops(self) -> Dim:
         return 2 * self.result.size * self.channels * self.y.kernel * self.x.kernel
 
-    def weights(self, scaled: Callable[[Array], Array]) -> Array:
-        """As [groups, filters, height, width, channels]."""
+    def weights(self) -> Array:
+        """As [groups, height, width, channels, filters]."""
         shape = (self.groups, self.filters, self.channels, self.y.kernel, self.x.kernel)
-        return scaled(self.form.weights.numpy()).reshape(shape).transpose(0, 1, 3, 4, 2)
+        return self.form.weights.numpy().reshape(shape).transpose(0, 3, 4, 2, 1)
+
+    def inside(self, y: Dim, x: Dim) -> Dim:
+        """Whether a place is in the input, and not in its padding."""
+        return symbolic.all_of(y >= 0, y < self.y.size, x >= 0, x < self.x.size)
 
     def strides(self, view: View) -> Strides:
         batch, channel, *spatial = view.strides

@@ -7,28 +7,48 @@ from collections.abc import Callable, Sequence
 from onnxcc import symbolic
 from onnxcc.dtypes import Array
 from onnxcc.emit import Function, View
-from onnxcc.kernels.gemm import Panels
-from onnxcc.kernels.interface import Operand, Output, merged_stride, typical, weights_buffer
-from onnxcc.kernels.rows import Multiplier, Rows, block_rows
+from onnxcc.kernels.arithmetic import Arithmetic
+from onnxcc.kernels.interface import Operand, Output, is_merged, labelled, merged_stride, typical
+from onnxcc.kernels.multiplier import Multiplier, block_rows
+from onnxcc.kernels.panels import Panels, Weights
+from onnxcc.kernels.rows import Rows
 from onnxcc.loops import Index, Scalar, Tensor, unflatten_index, where
 from onnxcc.symbolic import Dim
 from onnxcc.target import Target
 
+_LONG = 4  # vectors of rows, from which it pays to store them side by side
+
 
 class _Product:
-    """Rows of `left`, which is laid out in `order`, by panels. Its first `batched` axes have their own."""
+    """Rows of `left`, laid out in `order`, by panels. Its first `batched` axes have their own."""
 
     def __init__(
-        self, target: Target, result: Tensor, left: Tensor, order: tuple[int, ...], batched: int
+        self,
+        arithmetic: Arithmetic,
+        result: Tensor,
+        left: Tensor,
+        order: tuple[int, ...],
+        batched: int,
     ) -> None:
-        self._target, self._left, self._batched = target, left, batched
-        self.order = order
-        self._merged = order[batched:-1]
-        self._rows = symbolic.product(left.shape[axis] for axis in self._merged)
+        self._left, self._batched, self.order = left, batched, order
         self._depth, columns = left.shape[order[-1]], result.shape[order[-1]]
-        self._panels = Panels.best(target, columns, typical(self._rows))
-        self.operands = [Operand(left, order, self._merged)]
+        rows, depth = typical(*(left.shape[a] for a in order[batched:-1])), typical(self._depth)
+        self._panels = Panels.best(arithmetic, columns, rows, depth)
+        self.operands = [Operand(left, order, order[batched:-1])]
         self.flops = 2 * result.size * self._depth
+        self.cycles = self._panels.cycles(rows, depth) + rows * arithmetic.stage_cycles(depth)
+
+    def _adjacent(self, output: Output) -> tuple[int, ...]:
+        """The last axes of the rows, if they and not the columns lie side by side in the output."""
+        shape, lanes = self._left.shape, self._panels.lanes
+        if output.strides[self.order[-1]] == 1 and self._panels.columns != 1:
+            return ()
+        for first in range(self._batched, len(shape) - 1):
+            axes = self.order[first:-1]
+            dense = merged_stride(output.strides, shape, axes) == 1
+            if dense and is_merged(output.strides, shape, axes):
+                return axes if typical(*(shape[a] for a in axes)) >= _LONG * lanes > _LONG else ()
+        return ()
 
     def _loops(
         self,
@@ -36,67 +56,64 @@ class _Product:
         left: View,
         output: Output,
         weights: Callable[[Index, Dim], tuple[str, str]],
+        words: Dim,
+        balance: str = "NULL",
     ) -> None:
         panels, shape = self._panels, [self._left.shape[axis] for axis in self.order]
-        most = block_rows(self._target, panels, self._rows, self._depth)
-        stride = merged_stride(left, self._left.shape, self._merged)
-        extents = (*shape[: self._batched], symbolic.ceil_div(self._rows, most), panels.count)
-        cycles = (
-            panels.cycles(min(most, typical(self._rows)))
-            * typical(self._depth)
-            / typical(panels.count)
-        )
-        multiplier = Multiplier(out, panels, output, most)
-        with out.units(extents, cycles, grain=panels.count) as (*batch, block, position):
+        adjacent = self._adjacent(output)
+        merged = adjacent or self.order[self._batched : -1]
+        outer, inner = shape[: -1 - len(merged)], shape[-1 - len(merged) : -1]
+        total = symbolic.product(inner)
+        most = block_rows(panels, total, self._depth, panels.lanes if adjacent else 1)
+        stride = merged_stride(left.strides, self._left.shape, merged)
+        extents = (*outer, symbolic.ceil_div(total, most), panels.count)
+        cycles = panels.cycles(min(most, typical(total)), typical(self._depth))
+
+        def ordered(place: Index) -> Index:
+            return tuple(place[self.order.index(axis)] for axis in range(len(place)))
+
+        with out.units(extents, cycles / typical(panels.count), panels.count) as unit:
+            *batch, block, position = unit
             first = out.let(block * most, "row")
-            count = out.let(symbolic.clamp(self._rows - first, 1, most), "rows")
-            pointer = out.pointer(left.buffer, left.address(batch) + first * stride)
-            rows = Rows(pointer, count, most, stride, self._depth)
+            count = out.let(symbolic.clamp(total - first, 1, most), "rows")
+            offset = left.address(ordered((*batch, *[0] * (len(inner) + 1)))) + first * stride
+            rows = Rows(left.buffer, offset, count, most, stride, self._depth)
+            multiplier = Multiplier(out, panels, output, rows, bool(adjacent))
+            multiplier.stage(position, balance)
             for panel in panels.select(out, position):
 
                 def index(row: Dim, column: Dim, start: Dim = panel.start) -> Index:
-                    place = (
-                        *batch,
-                        *unflatten_index(first + row, shape[self._batched : -1]),
-                        start + column,
-                    )
-                    return tuple(place[self.order.index(axis)] for axis in range(len(place)))
+                    return ordered((*batch, *unflatten_index(first + row, inner), start + column))
 
-                multiplier.multiply(rows, panel, *weights(tuple(batch), panel.start), index)
+                pointers = weights(tuple(batch[: self._batched]), panel.start)
+                multiplier.multiply(panel, *pointers, words, index)
 
 
 class PackedProduct(_Product):
-    """By constant weights, given as [columns, depth], which are packed while compiling."""
+    """By constant weights, given as [depth, columns], which are packed while compiling."""
 
     folds = True
 
     def __init__(
         self,
         name: str,
-        target: Target,
+        arithmetic: Arithmetic,
         result: Tensor,
         left: Tensor,
         order: tuple[int, ...],
-        weights: Callable[[], Array],
+        weights: Array,
     ) -> None:
-        super().__init__(target, result, left, order, 0)
-        self.name, self._weights = name, weights
+        super().__init__(arithmetic, result, left, order, 0)
+        self.name, self._weights = labelled(name, arithmetic.name), weights
 
     def emit(self, out: Function, views: Sequence[View], output: Output) -> None:
-        panels, depth = self._panels, typical(self._depth)
-        packed = weights_buffer(
-            panels.padded_columns * depth, lambda: panels.pack(output.scaled(self._weights())[None])
-        )
-        bias = panels.bias(output.bias, 1)
-        self._loops(
-            out,
-            views[0],
-            output,
-            lambda _, start: (
-                out.pointer(packed, start * depth),
-                out.pointer(bias, start) if bias else "NULL",
-            ),
-        )
+        depths = [typical(self._depth)]
+        weights = Weights(self._panels, output, 1, depths, lambda: self._weights[None])
+
+        def panel(_: Index, start: Dim) -> tuple[str, str]:
+            return weights.panel(out, 0, start), weights.bias(out, 0, start)
+
+        self._loops(out, views[0], output, panel, weights.words, weights.balance(out, 0))
 
 
 class RuntimeProduct(_Product):
@@ -106,28 +123,27 @@ class RuntimeProduct(_Product):
     folds = False
 
     def __init__(self, target: Target, result: Tensor, left: Tensor, right: Tensor) -> None:
-        super().__init__(target, result, left, tuple(range(left.rank)), right.rank - 2)
-        columns = right.shape[-1]
+        arithmetic, columns = Arithmetic(target), right.shape[-1]
+        super().__init__(arithmetic, result, left, tuple(range(left.rank)), right.rank - 2)
         # A tensor has no ragged edge, so the last panel is padded to the width of the others.
-        self._panels = panels = Panels(target, columns, self._panels.vectors, uniform=True)
+        vectors = self._panels.vectors
+        if isinstance(columns, int):
+            vectors = min(vectors, -(-columns // target.lanes))
+        self._panels = panels = Panels(arithmetic, columns, vectors, uniform=True)
 
         def element(i: Index) -> Scalar:
             column = i[-3] * panels.width + i[-1]
             return where(column < columns, right[(*i[:-3], i[-2], column)], 0)
 
-        packed = Tensor(
-            (*right.shape[:-2], panels.count, right.shape[-2], panels.width), right.dtype, element
-        )
-        self.operands.append(
-            Operand(packed, tuple(range(packed.rank)), (packed.rank - 2, packed.rank - 1))
-        )
+        shape = (*right.shape[:-2], panels.count, right.shape[-2], panels.width)
+        packed, axes = Tensor(shape, right.dtype, element), tuple(range(len(shape)))
+        self.operands.append(Operand(packed, axes, axes[-2:]))
 
     def emit(self, out: Function, views: Sequence[View], output: Output) -> None:
         left, packed = views
 
         def panel(batch: Index, start: Dim) -> tuple[str, str]:
-            return out.pointer(
-                packed.buffer, packed.address((*batch, start // self._panels.width))
-            ), "NULL"
+            place = packed.address((*batch, start // self._panels.width))
+            return out.pointer(packed.buffer, place), "NULL"
 
-        self._loops(out, left, output, panel)
+        self._loops(out, left, output, panel, self._depth)

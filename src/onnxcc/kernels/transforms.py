@@ -12,31 +12,55 @@ import numpy as np
 from onnxcc.dtypes import FLOAT32, Array
 from onnxcc.emit.ctext import literal
 
-# Interpolation points, besides infinity, by the number of products. Pairs of opposite sign halve the
-# work of the transforms, and reciprocal pairs keep the rounding error low.
+# Interpolation points, by their number. Pairs of opposite sign halve the work of the transforms,
+# and reciprocal pairs keep the rounding error low. Without the last, the others still pair up.
 _POINTS: dict[int, tuple[float, ...]] = {
-    3: (1, -1),
-    4: (1, -1, 0),
-    5: (1, -1, 0.5, -0.5),
-    6: (2 / 3, -2 / 3, 1.5, -1.5, 0),
-    7: (1, -1, 2, -2, 0.5, -0.5),
-    8: (1, -1, 2, -2, 0.5, -0.5, 0),
+    1: (0,),
+    3: (1, -1, math.inf),
+    4: (1, -1, math.inf, 0),
+    5: (2 / 3, -2 / 3, 1.5, -1.5, math.inf),
+    6: (2 / 3, -2 / 3, 1.5, -1.5, math.inf, 0),
+    7: (1, -1, 2, -2, 0.5, -0.5, math.inf),
+    8: (1, -1, 2, -2, 0.5, -0.5, math.inf, 0),
 }
-MOST_PRODUCTS = max(_POINTS)
+MOST_POINTS = max(_POINTS)
 
 
 @dataclass(frozen=True, eq=False)
 class Algorithm:
-    """`outputs = back @ ((filter @ weights) * (forth @ inputs))`."""
+    """The products are `(filter @ weights) * (forth @ inputs)`, and `outputs = back @ sums`.
 
-    name: str
+    There is a sum for each point. Without a stride, the sums are the products. With one, the even
+    and the odd phase each have products, listed in that order, and those at one point add up.
+    """
+
+    taps: int
+    stride: int
     forth: Array
     filter: Array
     back: Array
 
     @property
+    def name(self) -> str:
+        return f"{self.outputs}k{self.taps}" + f"s{self.stride}" * (self.stride > 1)
+
+    @property
     def products(self) -> int:
         return len(self.forth)
+
+    @property
+    def points(self) -> int:
+        return int(self.back.shape[1])
+
+    @property
+    def doubled(self) -> int:
+        """So many of the first points have two products."""
+        return self.products - self.points
+
+    @property
+    def by_point(self) -> list[int]:
+        """The products in the order of their points."""
+        return sorted(range(self.products), key=lambda product: product % self.points)
 
     @property
     def inputs(self) -> int:
@@ -56,41 +80,35 @@ class Algorithm:
         return forth.count(" + ") + forth.count(" - "), back.count(" + ") + back.count(" - ")
 
 
-def _toom_cook(outputs: int, taps: int) -> tuple[Array, Array, Array]:
-    if taps == 1:
-        return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
-    points = _POINTS[outputs + taps - 1]
-    forth, weights = [], []
-    for point in points:
-        others = [other for other in points if other != point]
-        forth.append([*np.poly(others)[::-1], 0])
-        weights.append(
-            [point**k / math.prod(point - other for other in others) for k in range(taps)]
-        )
-    back = [[*(point**k for point in points), k == outputs - 1] for k in range(outputs)]
-    return (
-        np.array([*forth, np.poly(points)[::-1]]).round(12),
-        np.array([*weights, np.eye(taps)[-1]]),
-        np.array(back, float),
-    )
+def _powers(point: float, count: int) -> list[float]:
+    return [float(k == count - 1) if math.isinf(point) else point**k for k in range(count)]
+
+
+def _toom_cook(points: Sequence[float], taps: int) -> tuple[Array, Array]:
+    """The transforms of the inputs and of the weights."""
+    forth, weights = np.zeros((len(points), len(points))), []
+    for row, point in zip(forth, points):
+        others = [other for other in points if other != point and math.isfinite(other)]
+        row[: len(others) + 1] = np.atleast_1d(np.poly(others))[::-1].round(12)
+        divisor = 1 if math.isinf(point) else math.prod(point - other for other in others)
+        weights.append(np.divide(_powers(point, taps), divisor))
+    return forth, np.array(weights)
 
 
 @cache
 def algorithm(outputs: int, taps: int, stride: int) -> Algorithm | None:
-    """With a stride, each phase of the filter meets its own phase of the input, and they add up."""
+    """With a stride of two, each phase of the filter meets its own phase of the input."""
     phases = [len(range(phase, taps, stride)) for phase in range(min(stride, taps))]
-    if phases[0] > 1 and (outputs < 2 or outputs + phases[0] - 1 > MOST_PRODUCTS):
+    points = _POINTS.get(outputs + phases[0] - 1)
+    if points is None or (outputs > 1) != (phases[0] > 1):
         return None
-    forths, filters, backs = [], [], []
+    forths, filters = [], []
     for phase, count in enumerate(phases):
-        forth, weights, back = _toom_cook(outputs, count)
-        forths.append(
-            forth @ np.eye((outputs - 1) * stride + taps)[phase::stride][: forth.shape[1]]
-        )
+        forth, weights = _toom_cook(points[: outputs + count - 1], count)
+        forths.append(forth @ np.eye((outputs - 1) * stride + taps)[phase::stride])
         filters.append(weights @ np.eye(taps)[phase::stride])
-        backs.append(back)
-    name = f"{outputs}k{taps}" + f"s{stride}" * (stride > 1)
-    return Algorithm(name, np.vstack(forths), np.vstack(filters), np.hstack(backs))
+    back = np.transpose([_powers(point, outputs) for point in points])
+    return Algorithm(taps, stride, np.vstack(forths), np.vstack(filters), back)
 
 
 def _sum(terms: Sequence[tuple[float, str]]) -> str:
@@ -109,13 +127,15 @@ def _mirrors(a: Array, b: Array) -> bool:
 def linear_map(matrix: Array, inputs: Sequence[str], prefix: str) -> list[str]:
     """Declarations of `prefix0`, `prefix1`, ... as the matrix times the inputs."""
     matrix, names, lines = matrix.copy(), list(inputs), []
+
+    def declare(suffix: object, value: str) -> str:
+        lines.append(f"const vf {prefix}{suffix} = {value};")
+        return f"{prefix}{suffix}"
+
     for j in range(len(names) - 1):  # a*x + a*y and b*x - b*y need x + y and x - y once
-        left, right = matrix[:, j].copy(), matrix[:, j + 1].copy()
+        left, right, (x, y) = matrix[:, j].copy(), matrix[:, j + 1].copy(), names[j : j + 2]
         if len(matrix) < len(names) and np.count_nonzero(left) > 2 and _mirrors(left, right):
-            lines.append(
-                f"const vf {prefix}s{j} = {names[j]} + {names[j + 1]}, {prefix}d{j} = {names[j]} - {names[j + 1]};"
-            )
-            names[j : j + 2] = f"{prefix}s{j}", f"{prefix}d{j}"
+            names[j : j + 2] = declare(f"s{j}", f"{x} + {y}"), declare(f"d{j}", f"{x} - {y}")
             matrix[:, j], matrix[:, j + 1] = left * (left * right > 0), left * (left * right < 0)
     row = 0
     while row < len(matrix):
@@ -125,16 +145,12 @@ def linear_map(matrix: Array, inputs: Sequence[str], prefix: str) -> list[str]:
             parts = []
             for kind, part in (("e", line * same), ("o", line * ~same)):
                 scale = 1 if (abs(part) == 1).any() else part[np.flatnonzero(part)[-1]]
-                lines.append(
-                    f"const vf {prefix}{kind}{row} = {_sum(list(zip(part / scale, names)))};"
-                )
-                parts.append((scale, f"{prefix}{kind}{row}"))
+                parts.append((scale, declare(f"{kind}{row}", _sum(list(zip(part / scale, names))))))
             (even, odd) = parts
-            lines.append(
-                f"const vf {prefix}{row} = {_sum(parts)}, {prefix}{row + 1} = {_sum([even, (-odd[0], odd[1])])};"
-            )
+            declare(row, _sum(parts))
+            declare(row + 1, _sum([even, (-odd[0], odd[1])]))
             row += 2
         else:
-            lines.append(f"const vf {prefix}{row} = {_sum(list(zip(line, names)))};")
+            declare(row, _sum(list(zip(line, names))))
             row += 1
     return lines

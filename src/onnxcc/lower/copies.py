@@ -6,16 +6,17 @@ computed in that place to begin with.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from onnxcc.infer import Facts
 from onnxcc.kernels import Kernel, choose_kernel
 from onnxcc.kernels.traffic import Traffic
 from onnxcc.loops import Concatenation, Tensor, replace
-from onnxcc.loops.control import Assign, Branch, Repeat
+from onnxcc.loops.control import Assign
 from onnxcc.loops.scope import Block, is_early
 from onnxcc.loops.tensor import SMALL
+from onnxcc.lower.blocks import blocks_of, items_of
+from onnxcc.lower.integers import use_integers
 from onnxcc.lower.movement import source_of
 from onnxcc.symbolic import Dim
 from onnxcc.target import Target
@@ -43,19 +44,6 @@ class Work:
     movable: set[Tensor] = field(default_factory=set)  # copies whose place exists early enough
 
 
-def blocks_of(item: object) -> tuple[Block, ...]:
-    return (
-        item.arms if isinstance(item, Branch) else (item.body,) if isinstance(item, Repeat) else ()
-    )
-
-
-def items_of(block: Block) -> Iterator[object]:
-    for item in block.items:
-        yield item
-        for inner in blocks_of(item):
-            yield from items_of(inner)
-
-
 def prepare_work(facts: Facts, target: Target) -> Work:
     scope = facts.scope
     tensors = [item for item in items_of(scope.root) if isinstance(item, Tensor)]
@@ -64,6 +52,7 @@ def prepare_work(facts: Facts, target: Target) -> Work:
     weights = sum(t.nominal_size * t.dtype.itemsize for t in tensors if t.is_constant and t.name)
     work = Work(Traffic(target, weights))
     with scope.active():
+        use_integers(scope)
         _Preparer(facts, work).rewrite(scope.root)
     return work
 
@@ -134,7 +123,8 @@ def _rejoined(form: Concatenation) -> list[Tensor]:
     run, covered = 0, 0  # how many of the last parts are consecutive slices of `whole`, to where
     whole = None
     for part in form.parts:
-        index, base, place = source_of(part)
+        source = source_of(part)
+        index, base, place = source.index, source.base, source.place
         size = part.shape[form.axis]
         if base is not whole or place != replace(index, form.axis, index[form.axis] + covered):
             whole, run, covered = base, 0, 0

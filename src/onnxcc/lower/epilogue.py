@@ -1,4 +1,4 @@
-"""Moves per-channel scales and shifts, such as a bias or a BatchNorm, out of a kernel's epilogue."""
+"""Moves per-channel scales and shifts, such as a BatchNorm, out of a kernel's epilogue."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, Array
+from onnxcc.dtypes import FLOAT32, INT32, Array
 from onnxcc.loops import Scalar
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.rewrite import children, loads, nodes
 from onnxcc.symbolic import Dim
+
+_AFFINE = {FLOAT32: ("add", "sub", "mul", "div"), INT32: ("add", "sub")}
 
 
 class Peeled(NamedTuple):
@@ -26,10 +28,13 @@ def peel(value: Scalar, sums: Scalar, channel: Dim, channels: int) -> Peeled:
     for node in nodes(value):
         for child in children(node):
             readers.setdefault(child, []).append(node)
-    scale, bias = np.ones(channels), np.zeros(channels)
+    scale, bias, own = np.ones(channels), np.zeros(channels), sums
     while len(readers.get(sums, ())) == 1:
         (node,) = readers[sums]
-        if node.op not in ("add", "sub", "mul", "div") or node.dtype != FLOAT32:
+        if node.op == "cast" and (sums.dtype, node.dtype) == (INT32, FLOAT32):
+            sums = node
+            continue
+        if node.op not in _AFFINE.get(node.dtype, ()):
             break
         first = node.args[0] is sums
         other = node.args[first]
@@ -45,12 +50,14 @@ def peel(value: Scalar, sums: Scalar, channel: Dim, channels: int) -> Peeled:
                 (scale, bias + sign * amount) if first else (sign * scale, amount + sign * bias)
             )
         else:
-            # A factor that is zero or extreme could turn a finite sum into an infinite one, or back.
+            # A zero or extreme factor could turn a finite sum into an infinite one, or back.
             if not ((np.abs(amount) > 1e-20) & (np.abs(amount) < 1e20)).all():
                 break
             amount = amount if node.op == "mul" else 1 / amount
             scale, bias = scale * amount, bias * amount
         sums = node
+    if sums.dtype != FLOAT32:  # integers that stay integers have to be exact
+        return Peeled(None, None, own)
     return Peeled(
         None if (scale == 1).all() else scale.astype(FLOAT32),
         bias.astype(FLOAT32) if bias.any() else None,

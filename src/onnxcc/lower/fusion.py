@@ -19,12 +19,14 @@ from onnxcc.loops.rewrite import Rewriter, children, cost, loads, nodes, reduced
 from onnxcc.loops.routine import Store
 from onnxcc.loops.scalar import from_dim
 from onnxcc.loops.scope import Block, Define
-from onnxcc.lower.copies import Work, items_of
+from onnxcc.lower.blocks import items_of
+from onnxcc.lower.copies import Work
 from onnxcc.lower.movement import Source, is_movement, order_for, source_of, trial_view, view_for
 from onnxcc.symbolic import Atom, Expr
 
 _DEEPEST = 64  # the height of a fused expression
 _LARGEST = 256  # and its number of nodes
+_MOST_PATHS = 1 << 10  # C compilers take time in proportion to these
 _LONGEST_ROW = 1 << 14  # elements that stay in the cache between a reduction and its use
 
 
@@ -39,8 +41,9 @@ class Stage:
 
 
 class _Reading(NamedTuple):
-    count: float  # of evaluations
+    times: float  # that it is evaluated
     depth: int
+    paths: int = 1  # by which the expression reaches it, were nothing shared
 
 
 @dataclass
@@ -91,19 +94,28 @@ def _expressions(item: object) -> Iterator[Scalar]:
                 yield from map(from_dim, statement.index)
 
 
-def _readings(node: Scalar, count: float = 1, depth: int = 1) -> dict[Scalar, _Reading]:
+def _joined(known: _Reading | None, new: _Reading) -> _Reading:
+    if known is None:
+        return new
+    return _Reading(
+        max(known.times, new.times), max(known.depth, new.depth), known.paths + new.paths
+    )
+
+
+def _readings(node: Scalar) -> dict[Scalar, _Reading]:
     """Each load, with how often one evaluation of the expression reads it and how deep it lies."""
     found: dict[Scalar, _Reading] = {}
-    level = {node: count}
+    level = {node: _Reading(1, 1)}
     while level:
-        below: dict[Scalar, float] = {}
-        for part, times in level.items():
+        below: dict[Scalar, _Reading] = {}
+        for part, reading in level.items():
             if part.op == "load":
-                found[part] = _Reading(max(times, found.get(part, (0, 0))[0]), depth)
-            times *= reduced_count(part) if part.op == "reduce" else 1
+                found[part] = _joined(found.get(part), reading)
+            times = reading.times * (reduced_count(part) if part.op == "reduce" else 1)
             for child in children(part):
-                below[child] = max(times, below.get(child, 0))
-        level, depth = below, depth + 1
+                deeper = _Reading(times, reading.depth + 1, reading.paths)
+                below[child] = _joined(below.get(child), deeper)
+        level = below
     return found
 
 
@@ -164,9 +176,8 @@ class _Fuser:
         """The whole policy. Row reductions have their sites' counts corrected on the way."""
         assert tensor.body is not None
         stages = {stage for stage, _ in sites}
-        if any(r.depth > _DEEPEST for r in sites.values()) or any(
-            s.size > _LARGEST for s in stages
-        ):
+        tangled = any(r.depth > _DEEPEST or r.paths > _MOST_PATHS for r in sites.values())
+        if tangled or any(stage.size > _LARGEST for stage in stages):
             return False
         if is_movement(tensor):
             return self.pinned.get(tensor, 0) < _DEEPEST // 4 and len(sites) <= _DEEPEST
@@ -175,13 +186,13 @@ class _Fuser:
         if any(stage.tensor.block is not tensor.block for stage in stages):
             return False
         if tensor in self._after_kernel:
-            # Anything else is best done in the kernel's epilogue, which has to store a result anyway.
+            # The rest is best done in the kernel's epilogue, which has to store a result anyway.
             (stage, index), *others = sites
             free = stage.claimed is None or tensor not in self._work.kernels
             return (
                 not others and free and stage.rows is None and _covers(stage.tensor, tensor, index)
             )
-        repeats = sum(reading.count for reading in sites.values()) / max(_size(tensor), 1)
+        repeats = sum(reading.times for reading in sites.values()) / max(_size(tensor), 1)
         if repeats <= 1:
             # Only an outermost reduction can be added up band by band.
             nested = tensor in self._row and any(_size(s.tensor) < _size(tensor) for s in stages)
@@ -213,7 +224,7 @@ class _Fuser:
         ):
             return False
         stage.rows = frozenset(rows)
-        sites[stage, index] = reading._replace(count=_size(tensor))
+        sites[stage, index] = reading._replace(times=_size(tensor))
         return True
 
     def _pass_on(
@@ -228,9 +239,13 @@ class _Fuser:
                     continue
                 place = load.dims if index == tensor.index else tuple(map(rewriter.dim, load.dims))
                 known = self._sites.setdefault(load.detail, {})
-                count, depth = known.get((stage, place), (0, 0))
-                known[stage, place] = _Reading(
-                    max(count, outer.count * inner.count), max(depth, outer.depth + inner.depth)
+                known[stage, place] = _joined(
+                    known.get((stage, place)),
+                    _Reading(
+                        outer.times * inner.times,
+                        outer.depth + inner.depth,
+                        outer.paths * inner.paths,
+                    ),
                 )
 
     def _demand(self, operand: Operand) -> None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from onnxcc import symbolic
 from onnxcc.emit import Buffer, View
 from onnxcc.emit.axes import loops_over
 from onnxcc.kernels import Operand
+from onnxcc.kernels.interface import counters, is_merged
 from onnxcc.loops import Index, Tensor
 from onnxcc.loops.rewrite import children
-from onnxcc.loops.scalar import Counter
 from onnxcc.symbolic import Dim, Expr
 
 _LONGEST = 16  # rearrangements in a row that are looked through
@@ -23,7 +23,8 @@ def is_movement(tensor: Tensor) -> bool:
     return plain and not tensor.is_constant and tensor.structure is None
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """The element `index` of some tensor is the element `place` of `base`."""
 
     index: Index
@@ -32,7 +33,7 @@ class Source(NamedTuple):
 
 
 def source_of(tensor: Tensor, through: bool = True) -> Source:
-    index = tuple(0 if size == 1 else Counter(size).expr for size in tensor.shape)
+    index = counters(tensor.shape)
     base, place = tensor, index
     for _ in range(_LONGEST * through):
         if not is_movement(base) or (element := base.at(place)).op != "load":
@@ -70,8 +71,7 @@ def view_for(operand: Operand, source: Source, base: View) -> View | None:
         offset = line[1]
     if operand.order and shape[operand.order[-1]] != 1 and strides[operand.order[-1]] != 1:
         return None
-    merged = [axis for axis in operand.merged if shape[axis] != 1]
-    if any(strides[a] != strides[b] * shape[b] for a, b in zip(merged, merged[1:])):
+    if not is_merged(strides, shape, operand.merged):
         return None
     return View(base.buffer, offset, tuple(strides))
 

@@ -20,6 +20,7 @@ from onnxcc.lower.fusion import Stage, fuse
 from onnxcc.lower.layout import Layout
 from onnxcc.lower.movement import view_for
 from onnxcc.lower.program import Branch, Call, Program, Repeat, Step
+from onnxcc.lower.requantizing import requantized
 from onnxcc.symbolic import Dim
 from onnxcc.target import Target
 
@@ -54,7 +55,7 @@ class Lowering:
         assert tensor.body is not None
         if tensor in self._work.kernels:
             return Scalar("load", tensor.dtype, dims=tensor.index, detail=tensor)
-        return self._fusion.expand(tensor.body)
+        return requantized(self._fusion.expand(tensor.body), self._target)
 
     def program(self) -> Program:
         facts, inputs = self._facts, []
@@ -71,7 +72,7 @@ class Lowering:
         return Program(self._target, inputs, outputs, self._threads, early, steps, self._shared)
 
     def _reader(self, stage: Tensor | None = None) -> Load:
-        """Turns loads into reads. Constants are laid out the way that the stage goes through them."""
+        """Turns loads into reads. Constants are laid out as the stage goes through them."""
         depth = (
             {stage.index[axis]: k for k, axis in enumerate(self._layout.order(stage))}
             if stage
@@ -181,17 +182,20 @@ class Lowering:
             at = dict(zip(place, index))
             own = tuple(0 if size == 1 else at[i] for i, size in zip(tensor.index, tensor.shape))
             rewriter = Rewriter(tensor.bindings(own), read)
-            rewriter.replace(peeled.sums, finished)
+            rewriter.replace(peeled.sums, finished.cast(peeled.sums.dtype))
             return Assignment(view.buffer, view.address(own), rewriter(value))
 
+        by_index = dict(zip(tensor.index, view.strides))
+        strides = tuple(0 if i == 0 else by_index[i] for i in place)
+        output = Output(peeled.sums.dtype, peeled.scale, peeled.bias, strides, epilogue)
         out = self._function()
         with out.unless_empty(claimed.shape):
-            kernel.emit(out, views, Output(peeled.scale, peeled.bias, epilogue))
+            kernel.emit(out, views, output)
         summary = f"{symbolic.show_shape(kernel.operands[0].tensor.shape)} to {tensor!r}"
         yield self._call(out, claimed.origin, kernel.name, summary, kernel.flops)
 
     def _operand(self, operand: Operand, views: list[View]) -> Iterator[Call]:
-        """Append the operand's view, after a copy if its place turned out not to suit the kernel."""
+        """Append the operand's view, after a copy if its place does not suit the kernel."""
         tensor, source = operand.tensor, self._fusion.sources[operand]
         base = self._layout.view(source.base)
         view = view_for(operand, source, base)

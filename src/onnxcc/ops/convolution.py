@@ -21,7 +21,7 @@ from onnxcc.loops import (
     where,
 )
 from onnxcc.ops.arguments import expect_rank, one_of
-from onnxcc.ops.movement import inside
+from onnxcc.ops.movement import inside, with_size
 from onnxcc.ops.registry import op
 from onnxcc.ops.windows import Ints, Window, per_axis, split_padding, windows
 from onnxcc.symbolic import Dim, all_of, ceil_div, equal, maximum
@@ -44,20 +44,29 @@ def convolve(x: Tensor, w: Tensor, geometry: Sequence[Window], groups: int) -> T
     if x.dtype != w.dtype:
         raise ModelError(f"has an input of {x.dtype} and weights of {w.dtype}")
     x, w = (tensor.cast(computed_as(tensor.dtype)) for tensor in (x, w))
+    require_equal(x.shape[1], w.shape[1] * groups, "would get {} channels and has weights for {}")
+    return convolved(with_size(x, 1, w.shape[1] * groups), w, geometry, groups)
+
+
+def convolved(
+    x: Tensor, w: Tensor, geometry: Sequence[Window], groups: int, zero: int = 0
+) -> Tensor:
+    """The sums of `x - zero` by the weights, in their type."""
     filters, depth = w.shape[:2]
-    require_equal(x.shape[1], depth * groups, "would get {} channels and has weights for {}")
 
     def element(i: Index) -> Scalar:
         def term(k: Index) -> Scalar:
             place = [window.source(o, tap) for window, o, tap in zip(geometry, i[2:], k[1:])]
-            value = x[(i[0], i[1] // (filters // groups) * depth + k[0], *place)]
-            return where(inside(place, x.shape[2:]), value, 0) * w[(i[1], *k)]
+            value = x[(i[0], i[1] // (filters // groups) * depth + k[0], *place)].cast(w.dtype)
+            return where(inside(place, x.shape[2:]), value - zero, 0) * w[(i[1], *k)]
 
         return fold("add", w.shape[1:], term)
 
     strides, dilations, pads = zip(*((g.stride, g.dilation, g.before) for g in geometry))
     shape = (x.shape[0], filters, *(window.count for window in geometry))
-    return Tensor(shape, x.dtype, element, Convolution(x, w, strides, dilations, pads, groups))
+    return Tensor(
+        shape, w.dtype, element, Convolution(x, w, strides, dilations, pads, groups, zero)
+    )
 
 
 def biased(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,8 +17,9 @@ from onnxcc.loops import (
     require_equal,
 )
 from onnxcc.ops.arguments import expect_rank
-from onnxcc.ops.movement import expanded, moved_axis, reshaped
+from onnxcc.ops.movement import expanded, moved_axis, reshaped, with_size
 from onnxcc.ops.registry import op
+from onnxcc.symbolic import Dim
 
 
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
@@ -31,20 +32,30 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     right = reshaped(b, (*b.shape, 1) if b.rank == 1 else b.shape).cast(left.dtype)
     message = "multiplies rows of length {} by columns of length {}"
     depth = require_equal(left.shape[-1], right.shape[-2], message)
+    left = with_size(left, left.rank - 1, depth)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left = expanded(left, (*batch, *left.shape[-2:]))
     shared = all(size == 1 for size in right.shape[:-2])
     right = (
         reshaped(right, right.shape[-2:]) if shared else expanded(right, batch + right.shape[-2:])
     )
+    rows, columns = left.shape[-2], right.shape[-1]
+    shape = (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1))
+    return reshaped(multiplied(left, right, depth), shape)
+
+
+def multiplied(left: Tensor, right: Tensor, depth: Dim, zero: int = 0) -> Tensor:
+    """The product of `left - zero` by a matrix, or by one for each of its own, in their type."""
 
     def element(i: Index) -> Scalar:
-        outer = () if shared else i[:-2]
-        return fold("add", [depth], lambda k: left[(*i[:-1], *k)] * right[(*outer, *k, i[-1])])
+        def term(k: Index) -> Scalar:
+            value = left[(*i[:-1], *k)].cast(right.dtype) - zero
+            return value * right[(*i[: right.rank - 2], *k, i[-1])]
 
-    rows, columns = left.shape[-2], right.shape[-1]
-    result = Tensor((*batch, rows, columns), left.dtype, element, Product(left, right))
-    return reshaped(result, (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
+        return fold("add", [depth], term)
+
+    shape = (*left.shape[:-1], right.shape[-1])
+    return Tensor(shape, right.dtype, element, Product(left, right, zero))
 
 
 def swapped(x: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from onnxcc.loops import (
     unflatten_index,
     where,
 )
-from onnxcc.loops.scope import is_early
+from onnxcc.loops.scope import current_scope, is_early
 from onnxcc.ops.arguments import distinct_axes, expect_length, one_of
 from onnxcc.ops.registry import op
 from onnxcc.symbolic import Dim, ceil_div, equal, maximum, minimum, product, select
@@ -178,6 +178,15 @@ def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Te
         return x
     shape = replace(x.shape, axis, length)
     return Tensor(shape, x.dtype, lambda i: x[replace(i, axis, start + i[axis] * step)])
+
+
+def with_size(x: Tensor, axis: int, size: Dim) -> Tensor:
+    """A tensor whose shape states a size that a check has shown it to have.
+
+    Only an early check outside any branch simplifies the shape by itself, and kernels read shapes.
+    """
+    x.refresh(current_scope())
+    return narrowed(x, axis, 0, size)
 
 
 def picked(x: Tensor, axis: int, position: Dim) -> Tensor:

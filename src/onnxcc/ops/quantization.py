@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from onnxcc.dtypes import (
@@ -27,6 +28,7 @@ from onnxcc.loops import (
     require_equal,
     where,
 )
+from onnxcc.loops.structures import Dequantized, Quantized
 from onnxcc.ops.activations import clamp
 from onnxcc.ops.arguments import dtype_of, expect_rank
 from onnxcc.ops.convolution import biased, conv
@@ -77,11 +79,13 @@ def centred(x: Tensor, zero_point: Tensor | None, axis: int = 1, block_size: int
         raise ModelError(f"needs quantized integers and gets {x.dtype}")
     wide = INT32 if x.dtype.itemsize < 4 or x.dtype == INT32 else INT64
     if zero_point is None:
-        return x.cast(wide)
+        return Tensor(x.shape, wide, x.__getitem__, Dequantized(x, None))
     if zero_point.dtype != x.dtype:
         raise ModelError(f"has values of {x.dtype} and a zero point of {zero_point.dtype}")
     zero = spread(zero_point, x, axis, block_size)
-    return elementwise(lambda v, z: v.cast(wide) - z.cast(wide), x, zero, dtype=wide)
+    steps = elementwise(lambda v, z: v.cast(wide) - z.cast(wide), x, zero, dtype=wide)
+    steps.structure = Dequantized(x, zero)
+    return steps
 
 
 @op("QuantizeLinear")
@@ -109,7 +113,10 @@ def quantize(
         spread(scale, x, axis, block_size),
         dtype=exact,
     )
-    return saturated(steps, spread(zero, x, axis, block_size))
+    result = saturated(steps, spread(zero, x, axis, block_size))
+    if scale.size == 1 == zero.size and x.dtype == exact == FLOAT32:
+        result.structure = Quantized(x, zero, scale)
+    return result
 
 
 @op("DequantizeLinear")
@@ -123,8 +130,11 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    steps = centred(x, zero_point, axis, block_size)
-    return rescaled(steps, spread(scale, x, axis, block_size), dtype)
+    steps, scale = centred(x, zero_point, axis, block_size), spread(scale, x, axis, block_size)
+    result = rescaled(steps, scale, dtype)
+    if isinstance(steps.structure, Dequantized) and dtype == FLOAT32:
+        result.structure = dataclasses.replace(steps.structure, scale=scale)
+    return result
 
 
 def rescaled(steps: Tensor, scale: Tensor, dtype: DType = FLOAT32) -> Tensor:

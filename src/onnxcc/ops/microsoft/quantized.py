@@ -250,7 +250,7 @@ def _unpacked(packed: Tensor, bits: int, length: Dim) -> Tensor:
 
     def element(i: Index) -> Scalar:
         byte = packed[(*i[:-1], i[-1] // fields)].cast(INT32)
-        return apply("shr", byte, i[-1] % fields * bits) & (2**bits - 1)
+        return apply("shr", byte, i[-1] % fields * bits) & ((1 << bits) - 1)
 
     return Tensor((*packed.shape[:-1], length), UINT8, element)
 

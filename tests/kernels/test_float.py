@@ -1,0 +1,149 @@
+"""Each float32 kernel against its plain definition, at every vector width."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from layers import TARGETS, Layers, errors
+
+import onnxcc
+from onnxcc.target import host
+
+PAIRED = TARGETS[0]
+
+# Batch, channels, height, width, filters, kernel, and attributes.
+CONVOLUTIONS = [
+    (1, 67, 13, 11, 71, (1, 1), {}),
+    (2, 131, 9, 17, 97, (1, 1), {}),
+    (2, 16, 19, 23, 3, (1, 1), {}),
+    (1, 96, 11, 13, 128, (1, 1), {"strides": [2, 2]}),
+    (1, 3, 37, 41, 19, (3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+    (2, 3, 29, 31, 64, (7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+    (1, 37, 23, 29, 41, (3, 3), {"pads": [1, 1, 1, 1]}),
+    (1, 160, 20, 19, 144, (3, 3), {"pads": [1, 0, 1, 2]}),
+    (2, 43, 47, 41, 64, (3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+    (1, 32, 41, 43, 32, (3, 3), {"dilations": [2, 3], "pads": [2, 3, 2, 3]}),
+    (1, 64, 31, 29, 96, (3, 3), {"group": 2, "pads": [1, 1, 1, 1]}),
+    (1, 32, 31, 37, 32, (5, 5), {"strides": [2, 2], "pads": [2, 2, 2, 2]}),
+    (1, 32, 19, 37, 48, (1, 7), {"pads": [0, 3, 0, 3]}),
+    (1, 24, 13, 17, 24, (2, 2), {"pads": [0, 0, 1, 1]}),
+    (1, 12, 7, 5, 18, (3, 3), {"group": 3, "strides": [3, 1], "pads": [2, 2, 2, 2]}),
+    (2, 37, 13, 17, 37, (3, 3), {"group": 37, "pads": [1, 1, 1, 1]}),
+    (1, 32, 19, 23, 32, (5, 5), {"group": 32, "strides": [2, 2], "dilations": [2, 2]}),
+]
+PRODUCTS = [((1, 257), 131), ((3, 37, 101), 67), ((61, 98), 160), ((5, 3), 2)]
+
+
+@cache
+def network(symbolic):
+    net = Layers()
+    for k, (batch, channels, *size, filters, kernel, attributes) in enumerate(CONVOLUTIONS):
+        x = net.input(net.normal(batch, channels, *size), free=(0, 2, 3) * symbolic)
+        weights = net.normal(filters, channels // attributes.get("group", 1), *kernel)
+        y = net.node(
+            "Conv",
+            x,
+            weights / np.sqrt(weights[0].size, dtype="f"),
+            net.normal(filters),
+            **attributes,
+        )
+        if k % 2:  # an epilogue with a second operand, and a reader that wants the channels last
+            y = net.node("Mul", net.node("Sigmoid", y), y)
+            y = net.node("Transpose", y, perm=[0, 2, 3, 1])
+        net.output(net.node("Relu", y))
+    for shape, columns in PRODUCTS:
+        x = net.input(net.normal(*shape), free=(0,) * symbolic)
+        net.output(net.node("MatMul", x, net.normal(shape[-1], columns)))
+    left, right = (net.input(net.normal(3, 29, 29), free=(1, 2) * symbolic) for _ in "ab")
+    net.output(net.node("MatMul", left, right))
+    x = net.input(net.normal(1, 24, 9, 11), free=(2, 3) * symbolic)
+    net.output(net.node("ConvTranspose", x, net.normal(24, 20, 4, 4), strides=[2, 2], pads=[1] * 4))
+    x = net.input(net.normal(2, 40, 101), free=(2,) * symbolic)
+    net.output(net.node("Conv", x, net.normal(48, 40, 3), pads=[1, 1]))
+    return net, net.plainly()
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("target", [PAIRED, "x86-64-avx2", "scalar", "aarch64-linux"])
+def test_kernels_agree_with_the_definitions(target, symbolic, tmp_path):
+    net, expected = network(symbolic)
+    found = errors(net.run(tmp_path, target), expected)
+    assert {name: error for name, error in found.items() if not error < 5e-5} == {}
+
+
+@pytest.mark.parametrize("options", [{"target": "x86-64"}, {"optimize": "memory"}])
+def test_other_builds_agree_too(options, tmp_path):
+    net, expected = network(False)
+    assert max(errors(net.run(tmp_path, **options), expected).values()) < 5e-5
+
+
+def test_the_network_reaches_every_kernel():
+    kernels = set().union(*(network(s)[0].kernels(target=PAIRED) for s in (False, True)))
+    kinds = {(name.split()[0], name.endswith("paired")) for name in kernels}
+    plain = ("pointwise", "matmul", "winograd", "windows", "stem", "depthwise")
+    assert kinds >= {(name, False) for name in plain}
+    assert kinds >= {(name, True) for name in ("pointwise", "matmul", "winograd", "direct")}
+
+
+def test_results_do_not_depend_on_the_threads(tmp_path):
+    net, _ = network(True)
+    alone = net.run(tmp_path, threads=1)
+    for threads in (2, 3, 7):
+        np.testing.assert_equal(net.run(tmp_path, threads=threads), alone)
+
+
+@pytest.mark.parametrize("target", [PAIRED, "x86-64-avx2"])
+def test_nan_and_infinity_reach_only_the_outputs_that_read_them(target, tmp_path):
+    net = Layers()
+    for channels, kernel, stride in ((32, 3, 1), (160, 3, 1), (48, 3, 2), (128, 1, 1)):
+        x = net.normal(1, channels, 31, 29)
+        x[0, 3, 0, 0], x[0, 5, 11, 17], x[0, -1, 30, 6] = np.inf, np.nan, -np.inf
+        weights = net.normal(96, channels, kernel, kernel)
+        attributes = {"strides": [stride] * 2, "pads": [kernel // 2] * 4}
+        net.output(net.node("Conv", net.input(x), weights, net.normal(96), **attributes))
+    actual = net.run(tmp_path, target)
+    for name, expected in net.plainly().items():
+        assert 0 < np.isinf(expected).sum() < expected.size / 10
+        np.testing.assert_allclose(actual[name], expected, atol=5e-3)
+
+
+def test_paired_products_keep_their_digits_at_any_scale(tmp_path):
+    net, depth = Layers(), 200
+    rows = 10.0 ** np.linspace(-36, 30, 40)[:, None] * (np.arange(40) % 7 > 0)[:, None]
+    columns, channels = 10.0 ** np.linspace(-3, 3, 96), 10.0 ** np.linspace(-3, 3, depth)
+    x = ((net.normal(40, depth) + 5) * rows * channels).astype("f")
+    weights = (net.normal(depth, 96) * columns / channels[:, None]).astype("f")
+    weights[:, 7] = 0
+    name = net.output(net.node("MatMul", net.input(x), weights))
+    assert "matmul paired" in net.kernels(target=PAIRED)
+    error = np.abs(net.run(tmp_path, PAIRED)[name] - x.astype(float) @ weights)
+    assert (error <= 1e-6 * (np.abs(x).astype(float) @ np.abs(weights)) + 1e-44).all()
+
+
+def test_a_selection_matrix_selects_exactly(tmp_path):
+    net = Layers()
+    x = net.normal(40, 128) * np.float32(10) ** (np.arange(128) % 12).astype("f")
+    name = net.output(net.node("MatMul", net.input(x), np.eye(128, dtype="f")[::-1]))
+    np.testing.assert_array_equal(net.run(tmp_path, PAIRED)[name], x[:, ::-1])
+
+
+@pytest.mark.skipif("bf16" not in host().extensions, reason="this processor has no bfloat16")
+def test_bfloat16_is_used_when_asked_for(tmp_path):
+    net, expected = network(True)
+    assert {"pointwise bfloat16", "windows bfloat16"} <= net.kernels(precision="bf16")
+    assert not any("bfloat16" in name for name in net.kernels())
+    assert max(errors(net.run(tmp_path, precision="bf16"), expected).values()) < 1e-2
+
+
+def test_bfloat16_is_refused_where_there_is_none():
+    with pytest.raises(onnxcc.Error, match="needs a processor with bfloat16"):
+        onnxcc.compile(network(False)[0].model(), target="scalar", precision="bf16")
+
+
+def test_a_long_chain_that_doubles_itself_compiles(tmp_path):
+    net = Layers()
+    name = net.input(np.float32([3]))
+    for _ in range(100):
+        name = net.node("Add", name, name)
+    net.output(name)
+    assert net.run(tmp_path)[name] == 3 * 2.0**100
