@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 from text_models import floats, parse, run
 
 from onnxcc.cli.commands import app
@@ -43,6 +44,21 @@ def test_run_saves_outputs_and_dumps(command):
 def test_random_inputs_are_announced_and_seeded(command):
     first, second = command("run", "neck.onnx"), command("run", "neck.onnx")
     assert "seeded random values" in first.err and first == second
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "shape"),
+    [
+        ((30, 20), [], "[1, 7, 20, 30]"),
+        ((31, 21), [], "[1, 7, 20, 30]"),
+        ((99, 3), ["--input", "images[1,3,8..64,8..64]"], "[1, 7, 8, 64]"),
+        ((31, 21), ["--layout", "images(nchw->nhwc)"], "[1, 7, 20, 30]"),
+    ],
+)
+def test_a_photo_goes_to_the_nearest_size_that_works(command, size, flags, shape):
+    Image.new("RGB", size).save("photo.png")
+    done = command("run", "neck.onnx", "photo.png", *flags)
+    assert shape in done.out and ("resized" in done.err) == (size != (30, 20))
 
 
 def test_state_is_carried_through_a_folder(command):

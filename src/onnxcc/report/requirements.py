@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from onnxcc.symbolic import Apply, Dim, Expr, show
 from onnxcc.symbolic.expr import from_terms, terms_of
 
 _SCAN = 1 << 14  # the sizes tried, from zero, to find a pattern among those that work
+_OBVIOUS = re.compile(r"\w+ is at least 0")
 _RUNS = 3  # ranges of sizes that are written out
 
 
@@ -44,8 +46,23 @@ def requirements(facts: Facts) -> list[Requirement]:
             plain = check.condition in switches and not check.values
             text = f"it {check.message}" if plain else in_words(check.condition)
             related.setdefault((text, bool(check.choice)), []).append(str(check.origin))
+    related = {key: nodes for key, nodes in related.items() if not _OBVIOUS.fullmatch(key[0])}
     found = [each for size, checks in alone.items() for each in _on_one_size(size, checks)]
     return found + [Requirement(text, nodes, assumed) for (text, assumed), nodes in related.items()]
+
+
+def nearest_size(facts: Facts, name: str, axis: int, wanted: int) -> int:
+    """The closest size for an input's axis that meets the requirements on that size alone."""
+    size = next((each for each in facts.sizes if each.expr == facts.declared[name][axis]), None)
+    if size is None:
+        return wanted
+    centre = int(min(max(wanted, size.low), size.high))
+    sizes = np.arange(max(centre - _SCAN, size.low, 1), min(centre + _SCAN, size.high) + 1)
+    valid = np.ones(len(sizes), bool)
+    for check in (item for item in facts.scope.early if isinstance(item, Check)):
+        if not check.choice and symbolic.leaves(check.condition) == {size}:
+            valid &= symbolic.evaluate(check.condition, lambda _: sizes) != 0
+    return int(min(sizes[valid], key=lambda each: abs(each - wanted), default=wanted))
 
 
 def _holds_short_of_huge(condition: Dim) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from onnxcc.data.random import random_feed
 from onnxcc.errors import InputError, UsageError, quote
 from onnxcc.options import Options
 from onnxcc.sources import Source
+
+if TYPE_CHECKING:
+    from onnxcc.infer import Facts
 
 Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -39,11 +43,12 @@ def samples(
                 f"data is a path or a dict of arrays by input name, not {type(item).__name__}."
             )
     raw_pixels = bool(options.mean_values or options.scale_values or options.scale)
+    fit = _fitting(source, options)
     for _, group in itertools.groupby(data, lambda item: isinstance(item, Mapping)):
         items = list(group)
         yield from (_typed(item, ports) for item in items if isinstance(item, Mapping))
         paths = [i if isinstance(i, str) else Path(i) for i in items if not isinstance(i, Mapping)]
-        yield from read_feeds(paths, ports, note, raw_pixels)
+        yield from read_feeds(paths, ports, note, raw_pixels, fit)
 
 
 def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed:
@@ -54,6 +59,28 @@ def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed
     with pipeline.compiling(source):
         ports = declared_inputs(pipeline.prepare(source, options))
     return next(samples(source, options, data, ports))
+
+
+def _facts(source: Source, options: Options) -> Facts:
+    """Only free sizes need this, and with it the compiler loaded."""
+    from onnxcc import pipeline
+
+    with pipeline.compiling(source):
+        return pipeline.trace(pipeline.prepare(source, options), options)
+
+
+def _fitting(source: Source, options: Options) -> Callable[[str, int, int], int]:
+    """Gives the size nearest to an image's own that an input's axis can take."""
+    traced = functools.cache(lambda: _facts(source, options))
+
+    @functools.cache
+    def fit(name: str, axis: int, size: int) -> int:
+        from onnxcc.report.requirements import nearest_size
+
+        facts = traced()
+        return nearest_size(facts, name, axis, size) if name in facts.declared else size
+
+    return fit
 
 
 def _typed(given: Mapping[str, Any], ports: Sequence[Port]) -> Feed:
@@ -77,13 +104,11 @@ def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:
 
 
 def _sized(source: Source, options: Options, ports: Sequence[Port]) -> list[Port]:
-    """The ports at sizes that the model accepts. Only this needs the compiler loaded."""
-    from onnxcc import pipeline
+    """The ports at sizes that the model accepts."""
     from onnxcc.infer import solving
 
-    with pipeline.compiling(source):
-        facts = pipeline.trace(pipeline.prepare(source, options), options)
-        sizes = solving.choose(facts, {})
+    facts = _facts(source, options)
+    sizes = solving.choose(facts, {})
     if sizes.failed and not sizes.failed.choice:
         raise InputError(
             f"found no input sizes that suit {sizes.failed.origin}. "
