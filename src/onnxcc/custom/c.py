@@ -20,7 +20,7 @@ from onnxcc.loops import Routine, Tensor, require, to_size
 from onnxcc.loops.control import Assign
 from onnxcc.loops.routine import Argument, Invoke
 from onnxcc.loops.scope import Origin, current_scope
-from onnxcc.lower.copies import items_of
+from onnxcc.lower.blocks import items_of
 from onnxcc.symbolic import Dim, Expr, equal
 
 
