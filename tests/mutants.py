@@ -4,6 +4,7 @@ python tests/mutants.py 0 20000              # as far as the C source
 python tests/mutants.py 0 2000 --sanitize    # and run what compiles, under the sanitizers
 """
 
+import contextlib
 import random
 import traceback
 import warnings
@@ -20,6 +21,11 @@ from onnxcc.options import Options
 
 _MOST_BYTES = 1500  # of a model that is mutated
 _MOST_ELEMENTS = 100_000  # of an input that is made up
+_WILD = {
+    "float32": (np.nan, np.inf, -3e38, 1e19),
+    "int32": (-(2**31), 2**31 - 1, -1),
+    "int64": (-(2**63), 2**63 - 1, 2**32, -1),
+}
 
 
 @cache
@@ -74,6 +80,17 @@ def _run(data, feed):
         with np.errstate(all="ignore"):
             arrays[name] = np.resize(given, sizes).astype(np.float64).astype(dtype)
     model.run(arrays)
+    if not any(node.op_type == "Loop" for node in onnx.load_from_string(data).graph.node):
+        _run_on_wild_values(model, arrays, numbers)
+
+
+def _run_on_wild_values(model, arrays, numbers):
+    """Whatever an input holds, the run ends with results or with a message."""
+    for name, array in arrays.items():
+        for wild in _WILD.get(array.dtype.name, ()):
+            changed = np.where(numbers.random(array.shape) < 0.6, array.dtype.type(wild), array)
+            with contextlib.suppress(onnxcc.InputError, onnxcc.UnsupportedError):
+                model.run(arrays | {name: changed})
 
 
 def outcome(seed, running=False):

@@ -51,8 +51,8 @@ def test_hub_model_brings_its_weights_through_cache_links(tmp_path, monkeypatch)
         return str(link)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    prepared = prepare("hf://o/r@v1/onnx/m.onnx")
-    assert asked == [("o/r", "onnx/m.onnx", "v1"), ("o/r", "onnx/w", "commit")]
+    prepared = prepare("hf://models/o/r@refs/pr/1/onnx/m.onnx")
+    assert asked == [("o/r", "onnx/m.onnx", "refs/pr/1"), ("o/r", "onnx/w", "commit")]
     np.testing.assert_array_equal(run(prepared, x=np.zeros(4, "f"))[0], floats(4))
 
 

@@ -17,10 +17,13 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 
 def fetch(address: str) -> Path:
     """Download a model and its external data into the hub client's cache, and give its path."""
-    match = re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?/(.*[^/])", address.removeprefix(SCHEME))
-    if not match or not _stays_inside(match[3]):
-        raise UsageError(f"{quote(address)} names no file. Write hf://OWNER/REPO/FILE.")
-    repository, revision, name = match[1], match[2], PurePosixPath(match[3])
+    try:
+        uri = require_extra("huggingface_hub", "hub").parse_hf_uri(address)
+    except ValueError:
+        uri = None
+    if not (uri and uri.type == "model" and uri.path_in_repo and _stays_inside(uri.path_in_repo)):
+        raise UsageError(f"{quote(address)} names no model's file. Write hf://OWNER/REPO/FILE.")
+    repository, revision, name = uri.id, uri.revision, PurePosixPath(uri.path_in_repo)
     path = _download(repository, revision, name)
     # The snapshot's folder is named for its commit, and the weights must be of the same one.
     commit = path.parents[len(name.parts) - 1].name

@@ -183,3 +183,11 @@ def test_sizes_that_overflow_are_an_error(body):
     for sizes in ([2**22] * 3, [2**31 - 1] * 3, [2**32, 2**32, 1], [2**63 - 1] * 3, [-9, -9, 1]):
         with pytest.raises(onnxcc.InputError):
             model.run({"x": x, "s": sizes})
+
+
+def test_a_huge_count_is_not_cut_short():
+    text = "g (int64 n) => (y) { r = Range(zero, n, one)  y = ReduceMax<keepdims=0>(r) }"
+    model = onnxcc.compile(parse(text, zero=0, one=1))
+    assert model.run({"n": 10})["y"] == 9
+    with pytest.raises(onnxcc.InputError, match="the limit"):
+        model.run({"n": 2**40})

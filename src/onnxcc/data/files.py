@@ -35,13 +35,15 @@ def read_feeds(
     ports: Sequence[Port],
     note: Callable[[str], None],
     raw_pixels: bool = False,
+    fit: Callable[[str, int, int], int] = lambda name, axis, size: size,
 ) -> Iterator[Sample]:
     """One feed for each sample, read only when it is asked for.
 
     `note` is told once of each thing that was done to the data. `raw_pixels` leaves images at
-    0..255, for a model with its own mean or scale built in.
+    0..255, for a model with its own mean or scale built in. `fit` gives the size that an image is
+    to have on a free axis of an input, in place of its own.
     """
-    reader = _Reader(functools.cache(note), raw_pixels)
+    reader = _Reader(functools.cache(note), raw_pixels, fit)
     named: dict[Port, list[Path]] = {}
     unnamed: list[Path] = []
     for argument in arguments:
@@ -141,9 +143,10 @@ def _group(paths: Sequence[Path], ports: Sequence[Port]) -> list[list[Path]]:
 
 
 class _Reader:
-    def __init__(self, note: Callable[[str], None], raw_pixels: bool) -> None:
-        self._note = note
-        self._raw_pixels = raw_pixels
+    def __init__(
+        self, note: Callable[[str], None], raw_pixels: bool, fit: Callable[[str, int, int], int]
+    ) -> None:
+        self._note, self._raw_pixels, self._fit = note, raw_pixels, fit
 
     def sample(self, paths: Sequence[Path], ports: Sequence[Port]) -> Feed:
         """Read one sample. A file goes to the input that it names, or else to the next one."""
@@ -173,7 +176,7 @@ class _Reader:
             return formats.read_npy(path)
         from onnxcc.data.images import read_image
 
-        pixels, treatment = read_image(path, port, self._raw_pixels)
+        pixels, treatment = read_image(path, port, self._raw_pixels, self._fit)
         self._note(treatment)
         return pixels
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,21 +17,25 @@ _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
 _LAYOUTS = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}
 
 
-def read_image(path: Path, port: Port, raw_pixels: bool) -> tuple[np.ndarray, str]:
+def read_image(
+    path: Path, port: Port, raw_pixels: bool, fit: Callable[[str, int, int], int]
+) -> tuple[np.ndarray, str]:
     """An image as a value for an input, and a sentence that says what was done to it."""
     layout, sizes = _layout(port)
     channels = sizes.get("C", 3 if "C" in layout else 1)
     mode, colours = _MODES[channels]
     image = _open(path, mode)
-    size = sizes.get("W", image.width), sizes.get("H", image.height)
+    own = {"W": image.width, "H": image.height}
+    # With one side free, as in text recognisers, the free one keeps the proportions.
+    ratio = next((sizes[side] / own[side] for side in own if side in sizes), 1)
+    width, height = (
+        sizes.get(side) or fit(port.name, layout.index(side), max(1, round(own[side] * ratio)))
+        for side in own
+    )
     fitted = "at its own size"
-    if "W" in sizes or "H" in sizes:
-        # With one side free, as in text recognisers, the free one keeps the proportions.
-        ratio = size[0] / image.width if "W" in sizes else size[1] / image.height
-        width, height = (max(1, round(side * ratio)) for side in image.size)
-        size = sizes.get("W", width), sizes.get("H", height)
-        image = image.resize(size, Image.Resampling.BILINEAR)
-        fitted = f"resized to width {size[0]} and height {size[1]}"
+    if "W" in sizes or "H" in sizes or (width, height) != image.size:
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        fitted = f"resized to width {width} and height {height}"
 
     pixels = np.asarray(image).reshape(1, image.height, image.width, channels)
     pixels, scaling = _scale(pixels, port, raw_pixels)

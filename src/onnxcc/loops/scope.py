@@ -32,7 +32,8 @@ class Origin(NamedTuple):
 class Size(Symbol):
     """A symbolic size. An `early` one is known before any kernel runs."""
 
-    __slots__ = ("depth", "early", "meaning")
+    __slots__ = ("clamped", "depth", "early", "meaning")
+    clamped: bool  # it is a number from the data, and the largest size stands for any above it
     depth: int  # of the chain of sizes that bound it, each by the one before
     early: bool
     meaning: str
@@ -135,6 +136,7 @@ class Scope:
             depth, limit = 1, int(min(symbolic.bounds(limit)[1], limits.MAX_SIZE))
         size = Size(unique, low, limit, nominal)
         size.depth, size.early, size.meaning = depth, early, meaning
+        size.clamped = False
         return size
 
     def canonical(self, dim: Dim) -> Dim:

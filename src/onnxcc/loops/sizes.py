@@ -98,6 +98,7 @@ def _defined(value: Scalar, name: str, bound: Dim | None, nominal: int) -> Dim:
     low, limit = (-limits.MAX_SIZE, limits.MAX_SIZE) if bound is None else (0, bound)
     meaning = f"{'computed' if early else 'found at run time'} by {scope.origin}"
     size = scope.size(name, meaning, early=early, low=low, limit=limit, nominal=nominal)
+    size.clamped = bound is None and not value.leaves
     definition = Define(size, apply("min", apply("max", value.cast(INT64), low), limits.MAX_SIZE))
     (scope.early if early else scope.block.items).append(definition)
     (scope.root if early else scope.block).known[value] = size.expr

@@ -247,7 +247,19 @@ def _checked(shape: Sequence[Dim]) -> Shape:
     for size in shape:
         if not isinstance(size, int) or size < 0:
             require(size >= 0, "would get the negative size {}", size)
+        if _may_be_cut_short(size):
+            require(size < limits.MAX_SIZE, "would get a size of at least {}, the limit", size)
     return tuple(scope.canonical(size) if isinstance(size, Expr) else int(size) for size in shape)
+
+
+def _may_be_cut_short(size: Dim) -> bool:
+    """Whether a size rises with a number from the data, rather than being bounded, as by Slice."""
+    clamped = [a for a in symbolic.leaves(size) if isinstance(a, Size) and a.clamped]
+    return any(
+        symbolic.nominal(symbolic.substitute(size, {leaf: limits.MAX_SIZE})) >= limits.MAX_SIZE
+        for leaf in clamped
+        if leaf.high >= limits.MAX_SIZE
+    )
 
 
 def _indices(shape: Sequence[int]) -> Iterator[tuple[int, ...]]:
