@@ -11,7 +11,6 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -83,8 +82,7 @@ def schedule(facts: Facts, options: Options) -> tuple[Program, Placement]:
     """Choose kernels and their order, and place the buffers. This uses up the facts."""
     if facts.error:
         raise facts.error
-    target = find_target(options.target)
-    target = replace(target, optimize=options.optimize or target.optimize)
+    target = find_target(options.target, options.optimize, options.precision)
     program = (lower_for_memory if target.lean else lower)(facts, target)
     return program, place(program, options.capacity)
 
