@@ -16,6 +16,9 @@ class Network:
         self.shape, self.nodes, self.weights = shape, [], []
         self.channels = {"x": shape[1]}
 
+    def start(self):
+        return "x"
+
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
 
@@ -122,9 +125,39 @@ class Network:
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def random_network(seed, shape, blocks=5) -> onnx.ModelProto:
-    network = Network(shape, seed)
-    chain = [network.conv("x", network.pick(8, 16), network.pick(1, 3))]
+class QuantizedNetwork(Network):
+    """In QDQ form. The scales are powers of two, so that no order of adding rounds differently."""
+
+    STEP = 2**-5
+
+    def normal(self, *shape):
+        if len(shape) == 1:
+            return self.constant(self.random.integers(-16, 16, shape) * self.STEP, np.float32)
+        steps = self.constant(self.random.integers(-127, 128, shape), np.int8)
+        scale = 2 ** -np.round(6 + np.log2(np.prod(shape[1:])) / 2)
+        return super().node("DequantizeLinear", steps, self.constant(scale, "f"), channels=1)
+
+    def node(self, op, *inputs, **attributes):
+        result = super().node(op, *inputs, **attributes)
+        grid = self.constant(self.STEP, "f"), self.constant(120, np.uint8)
+        return super().node(
+            "DequantizeLinear", super().node("QuantizeLinear", result, *grid), *grid
+        )
+
+    def start(self):
+        return self.node("Identity", "x")
+
+
+def separable(network, blocks=3):
+    x = network.conv(network.start(), 32, 3)
+    for _ in range(blocks):
+        x = network.node("Relu", network.conv(network.depthwise(x), 32))
+    return network.model(network.node("GlobalAveragePool", x))
+
+
+def random_network(seed, shape, blocks=5, kind=Network) -> onnx.ModelProto:
+    network = kind(shape, seed)
+    chain = [network.conv(network.start(), network.pick(8, 16), network.pick(1, 3))]
     for _ in range(blocks):
         chain.append(network.block(chain[-1]))
     last = network.pick(

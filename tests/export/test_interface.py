@@ -230,6 +230,18 @@ def test_cmake_builds_and_tests_outside_the_folder(finder, tmp_path):
     assert "100% tests passed" in output_of("ctest", cwd=tmp_path)
 
 
+@pytest.mark.parametrize(("steps", "verdict"), [(1, "passed"), (30, "FAILED")])
+def test_the_check_lets_a_quantized_model_round_the_other_way(steps, verdict, tmp_path):
+    text = "g (float[8] x) => (uint8[8] y) { y = QuantizeLinear(x, scale, zero) }"
+    model = parse(text, scale=np.float32(1), zero=np.uint8(100))
+    project, vector = onnxcc.export(model, tmp_path), tmp_path / "test_vector.bin"
+    *rest, last = vector.read_bytes()
+    vector.write_bytes(bytes([*rest, last + steps]))
+    project.make("selftest")
+    done = subprocess.run(tmp_path / "selftest", capture_output=True, text=True)
+    assert done.stdout.split()[-1] == verdict
+
+
 def test_the_check_notices_damaged_weights(tmp_path):
     model = parse("g (float[2, 8] x) => (float[2, 8] y) { y = MatMul(x, w) }", w=floats(8, 8))
     project = onnxcc.export(model, tmp_path)

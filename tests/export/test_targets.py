@@ -4,6 +4,7 @@ import platform
 
 import numpy as np
 import pytest
+from random_networks import QuantizedNetwork, separable
 from text_models import floats, run
 from toolchains import (
     CORTEX,
@@ -80,16 +81,30 @@ def test_a_library_for_arm64_needs_no_cross_compiler(tmp_path):
     assert output_of("qemu-aarch64", tmp_path / "a.out").endswith("passed\n")
 
 
+def on_cortex_m4(project, x):
+    """The example reads and writes its files by semihosting."""
+    np.save(project.folder / "x.npy", x)
+    emulator = ("qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-semihosting")
+    printed = output_of(*emulator, "-kernel", "example", "-append", ". x.npy", cwd=project.folder)
+    assert printed == f"arena_bytes {project.max_arena_bytes}\n"
+    return np.load(project.folder / "output_0.npy")
+
+
 @needs(*CORTEX)
-def test_cortex_m4_reads_and_writes_files_by_semihosting(tmp_path):
+def test_cortex_m4(tmp_path):
     model, x = classifier("1, 3, 32, 16"), floats(1, 3, 32, 16, seed=1)
     project = onnxcc.export(model, tmp_path, target="cortex-m4")
     assert project.make(STRICT, "all", "check").endswith("passed\n")
-    np.save(tmp_path / "x.npy", x)
-    emulator = ("qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-semihosting")
-    printed = output_of(*emulator, "-kernel", "example", "-append", ". x.npy", cwd=tmp_path)
-    assert printed == f"arena_bytes {project.max_arena_bytes}\n"
-    np.testing.assert_allclose(np.load(tmp_path / "output_0.npy"), run(model, x=x)[0], atol=1e-5)
+    np.testing.assert_allclose(on_cortex_m4(project, x), run(model, x=x)[0], atol=1e-5)
+
+
+@needs(*CORTEX)
+def test_a_quantized_model_streams_in_bytes_on_cortex_m4(tmp_path):
+    model, x = separable(QuantizedNetwork([1, 3, 48, 8])), floats(1, 3, 48, 8, seed=1)
+    project, row = onnxcc.export(model, tmp_path, target="cortex-m4"), 32 * 8
+    assert project.max_arena_bytes <= 16 * row  # three windows of three rows, and scratch
+    assert project.make(STRICT, "all", "check").endswith("passed\n")
+    np.testing.assert_array_equal(on_cortex_m4(project, x), run(model, x=x)[0])
 
 
 @needs(*CORTEX)

@@ -1,7 +1,7 @@
 """The arena really shrinks. Nothing here is compiled to machine code."""
 
 import pytest
-from random_networks import Network, scheduled
+from random_networks import Network, scheduled, separable
 
 from onnxcc import symbolic
 from onnxcc.emit import Space
@@ -25,23 +25,15 @@ def calls(model, optimize):
     return [step for step in walk(scheduled(model, optimize)[0].steps) if isinstance(step, Call)]
 
 
-def separable(shape, blocks=3):
-    network = Network(shape)
-    x = network.conv("x", 32, 3)
-    for _ in range(blocks):
-        x = network.node("Relu", network.conv(network.depthwise(x), 32))
-    return network.model(network.node("GlobalAveragePool", x))
-
-
 @pytest.mark.parametrize("target", ["scalar", "aarch64-linux", "x86-64-avx2", "x86-64-avx512"])
 def test_no_feature_map_exists_whole(target):
-    model, feature_map = separable([1, 3, 96, 32]), 32 * 96 * 32 * 4
+    model, feature_map = separable(Network([1, 3, 96, 32])), 32 * 96 * 32 * 4
     assert arena(model, "speed", target) > feature_map
     assert arena(model, "memory", target) < feature_map / 5
 
 
 def test_the_arena_grows_with_neither_height_nor_batch():
-    model = separable(["n", 3, "h", 32])
+    model = separable(Network(["n", 3, "h", 32]))
     small = arena(model, "memory", n=1, h=16)
     assert arena(model, "memory", n=1, h=4000) == small
     assert arena(model, "memory", n=9, h=16) <= small + 8 * 32 * 4  # the running totals

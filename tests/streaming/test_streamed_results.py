@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from random_networks import Network, random_network
+from random_networks import Network, QuantizedNetwork, random_network
 from text_models import floats, parse, run
 
 import onnxcc
@@ -72,6 +72,15 @@ def test_random_networks_in_any_regions(seed, monkeypatch):
     for shape in shapes:
         x = floats(*shape)
         assert_close(streamed.run({"x": x}), run(model, x=x))
+
+
+@pytest.mark.parametrize("seed", range(200, 206))
+def test_quantized_networks_in_any_regions(seed, monkeypatch):
+    taken = stream_at_random(monkeypatch, seed)
+    declared, shapes = SHAPES[seed % len(SHAPES)]
+    model = random_network(seed, declared, kind=QuantizedNetwork)
+    assert_unchanged(model, shapes, target="scalar" if seed % 2 else "host")
+    assert taken
 
 
 def test_a_padded_total_is_not_read_past_its_input(monkeypatch):

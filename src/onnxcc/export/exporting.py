@@ -22,7 +22,6 @@ from onnxcc.export.naming import project_name
 from onnxcc.export.project import Project
 from onnxcc.export.vector import (
     ARENA_FOR_DATA,
-    TOLERANCE,
     Vector,
     arena_bytes,
     make_vector,
@@ -61,7 +60,10 @@ def export_c(
     """
     if options.backends != NATIVE:
         raise UsageError("a C project holds onnxcc's own code alone. Leave out --backends.")
-    name, target = project_name(source, name), find_target(options.target)
+    name, target = (
+        project_name(source, name),
+        find_target(options.target, precision=options.precision),
+    )
     threads = 1 if target.bare else options.threads or _THREADS
     with drafting(Path(folder)) as draft:
         facts, vector = _traced(source, options, feed, check)
@@ -109,7 +111,7 @@ def _traced(
 
     facts = trace(Variant())
     if feed is not None:
-        vector = make_vector(source, options, feed)
+        vector = make_vector(source, options, facts, feed)
     elif check:
         vector = _random_vector(source, options, facts)
     else:
@@ -123,7 +125,7 @@ def _random_vector(source: Source, options: Options, facts: Facts) -> Vector:
     with pipeline.compiling(source):
         feed = random_inputs(facts)
     try:
-        return make_vector(source, options, feed)
+        return make_vector(source, options, facts, feed)
     except InputError as error:
         raise InputError(
             f"random inputs will not do for the test vector: {error}\n"
@@ -174,7 +176,6 @@ def _write_texts(
         check=check,
         vector=vector,
         vector_arena=vector and arena_bytes(vector, facts, generated.tables),
-        tolerance=TOLERANCE,
         arena_for_data=ARENA_FOR_DATA,
     )
     files = ["README.md", "Makefile", "CMakeLists.txt", "example.c", "npy.c", "npy.h", "ports.h"]

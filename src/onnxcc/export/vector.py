@@ -13,12 +13,17 @@ from onnxcc.data.arrays import Port
 from onnxcc.data.random import random_feed
 from onnxcc.dtypes import Array
 from onnxcc.infer import Facts, solving
+from onnxcc.loops import Tensor
+from onnxcc.loops.structures import Quantized
+from onnxcc.lower.blocks import items_of
 from onnxcc.memory.ceilings import most_arena_bytes
 from onnxcc.options import Options
 from onnxcc.runtime.model import Model
 from onnxcc.sources import Source
 
-TOLERANCE = 1e-3
+_TOLERANCE = 1e-3
+# A last bit of difference can make a narrow value round the other way, and the step then spreads.
+_NARROW_TOLERANCE = 5e-2
 ARENA_FOR_DATA = 256 << 20  # the most that the programs set aside for sizes that hang on data
 _MODEST = 64  # a free size, so that the vector stays small and a slow device is soon done
 
@@ -27,6 +32,11 @@ class Vector(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
     flipped: frozenset[str]  # the assumptions that these inputs need to be made the other way
+    narrow: bool
+
+    @property
+    def tolerance(self) -> float:
+        return _NARROW_TOLERANCE if self.narrow else _TOLERANCE
 
 
 def random_inputs(facts: Facts) -> dict[str, Array]:
@@ -40,10 +50,19 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
     return random_feed(ports, {})
 
 
-def make_vector(source: Source, options: Options, feed: Mapping[str, Any]) -> Vector:
-    model = Model(source, replace(options, target="host", threads=1))
+def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]) -> Vector:
+    """Call this before lowering."""
+    model = Model(source, replace(options, target="host", precision="f32", threads=1))
     build, outputs = model.execute(feed)
-    return Vector(model.arrays(feed), outputs, frozenset(build.manifest.flipped))
+    flipped = frozenset(build.manifest.flipped)
+    return Vector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))
+
+
+def _rounds_narrowly(facts: Facts, options: Options) -> bool:
+    """Whether the model rounds to int8 or bfloat16 on the way."""
+    tensors = (item for item in items_of(facts.scope.root) if isinstance(item, Tensor))
+    computed = (tensor for tensor in tensors if not tensor.is_constant)
+    return options.precision != "f32" or any(isinstance(t.structure, Quantized) for t in computed)
 
 
 def arena_bytes(vector: Vector, facts: Facts, tables: Tables) -> int:
