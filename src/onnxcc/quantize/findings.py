@@ -1,0 +1,43 @@
+"""What quantizing did and measured, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """A convolution or matrix product, and what became of it."""
+
+    name: str
+    op_type: str
+    work: float
+    """Its share of the multiplications of all such layers."""
+    snr: float | None
+    """The signal to noise at the worst output, in dB, with this layer alone in int8."""
+    kept: str | None
+    """Why it stays in float, if it does."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The file that was written, and how close it comes to the float model."""
+
+    path: Path
+    accuracy: dict[str, float]
+    """Signal to noise in dB, for each output and each part of a concatenated one."""
+    calibrated_on: int
+    judged_on: int
+    """The samples behind `accuracy`. With 0 none could be spared: it is from calibration's own."""
+    layers: list[LayerChoice]
+
+    @property
+    def snr(self) -> float:
+        """The worst figure in `accuracy`."""
+        return min(self.accuracy.values())
+
+    @property
+    def integer_work(self) -> float:
+        """The share of the layers' multiplications that are in int8."""
+        return sum(layer.work for layer in self.layers if not layer.kept)

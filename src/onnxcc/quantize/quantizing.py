@@ -1,0 +1,159 @@
+"""The steps from a float model and its data to a quantized file."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxcc import graph
+from onnxcc.data.files import Sample
+from onnxcc.errors import InputError, UnsupportedError, UsageError, quote
+from onnxcc.graph.editor import tensors_by_name
+from onnxcc.options import Options
+from onnxcc.quantize import preparing
+from onnxcc.quantize.accuracy import decibels, judged_parts, noise_ratios
+from onnxcc.quantize.calibrating import Calibration, Engine
+from onnxcc.quantize.choosing import Choice, named_layers
+from onnxcc.quantize.findings import Quantization
+from onnxcc.quantize.groups import find_groups
+from onnxcc.quantize.layers import find_layers
+from onnxcc.quantize.planning import Plan
+from onnxcc.quantize.recipe import Recipe
+from onnxcc.quantize.samples import Samples, divide, progress, run
+from onnxcc.quantize.writing import Writer
+from onnxcc.report.samples import Data
+from onnxcc.report.tracing import declared_inputs
+from onnxcc.sources import Source
+
+_SAME = 1e-4  # the most noise that counts as float32's own, however the model magnifies it
+_FLOOR_SAMPLES = 16  # of the held-out ones, that are in memory while a floor is sought
+
+
+def quantize(
+    source: Source,
+    options: Options,
+    out: str | os.PathLike[str],
+    data: Sequence[Data],
+    validation: Sequence[Data],
+    recipe: Recipe,
+) -> Quantization:
+    """Write `out`. Accuracy is judged on `validation`, or else on a part of `data`."""
+    if Path(out).is_dir() or not Path(out).absolute().parent.is_dir():  # before minutes are spent
+        raise UsageError(f"cannot write {quote(out)}. Name a file in a folder that exists.")
+    prepared, earlier = preparing.float_model(source, options)
+    ports = declared_inputs(prepared)
+    given, apart = (Samples(source, options, each, ports) for each in (data, validation))
+    used, held = divide(given.count, apart.count)
+    unseen = apart.count or len(held)
+
+    def judging() -> Iterable[Sample]:
+        samples = apart.at(range(apart.count)) if apart.count else given.at(held or used)
+        return progress(samples, "Judging the accuracy", unseen or len(used))
+
+    with tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
+        engine = Engine(source.label, options.for_prepared(), Path(folder))
+        job = _Job(prepared.model, engine, recipe, len(used))
+        if earlier:
+            job.check_against(earlier, next(given.at(used)))
+        job.calibrate(progress(given.at(used), "Calibrating", len(used)))
+        if recipe.all_integer:
+            model, accuracy = job.all_integer(judging)
+        else:
+            model, accuracy = job.mixed(lambda most: given.at(_spread(used, most)), judging)
+    graph.save(model, out)
+    return Quantization(Path(out), accuracy, len(used), unseen, list(job.choice.layers()))
+
+
+def _spread(numbers: Sequence[int], most: int) -> Sequence[int]:
+    return numbers[:: -(-len(numbers) // most)]
+
+
+_Judging = Callable[[], Iterable[Sample]]
+_Judged = tuple[ir.Model, dict[str, float]]
+
+
+class _Job:
+    plan: Plan
+    choice: Choice
+
+    def __init__(self, model: ir.Model, engine: Engine, recipe: Recipe, samples: int) -> None:
+        self._model, self._engine, self._recipe = model, engine, recipe
+        self._layers = find_layers(model.graph)
+        self._parts = judged_parts(model.graph, self._layers)
+        if not self._parts:
+            raise preparing.nothing_to_quantize(model, engine.label)
+        self._asked = named_layers(self._layers, recipe.keep_float)
+        self._judged = [part.tensor for part in self._parts]
+        groups = find_groups(model.graph, self._layers, recipe.all_integer)
+        self._seen = Calibration(groups, samples)
+        self._float = engine.compile(model, [*self._judged, *self._seen.watched()])
+
+    def check_against(self, earlier: ir.Model, sample: Sample) -> None:
+        """ONNX's converter between opsets has been known to change results silently."""
+        names = tensors_by_name(earlier.graph)
+        if parts := [part for part in self._parts if part.tensor in names]:
+            original = self._engine.compile(earlier, (part.tensor for part in parts))
+            pair = run(self._float, sample), run(original, sample)
+            if noise_ratios(parts, [pair]).max() > _SAME:
+                raise preparing.opset_error("its results change")
+
+    def calibrate(self, samples: Iterable[Sample]) -> None:
+        self._seen.observe(self._float, samples)
+        self.plan = self._seen.plan(self._model, self._layers, self._recipe)
+        self.choice = Choice(self._model, self.plan, self._seen)
+
+    def _judge(self, model: ir.Model, judging: _Judging) -> _Judged:
+        quantized = self._engine.compile(model, self._judged)
+        pairs = ((run(quantized, sample), run(self._float, sample)) for sample in judging())
+        ratios = noise_ratios(self._parts, pairs)
+        return model, {str(part): decibels(ratio) for part, ratio in zip(self._parts, ratios)}
+
+    def all_integer(self, judging: _Judging) -> _Judged:
+        for name in (name for name in self._seen.tensors if name not in self.plan.codings):
+            raise InputError(
+                f"tensor {quote(name)} was empty or not finite on this data, so it has no range. "
+                "Give other data, or leave out --all-integer."
+            )
+        model, accuracy = self._judge(Writer(self._model, self.plan).all_integer(), judging)
+        worst, floor = min(accuracy, key=accuracy.__getitem__), self._recipe.min_snr
+        if floor is not None and accuracy[worst] < floor:
+            raise UsageError(
+                f"all in integers, {quote(worst)} reaches {accuracy[worst]:.1f} dB, short of "
+                f"--min-snr {floor:g}. Lower the floor, or leave out --all-integer."
+            )
+        return model, accuracy
+
+    def mixed(self, trying: Callable[[int], Iterable[Sample]], judging: _Judging) -> _Judged:
+        """`trying` gives calibration samples, at most so many."""
+        choice, floor = self.choice, self._recipe.min_snr
+        choice.rule_out(self._asked)
+        self._require_int8()
+        samples = list(trying(choice.trial_samples()))
+        choice.measure(self._engine, self._parts, samples)
+        if floor is None:
+            choice.keep_the_sensitive()
+            return self._judge(self._chosen(), judging)
+        at_least = 0
+        while True:
+            choice.keep_for_floor(floor, self._parts, samples, at_least)
+            model, accuracy = self._judge(self._chosen(), judging)
+            if min(accuracy.values()) >= floor:
+                return model, accuracy
+            samples, at_least = list(itertools.islice(judging(), _FLOOR_SAMPLES)), 2 * at_least or 1
+
+    def _chosen(self) -> ir.Model:
+        self._require_int8()
+        return Writer(self._model, self.plan).chosen(set(self.choice.units()))
+
+    def _require_int8(self) -> None:
+        if not self.choice.units():
+            reasons = "; ".join(sorted(set(self.choice.kept.values())))
+            raise UnsupportedError(
+                f"every layer of {quote(self._engine.label)} would stay in float ({reasons}). "
+                "Check the data, and ask for less with --min-snr and --keep-float."
+            )
