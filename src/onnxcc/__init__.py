@@ -3,7 +3,18 @@
 import sys
 from types import ModuleType
 
-from onnxcc.api import bench, compile, export, inspect, load, operators, run, simplify, verify
+from onnxcc.api import (
+    bench,
+    compile,
+    export,
+    inspect,
+    load,
+    operators,
+    quantize,
+    run,
+    simplify,
+    verify,
+)
 from onnxcc.errors import Error, InputError, ModelError, UnsupportedError, UsageError
 from onnxcc.options import Options
 from onnxcc.session import (
@@ -37,6 +48,7 @@ __all__ = [
     "inspect",
     "load",
     "operators",
+    "quantize",
     "run",
     "set_default_logger_severity",
     "simplify",

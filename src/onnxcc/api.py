@@ -6,6 +6,7 @@ line, or a dict of arrays by input name.
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from onnxcc.editing import Graph, Simplification
     from onnxcc.export import Project
     from onnxcc.ops.catalog import Entry
+    from onnxcc.quantize.findings import Quantization
     from onnxcc.report.benchmark import Benchmark
     from onnxcc.report.findings import Report
     from onnxcc.report.samples import Data
@@ -167,6 +169,24 @@ def simplify(
     if out is not None:
         result.graph.save(out)
     return result
+
+
+def quantize(
+    model: object, out: Output, *data: Data, validation: Data | Sequence[Data] = (), **options: Any
+) -> Quantization:
+    """Calibrate on `data` and write a QDQ model. The options include the fields of `Recipe`.
+
+    Accuracy is judged on `validation`, or else on a part of `data` that is held out.
+    """
+    from onnxcc.quantize import quantizing
+    from onnxcc.quantize.recipe import Recipe
+
+    names = {field.name for field in dataclasses.fields(Recipe)} & options.keys()
+    recipe = Recipe(**{name: options.pop(name) for name in names})
+    source, settings = sources.resolve(model), Options.of(**options)
+    apart = [validation] if isinstance(validation, str | os.PathLike | Mapping) else validation
+    _keep(source, [*data, *apart], out)
+    return quantizing.quantize(source, settings, out, data, apart, recipe)
 
 
 def export(

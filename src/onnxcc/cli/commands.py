@@ -10,6 +10,7 @@ from cyclopts import App, Parameter
 from onnxcc import api
 from onnxcc.option_syntax import split_entries, syntax_error
 from onnxcc.options import Options
+from onnxcc.quantize.recipe import Recipe
 
 app = App(
     name="onnxcc",
@@ -32,7 +33,7 @@ Data = Annotated[
     ),
 ]
 Settings = Annotated[Options, Parameter(name="*", group="Model and build options")]
-_DEFAULTS = Options()
+_DEFAULTS, _RECIPE = Options(), Recipe()
 
 
 @app.command(sort_key=1)
@@ -172,6 +173,29 @@ def simplify(
 
 
 @app.command(sort_key=6)
+def quantize(
+    model: Model,
+    /,
+    *data: Annotated[str, Parameter(help="Inputs, as for run, to calibrate on.")],
+    out: Annotated[Path, Parameter(alias="-o", help="The .onnx file to write.")],
+    validation: Annotated[
+        tuple[str, ...], Parameter(help="Judge accuracy on this data, not on a fifth of DATA.")
+    ] = (),
+    layers: Annotated[bool, Parameter(help="List every layer with its sensitivity.")] = False,
+    recipe: Annotated[Recipe, Parameter(name="*", group="Quantizing options")] = _RECIPE,
+    options: Settings = _DEFAULTS,
+) -> None:
+    """Calibrate a model on data, and write it as a standard int8 QDQ model.
+
+    $ onnxcc quantize model.onnx photos/ -o int8.onnx
+    """
+    from onnxcc.cli import display
+
+    chosen = vars(recipe) | vars(options)
+    display.quantization(api.quantize(model, out, *data, validation=validation, **chosen), layers)
+
+
+@app.command(sort_key=7)
 def export(
     model: Model,
     /,

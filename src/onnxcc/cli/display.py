@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from onnxcc.editing import Simplification
     from onnxcc.export import Project
     from onnxcc.ops.catalog import Entry
+    from onnxcc.quantize.findings import Quantization
     from onnxcc.report.benchmark import Benchmark
     from onnxcc.report.findings import Report
     from onnxcc.report.schedule import Layer
@@ -191,6 +192,25 @@ def simplification(result: Simplification, path: object) -> None:
     changed = sorted(name for name in before | after if before[name] != after[name])
     rows = ((name, before[name], after[name]) for name in changed)
     _table(rows, ("operator", ">before", ">after"))
+
+
+def quantization(result: Quantization, every_layer: bool) -> None:
+    int8 = sum(not layer.kept for layer in result.layers)
+    lines(
+        f"Wrote {quote(result.path)} with {int8} of {counted(len(result.layers), 'layer')} in "
+        f"int8, which do {result.integer_work:.1%} of the multiplications."
+    )
+    rows = [
+        (x.name, x.op_type, f"{x.work:.1%}", f"{x.snr:.1f} dB" if x.snr else "", x.kept or "int8")
+        for x in result.layers
+        if every_layer or (x.kept and x.snr is not None)
+    ]
+    title = "Layers" if every_layer else "Kept in float for accuracy"
+    _table(rows, ("layer", "operator", ">work", ">alone in int8", ""), title)
+    judged = f"{counted(result.judged_on, 'sample')} that calibration did not see"
+    judged = judged if result.judged_on else "the only sample, which calibration saw too"
+    rows_by_output = ((name, f"{snr:.1f} dB") for name, snr in result.accuracy.items())
+    _table(rows_by_output, title=f"Signal to noise on {judged}")
 
 
 def project(written: Project) -> None:

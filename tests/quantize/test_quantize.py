@@ -1,0 +1,300 @@
+"""Quantizing small models. onnxruntime judges the files, apart from our own report of them."""
+
+import numpy as np
+import onnx
+import pytest
+from text_models import floats, parse, run
+
+import onnxcc
+
+SHAPE = (1, 4, 12, 12)
+
+
+def batches(count=6, shape=SHAPE, seed=100):
+    return [{"x": floats(*shape, seed=seed + number)} for number in range(count)]
+
+
+def snr(noisy, exact):
+    return 10 * np.log10(np.square(exact, dtype=float).sum() / np.square(noisy - exact).sum())
+
+
+def measured(model, path, feed=None):
+    feed = feed or batches(1, seed=7)[0]
+    onnx.checker.check_model(path, full_check=True)
+    return min(map(snr, run(onnx.load(path), **feed), run(model, **feed)))
+
+
+def kinds(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def chain(activation="r = Relu(a)", spread=1.0, opset=13):
+    """Two layers, between which the channels' sizes differ by up to `spread`."""
+    sizes = np.geomspace(1, 1 / spread, 16, dtype=np.float32)
+    return parse(
+        f"""g (float[n, 4, h, w] x) => (float[n, 8, h, w] y) {{
+            [first] a = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)
+            {activation}
+            [second] y = Conv(r, w2)
+        }}""",
+        opset,
+        w1=floats(16, 4, 3, 3) * sizes[:, None, None, None],
+        b1=floats(16, seed=1) * sizes,
+        w2=floats(8, 16, 1, 1, seed=2) / sizes[:, None, None],
+    )
+
+
+def branches():
+    """Split, a residual, a depthwise layer, MaxPool, Resize, Concat and a classifier."""
+    return parse(
+        """g (float[n, 4, 12, 12] x) => (float[n, 5] y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, w1)
+            gate = Sigmoid(a)
+            silu = Mul(a, gate)
+            left, right = Split<axis = 1>(silu)
+            d = Conv<group = 8, auto_pad = "SAME_UPPER">(right, w2)
+            sum = Add(d, right)
+            small = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(left)
+            large = Resize(small, , twice)
+            joined = Concat<axis = 1>(left, sum, large)
+            c = Conv<strides = [2, 2], dilations = [2, 2]>(joined, w3)
+            r = Relu(c)
+            up = ConvTranspose<strides = [2, 2], group = 2>(r, w4, b4)
+            mean = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(up)
+            flat = Flatten(mean)
+            logits = Gemm<alpha = 0.01, beta = 2.0>(flat, w5, b5)
+            y = Softmax(logits)
+        }""",
+        w1=floats(16, 4, 3, 3) * np.geomspace(0.4, 0.02, 16, dtype="f")[:, None, None, None],
+        w2=floats(8, 1, 3, 3, seed=1),
+        w3=floats(8, 24, 3, 3, seed=2) / 8,
+        w4=floats(8, 4, 2, 2, seed=3),
+        b4=floats(8, seed=4),
+        w5=floats(128, 5, seed=5),
+        b5=floats(5, seed=6) / 4,
+        twice=np.float32([1, 1, 2, 2]),
+    )
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "int8.onnx"
+
+
+def test_the_file_is_standard_and_as_accurate_as_reported(out):
+    model, data = chain(), batches(10)
+    result = onnxcc.quantize(model, out, *data)
+    assert (result.calibrated_on, result.judged_on) == (8, 2)
+    held_out = {"x": np.concatenate([data[4]["x"], data[9]["x"]])}
+    assert result.snr == pytest.approx(measured(model, out, held_out), abs=0.1)
+    assert result.snr > 32
+    graph = onnx.load(out).graph
+    stored = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    makers = {node.output[0]: node for node in graph.node}
+    for layer in (node for node in graph.node if node.op_type == "Conv"):
+        (_, scale, zero), (weights, scales, zeros), (bias, bias_scales, _) = (
+            [stored.get(name) for name in makers[each].input] for each in layer.input
+        )
+        assert (zero.dtype, weights.dtype, bias.dtype) == (np.uint8, np.int8, np.int32)
+        assert scales.shape == weights.shape[:1] and not zeros.any() and weights.min() >= -127
+        np.testing.assert_array_equal(bias_scales, scale * scales)
+    assert [node.name for node in graph.node if node.op_type == "Conv"] == ["first", "second"]
+
+
+def test_sizes_stay_dynamic_and_an_old_opset_is_raised(out):
+    model = chain(opset=9)
+    onnxcc.quantize(model, out, *batches())
+    assert measured(model, out, {"x": floats(3, 4, 7, 19)}) > 30
+
+
+def test_a_conversion_that_changes_the_results_is_refused(out, monkeypatch):
+    wrong = chain("r = Abs(a)")
+    monkeypatch.setattr(onnx.version_converter, "convert_version", lambda *_: wrong)
+    with pytest.raises(onnxcc.UnsupportedError, match="its results change"):
+        onnxcc.quantize(chain(opset=9), out, *batches())
+
+
+@pytest.mark.parametrize(("activation", "extra"), [("r = Relu(a)", 0), ("r = Abs(a)", 1)])
+def test_equalization_rescues_uneven_channels(out, activation, extra):
+    model = chain(activation, spread=100)
+    onnxcc.quantize(model, out, *batches(), min_snr=-10, no_equalization=True)
+    plain = measured(model, out)
+    onnxcc.quantize(model, out, *batches(), min_snr=-10)
+    assert measured(model, out) > max(plain + 10, 26)
+    assert kinds(out).count("Mul") == extra  # Through Relu it goes into the weights.
+
+
+def test_correction_makes_up_for_rounded_weights(out):
+    weights = floats(64, 16)
+    weights[0] = 40  # coarse steps, for an input that is always nearly zero
+    text = "g (float[n, 9, 64] x) => (float[n, 9, 16] y) { p = MatMul(x, w) y = Add(b, p) }"
+    model = parse(text, w=weights, b=floats(16))
+    mixing = floats(4, 64, seed=3) * (np.arange(64) > 0)
+    data = [{"x": (floats(8, 9, 4, seed=number) + 2) @ mixing} for number in range(7)]
+    found = []
+    for off in (True, False):
+        onnxcc.quantize(model, out, *data[:6], min_snr=0, no_equalization=True, no_correction=off)
+        found.append(measured(model, out, data[6]))
+    assert found[1] > found[0] + 8
+
+
+def test_moved_tensors_share_a_scale(out):
+    model = branches()
+    result = onnxcc.quantize(model, out, *batches(10), min_snr=0)
+    assert result.integer_work == pytest.approx(1) and measured(model, out) > 30
+    graph = onnx.load(out).graph
+    makers = {node.output[0]: node for node in graph.node}
+    moves = [
+        node for node in graph.node if node.op_type in ("Split", "MaxPool", "Resize", "Concat")
+    ]
+    assert len(moves) == 4
+    assert {makers[node.input[0]].op_type for node in moves} == {"DequantizeLinear"}
+    assert len({makers[node.input[0]].input[1] for node in moves}) == 1
+
+
+def test_all_integer_leaves_no_operator_in_float(out):
+    model = branches()
+    result = onnxcc.quantize(model, out, *batches(10), all_integer=True)
+    assert min(result.snr, measured(model, out)) > 25
+    graph = onnx.load(out).graph
+    makers = {name: node.op_type for node in graph.node for name in node.output}
+    for node in graph.node:
+        if not node.op_type.endswith("Linear"):
+            data = node.input[:1] if node.op_type == "Resize" else node.input
+            expected = "Conv" if node.op_type == "Relu" else "DequantizeLinear"
+            assert {makers.get(name) for name in data} == {expected}, node
+    assert makers["y"] == "DequantizeLinear"
+
+
+def with_a_frail_layer():
+    """The second layer needs the small difference of two large channels."""
+    first = floats(4, 4, 1, 1) / 50 + np.float32([3, 0, 0, 0])[:, None, None]
+    second = floats(4, 4, 1, 1, seed=1)
+    return parse(
+        """g (float[1, 4, 12, 12] x) => (float[1, 64, 10, 10] y) {
+            [sturdy] a = Conv(x, w1)
+            [frail] b = Conv(a, w2)
+            r = Abs(b)
+            [large] y = Conv(r, w3)
+        }""",
+        w1=first,
+        w2=second - second.mean(1, keepdims=True),
+        w3=floats(64, 4, 3, 3, seed=2),
+    )
+
+
+def test_a_layer_that_int8_would_ruin_stays_in_float(out):
+    model = with_a_frail_layer()
+    layers = {layer.name: layer for layer in onnxcc.quantize(model, out, *batches()).layers}
+    assert layers["frail"].kept == "sensitive" and layers["frail"].snr < 15
+    assert layers["large"].kept is None and layers["large"].snr > 30
+    assert measured(model, out) > 28
+
+
+def test_a_floor_is_met_or_nothing_is_written(out):
+    model = with_a_frail_layer()
+    for options in ({"min_snr": 90}, {"min_snr": 25, "all_integer": True}):
+        with pytest.raises(onnxcc.Error, match="--min-snr"):
+            onnxcc.quantize(model, out, *batches(), **options)
+        assert not out.exists()
+    assert onnxcc.quantize(model, out, *batches(), min_snr=-5).integer_work == pytest.approx(1)
+    result = onnxcc.quantize(model, out, *batches(), min_snr=25)
+    assert result.snr >= 25 and 0.9 < result.integer_work < 1
+
+
+def test_boxes_do_not_drown_scores(out):
+    model = parse(
+        """g (float[1, 4, 12, 12] x) => (float[1, 10, 12, 12] y) {
+            boxes = Conv(x, w1)
+            logits = Conv(x, w2)
+            scores = Sigmoid(logits)
+            y = Concat<axis = 1>(boxes, scores)
+        }""",
+        w1=floats(4, 4, 1, 1) * 300,
+        w2=floats(6, 4, 1, 1, seed=1),
+    )
+    assert list(onnxcc.quantize(model, out, *batches()).accuracy) == ["y[:,0:4]", "y[:,4:10]"]
+    feed = batches(1, seed=7)[0]
+    assert snr(*(run(each, **feed)[0][:, 4:] for each in (onnx.load(out), model))) > 35
+    ruined = onnxcc.quantize(model, out, *batches(), all_integer=True).accuracy
+    assert ruined["y[:,0:4]"] > 30 and ruined["y[:,4:10]"] < 3
+
+
+def test_a_selection_is_judged_by_what_it_selects_from(out):
+    text = "g (float[n, 32] x) => (int64[n, 1] y) { s = MatMul(x, w) y = ArgMax<axis = 1>(s) }"
+    result = onnxcc.quantize(parse(text, w=floats(32, 8)), out, {"x": floats(40, 32)})
+    assert list(result.accuracy) == ["s"] and result.snr > 25
+    assert (result.calibrated_on, result.judged_on) == (32, 8)  # The lone batch was divided.
+
+
+def test_the_command_reports_and_obeys(command):
+    onnx.save(chain(spread=100), "model.onnx")
+    np.save("data.npy", floats(5, *SHAPE))
+    np.save("other.npy", floats(*SHAPE, seed=1))
+    flags = ["--validation", "other.npy", "--keep-float", "f*", "--ranges", "mse", "--layers"]
+    done = command("quantize", "model.onnx", "data.npy", "-o", "int8.onnx", *flags)
+    assert "1 of 2 layers in int8" in done.out and "asked for" in done.out
+    assert "1 sample that calibration did not see" in done.out and "Calibrating" in done.err
+    assert measured(chain(spread=100), "int8.onnx") > 26
+
+
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [
+        (np.zeros((0, 4, 12, 12), "f"), "is empty"),
+        (floats(1, 3, 12, 12), "1x3x12x12"),
+        (floats(4, 12), "4x12"),
+        (np.full(SHAPE, np.nan, "f"), "holds nan"),
+        (np.full(SHAPE, np.inf, "f"), "holds inf"),
+        (np.zeros(SHAPE, np.int64), "is int64"),
+    ],
+)
+def test_bad_data_is_refused_with_its_name(tmp_path, out, array, cause):
+    np.save(tmp_path / "good.npy", floats(*SHAPE))
+    np.save(tmp_path / "spoilt.npy", array)
+    with pytest.raises(onnxcc.InputError, match=rf"spoilt\.npy.*{cause}"):
+        onnxcc.quantize(chain(), out, tmp_path)
+    assert not out.exists()
+
+
+def test_sizes_that_only_a_run_refuses_are_named_too(tmp_path, out):
+    np.save(tmp_path / "odd.npy", floats(1, 31))
+    model = parse("g (float[1, k] x) => (float[1, 8] y) { y = MatMul(x, w) }", w=floats(32, 8))
+    with pytest.raises(onnxcc.InputError, match=r"odd\.npy"):
+        onnxcc.quantize(model, out, tmp_path / "odd.npy")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ranges": "entropy"}, "--ranges"),
+        ({"percentile": 0.999}, "--percentile"),
+        ({"min_snr": float("nan")}, "--min-snr"),
+        ({"keep_float": "secnd"}, 'Did you mean "second"'),
+        ({"keep_float": "*"}, "every layer"),
+        ({"keep_float": "first", "all_integer": True}, "keeps nothing in float"),
+    ],
+)
+def test_bad_options_are_refused(out, options, cause):
+    with pytest.raises(onnxcc.Error, match=cause):
+        onnxcc.quantize(chain(), out, *batches(), **options)
+
+
+def test_what_cannot_be_quantized_is_said_to_be_so(tmp_path, out):
+    with pytest.raises(onnxcc.UsageError, match="needs data"):
+        onnxcc.quantize(chain(), out)
+    with pytest.raises(onnxcc.UsageError, match="folder that exists"):
+        onnxcc.quantize(chain(), tmp_path / "absent" / "int8.onnx", *batches())
+    plain = parse("g (float[1, 4, 12, 12] x) => (float[1, 4, 12, 12] y) { y = Relu(x) }")
+    with pytest.raises(onnxcc.UnsupportedError, match="nothing to quantize"):
+        onnxcc.quantize(plain, out, *batches())
+    onnxcc.quantize(chain(), out, *batches())
+    with pytest.raises(onnxcc.UsageError, match=r"int8\.onnx.* is already quantized"):
+        onnxcc.quantize(out, tmp_path / "again.onnx", *batches())
+
+
+@pytest.mark.parametrize("value", [0, 1e-30, 1e15])
+def test_one_constant_sample_still_gives_a_valid_file(out, value):
+    model, feed = chain(), {"x": np.full(SHAPE, value, "f")}
+    assert onnxcc.quantize(model, out, feed, min_snr=0).judged_on == 0
+    assert measured(model, out, feed) > 30
