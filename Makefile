@@ -2,6 +2,7 @@
 PYTHON ?= python3
 WORKERS ?= auto
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint
@@ -21,8 +22,12 @@ lint: .venv/has-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/has-demo: EXTRAS := hub,onnxruntime
-.venv/has-dev: EXTRAS := dev
-.venv/has-demo .venv/has-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]"
+.venv/has-demo: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[hub,onnxruntime]"
+	touch $@
+
+# OpenVINO comes without its dependencies, which are NumPy and its telemetry.
+.venv/has-dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[checks,hub,litert,onnxruntime]"
+	$(INSTALL) --no-deps openvino
 	touch $@
