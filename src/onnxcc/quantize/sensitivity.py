@@ -20,7 +20,9 @@ from onnxcc.runtime.model import Model
 _GOOD = 10 ** (-35 / 10)  # With less noise than this, nothing is kept in float unasked.
 _RUINOUS = 10 ** (-15 / 10)
 _SPARE_COST = 0.15  # the share of int8's gain in speed that may be given up unasked
-_LEAST_BARGAIN = 6  # what a unit's share of the noise must be, times its share of that gain
+_LEAST_BARGAIN = 10  # what a unit's share of the noise must be, times its share of that gain
+_LEAST_SHARE, _DOMINANT_SHARE = 0.03, 0.3  # of the noise: too little to mind, too much to bear
+_LEAST_GAIN = 10 ** (2 / 10)  # of all that is kept, or else nothing is
 _DIMMING = 0.013
 _LEAST_SIGNAL = 256  # elements: a smaller input may be a size or a setting
 
@@ -77,18 +79,28 @@ def worth_keeping(noises: Mapping[Unit, Array], costs: Mapping[Unit, float]) -> 
     kept = {unit for unit, noise in noises.items() if noise.max() > _RUINOUS}
     if sum(costs[unit] for unit in kept) > sum(costs.values()) / 2:
         kept = set()  # The model magnifies any noise at all, so no layer is to blame.
-    whole, spent = sum(costs.values()), 0.0
     left = {unit: noise for unit, noise in noises.items() if unit not in kept}
-    for unit in ranked(left, costs):
-        total = np.sum(list(left.values()), axis=0)
-        if total.max() <= _GOOD:
+    return kept | _bargains(left, {unit: costs[unit] / sum(costs.values()) for unit in left})
+
+
+def _bargains(noises: Mapping[Unit, Array], prices: Mapping[Unit, float]) -> set[Unit]:
+    """Units that stand out. Where noise comes evenly from all, float buys too little."""
+    total: Array = np.sum(list(noises.values()), axis=0)
+    before, kept = total.max(), set[Unit]()
+    while total.max() > _GOOD:
+        spare = _SPARE_COST - sum(prices[unit] for unit in kept)
+        shares = {unit: noise[total.argmax()] / total.max() for unit, noise in noises.items()}
+        worthy = {
+            unit: share / prices[unit]
+            for unit, share in shares.items()
+            if unit not in kept and prices[unit] <= spare
+            if share >= min(max(_LEAST_BARGAIN * prices[unit], _LEAST_SHARE), _DOMINANT_SHARE)
+        }
+        if not worthy:
             break
-        share, price = left[unit][total.argmax()] / total.max(), costs[unit] / whole
-        if share >= _LEAST_BARGAIN * price and spent + price <= _SPARE_COST:
-            kept.add(unit)
-            spent += price
-            del left[unit]
-    return kept
+        kept.add(best := max(worthy, key=worthy.__getitem__))
+        total = total - noises[best]
+    return kept if total.max() * _LEAST_GAIN <= before else set()
 
 
 def fewest_to_keep(trials: Trials, order: Sequence[Unit], most_noise: float) -> int:
