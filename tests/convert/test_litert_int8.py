@@ -2,11 +2,14 @@
 
 import mobile_models
 import numpy as np
+import onnx
 import pytest
 from converted import Lite, checked, quantized, random_feed
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantType
 from text_models import floats, parse, run
+
+import onnxcc
 
 
 def steps_off(model, feed):
@@ -56,14 +59,15 @@ def test_a_network_is_in_int8_from_end_to_end(activations):
     assert distance <= 2
 
 
-def test_weights_with_a_zero_point_are_stored_as_int8_and_used_as_floats():
-    net = parse("g (float[2, 256] x) => (float[] y) { y = MatMul(x, w) }", w=floats(256, 64) + 1)
+def test_weights_with_a_zero_point_are_stored_as_int8_and_used_as_floats(caplog):
+    net = parse("g (float[2, 256] x) => (float[] y) { y = MatMul(x, w) }", w=floats(256, 2048) + 1)
     feed, unsigned = random_feed(net), QuantType.QUInt8
     lite, distance = steps_off(
         quantized(net, feed, activation_type=unsigned, weight_type=unsigned), feed
     )
     assert lite.types_of("FULLY_CONNECTED") == [np.float32]
-    assert len(lite.data) < 1.2 * 256 * 64
+    assert "1 of 1 quantized layers run in float" in caplog.text
+    assert len(lite.data) < 1.1 * 256 * 2048
     assert distance <= 1
 
 
@@ -75,6 +79,29 @@ def test_dynamic_quantization_keeps_its_weights_small():
         sums = MatMulInteger(x, w, zero)
         y = Cast <to = 1> (sums)
     }"""
-    table, w = np.random.default_rng(0).integers(-127, 128, (2, 128, 128), np.int8)
+    table, w = np.random.default_rng(0).integers(-127, 128, (2, 640, 640), np.int8)
     net = parse(text, table=table, w=w, scale=np.float32(0.5))
-    assert len(checked(net, {"ids": np.int64([5, -1, 0])}).data) < 3 * 128 * 128
+    assert len(checked(net, {"ids": np.int64([5, -1, 0])}).data) < 2.1 * 640 * 640
+
+
+def test_a_whole_image_is_averaged_onto_other_steps():
+    text = """g (float[1, 4, 6, 8] x) => (float[] y) {
+        coarse = QuantizeLinear(x, wide, zero)
+        real = DequantizeLinear(coarse, wide, zero)
+        mean = AveragePool <kernel_shape = [6, 8]> (real)
+        fine = QuantizeLinear(mean, narrow, zero)
+        y = DequantizeLinear(fine, narrow, zero)
+    }"""
+    net = parse(text, wide=np.float32(0.03), narrow=np.float32(0.004), zero=np.int8(3))
+    lite, distance = steps_off(net, random_feed(net))
+    assert lite.types_of("MEAN") == [np.int8]
+    assert distance <= 1
+
+
+def test_our_all_integer_detector_has_no_float_layer(tmp_path):
+    feed = random_feed(net := mobile_models.detector())
+    onnxcc.quantize(net, tmp_path / "int8.onnx", feed, all_integer=True, output="head")
+    lite, distance = steps_off(onnx.load(tmp_path / "int8.onnx"), feed)
+    assert lite.types_of("CONV_2D") == [np.int8] * 3
+    assert lite.operators["DEQUANTIZE"] == 1
+    assert distance <= 3

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import reduce
 
 from onnxcc.convert.halving import halved
-from onnxcc.convert.litert.fusing import fuse, join_reshapes
+from onnxcc.convert.litert.fusing import LAYERS, fuse, join_reshapes
 from onnxcc.convert.litert.integers import Integers, pack_weights
-from onnxcc.convert.litert.network import Change, Network, Node, constant, operator, rewritten
+from onnxcc.convert.litert.network import Change, Network, Node, constant, operator, ordered, rewritten
 from onnxcc.dtypes import FLOAT16, FLOAT32
+
+_log = logging.getLogger(__name__)
 
 
 class _Merger:
@@ -35,10 +39,19 @@ def _halve(node: Node, _: Counter[Node]) -> Node:
 
 
 def finish(network: Network, half_weights: bool) -> Network:
-    outputs = list(network.outputs.values())
-    changes: list[Change] = [_Merger(), fuse, Integers(), pack_weights, join_reshapes, _Merger()]
-    for change in changes + [_halve] * half_weights:
-        outputs = rewritten(outputs, change)
+    changes: list[Change] = [_Merger(), fuse, Integers(), join_reshapes, _Merger()]
+    outputs = reduce(rewritten, changes, list(network.outputs.values()))
+    layers = [node for node in ordered(outputs) if node.op in LAYERS and node.inputs[1].steps]
+    if floating := sum(layer.dtype == FLOAT32 for layer in layers):
+        _log.warning(
+            "%d of %d quantized layers run in float, because LiteRT needs a fixed scale for a "
+            "layer's result and no zero point for its weights. "
+            "onnxcc quantize --all-integer writes such a model.",
+            *(floating, len(layers)),
+        )
+    outputs = pack_weights(outputs)
+    if half_weights:
+        outputs = rewritten(outputs, _halve)
     own: list[Node] = []
     for node in outputs:  # An output is a named tensor that an operator of its own writes.
         shared = not node.inputs or node.op == "SECOND" or node in own

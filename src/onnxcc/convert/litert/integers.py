@@ -15,7 +15,7 @@ from onnxcc.convert.litert import arrays
 from onnxcc.convert.litert.calls import Call
 from onnxcc.convert.litert.fields import Field
 from onnxcc.convert.litert.fusing import LAYERS
-from onnxcc.convert.litert.network import Node, Steps, constant
+from onnxcc.convert.litert.network import Node, Steps, constant, ordered, rewritten
 from onnxcc.convert.litert.values import Values
 from onnxcc.dtypes import FLOAT32, INT8, INT32, UINT8, Array, integer_range
 from onnxcc.loops import normalize_axis
@@ -29,6 +29,7 @@ _ON_SAME_STEPS = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")
 _ON_ANY_STEPS = ("ADD", "SUB", "MUL", "BATCH_MATMUL", "RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH")
 _ON_FIXED_STEPS = {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}
 _FEWEST_PACKED = 64  # smaller constants are not worth an operator to unpack them
+_LEAST_SAVING = 1 << 20  # bytes
 
 
 def _steps(scale: object, zero: object) -> Steps:
@@ -99,10 +100,16 @@ def _lone_steps(number: float) -> Steps:
     return _steps(abs(number) / 127 or 1, 0)
 
 
-def pack_weights(node: Node, _: Counter[Node]) -> Node:
-    """Store quantized weights as int8, though a float operator reads them."""
-    stored = packed(node) if node.steps and node.size >= _FEWEST_PACKED else None
-    return _dequantized(stored) if stored else node
+def pack_weights(outputs: list[Node]) -> list[Node]:
+    """Store as int8 the quantized weights that float operators read, if that saves much.
+
+    It has a price: older runtimes, such as Debian's Arm NN, take only plain constants for weights.
+    """
+    candidates = (x for x in ordered(outputs) if x.steps and x.size >= _FEWEST_PACKED)
+    stored = {x: small for x in candidates if (small := packed(x))}
+    if 3 * sum(x.size for x in stored) < _LEAST_SAVING:
+        return outputs
+    return rewritten(outputs, lambda x, _: _dequantized(stored[x]) if x in stored else x)
 
 
 class Integers:
@@ -141,6 +148,9 @@ class Integers:
         if not (inputs := list(filter(None, operands))) or len(inputs) < len(operands):
             return None
         first = inputs[0].steps
+        if _is_global_average(x) and not (first and first.equals(steps)):
+            mean = replace(x, op="MEAN", options={"keepDims": True})  # which may change the steps
+            return _like(mean, *inputs, constant([1, 2]), steps=steps)
         if x.op in _ON_FIXED_STEPS:
             fixed = _steps(*_ON_FIXED_STEPS[x.op])
             fine_enough = fixed.scale <= 1.01 * steps.scale
@@ -174,6 +184,12 @@ class Integers:
         if layer.op == "FULLY_CONNECTED" and scale.ndim:
             return _pointwise(_like(layer, *inputs, steps=steps))
         return _like(layer, *inputs, steps=steps)
+
+
+def _is_global_average(x: Node) -> bool:
+    window = x.options.get("filterHeight"), x.options.get("filterWidth")
+    whole = x.op == "AVERAGE_POOL_2D" and window == x.inputs[0].shape[1:3]
+    return whole and x.options["padding"] == "VALID"
 
 
 def _pointwise(layer: Node) -> Node:
