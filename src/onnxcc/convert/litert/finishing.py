@@ -11,7 +11,15 @@ from functools import reduce
 from onnxcc.convert.halving import halved
 from onnxcc.convert.litert.fusing import LAYERS, fuse, join_reshapes
 from onnxcc.convert.litert.integers import Integers, pack_weights
-from onnxcc.convert.litert.network import Change, Network, Node, constant, operator, ordered, rewritten
+from onnxcc.convert.litert.network import (
+    Change,
+    Network,
+    Node,
+    constant,
+    operator,
+    ordered,
+    rewritten,
+)
 from onnxcc.dtypes import FLOAT16, FLOAT32
 
 _log = logging.getLogger(__name__)
