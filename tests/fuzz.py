@@ -16,7 +16,6 @@ import tempfile
 
 import numpy as np
 import onnx
-import onnxruntime
 from random_graphs import RUNS, Graph, packed
 from random_layers import RULES
 
@@ -28,7 +27,6 @@ _OPSETS = (13, 18, 11, 21, 17, 9, 19, 12, 22, 10, 14, 20)
 
 
 def graph_of(seed):
-    onnxruntime.set_default_logger_severity(4)
     graph = Graph(seed, _OPSETS[seed // PACK % len(_OPSETS)])
     graph.grow(RULES, graph.start(), graph.between(1, 5))
     graph.finish()

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 from text_models import session
 
@@ -178,7 +177,7 @@ class Graph:
             engine = session(model_of(body, self.opset))
             runs = [engine.run(None, {x.name: x.arrays[k] for x in used}) for k in range(RUNS)]
         except Exception as error:
-            if type(error).__module__.startswith(onnxruntime.__name__):
+            if type(error).__module__.startswith("onnxruntime"):
                 raise Rejected from None
             raise
         for y, arrays in zip(results, zip(*runs)):

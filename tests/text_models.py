@@ -34,6 +34,7 @@ def session(model):
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.intra_op_num_threads = 1
+    settings.log_severity_level = 4  # a failure is raised, and need not be logged as well
     return onnxruntime.InferenceSession(model.SerializeToString(), settings)
 
 

@@ -75,7 +75,8 @@ def prune(graph: ir.Graph, listed: Collection[ir.Value], cuts: Collection[ir.Val
     """Remove what the outputs no longer need, except the inputs that the user listed."""
     for node in reversed(graph):
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
+            bodies = [a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)]
+            for inner in (node, *(each for body in bodies for each in body.all_nodes())):
                 for position in range(len(inner.inputs)):
                     inner.replace_input_with(position, None)
             graph.remove(node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -29,11 +30,11 @@ class Editor:
         return value
 
     def node(
-        self, op_type: str, inputs: Sequence[ir.Value], stem: str, **attributes: object
+        self, op_type: str, inputs: Sequence[ir.Value], stem: str, **attributes: Any
     ) -> ir.Node:
         """Make a node with one output, for the caller to place."""
         name = self.names.fresh(f"{stem}/{op_type}")
-        attrs = ir.convenience.convert_attributes(attributes)  # type: ignore[arg-type]
+        attrs = ir.convenience.convert_attributes(attributes)
         return ir.Node("", op_type, inputs, attrs, outputs=[ir.Value(name=name)], name=name)
 
 

@@ -99,8 +99,8 @@ def _check_versions(graph: onnx.GraphProto, opset: int) -> None:
     }
     if changed:
         raise UnsupportedError(
-            f"the model is of opset {opset}, and onnxcc knows opsets {FIRST_OPSET} to {LAST_OPSET}, "
-            f"in which {printable(', '.join(changed))} may mean something else. "
+            f"the model is of opset {opset}, and onnxcc knows opsets {FIRST_OPSET} to {LAST_OPSET},"
+            f" in which {printable(', '.join(changed))} may mean something else. "
             "Export it with an opset in that range, or convert it with onnx.version_converter."
         )
 

@@ -121,7 +121,7 @@ def _declare_inputs(facts: Facts, tracer: Tracer, prepared: Prepared, variant: V
     for value in inputs:
         name, shape = value.name or "", list[Dim]()
         scope.origin = Origin("input", name)
-        declared = shapes[name] if name in shapes else value.shape or ()
+        declared = shapes.get(name, value.shape or ())
         for axis, dim in enumerate(declared):
             if isinstance(dim, int):
                 shape.append(dim)
