@@ -52,6 +52,15 @@ def test_records_and_runners_up_are_by_channel():
     np.testing.assert_array_equal(seen.extremes(), [[lows[0], highs[-1]], [lows[1], highs[-2]]])
 
 
+def test_near_copies_of_a_sample_do_not_vouch_for_each_other():
+    seen = TensorStatistics(1, 24)
+    for scene in range(6):
+        for _ in range(4):
+            seen.add(np.full((1, 1, 3), scene, "f"))
+    records, runners_up = seen.extremes()
+    assert (records[1], runners_up[1]) == (5, 4)
+
+
 def test_patches_predict_the_mean_and_variance_of_a_convolution():
     model = parse(
         """g (float[2, 4, 9, 8] x) => (float[2, 6, h, w] y) {

@@ -13,6 +13,7 @@ from onnxcc.quantize.layers import Layer
 
 _KEPT_VALUES = 1 << 18  # of each tensor
 _KEPT_PIXELS = 256  # at least, however many channels there are
+_FOLDS = 6  # of the samples, for cross-validation
 _LONE_LEAD = 0.25  # how far a record is taken to lead when there is only one sample
 _PATCHES = 4096
 _PATCHES_PER_COLUMN = 3
@@ -31,7 +32,7 @@ class TensorStatistics:
         self._axis, self._samples, self._seen = axis, samples, 0
         self._random = np.random.default_rng(0)
         self._pixels: list[Array] = []
-        self._peaks: Array | None = None
+        self._peaks: dict[int, Array] = {}
         self.elements = 0
 
     def add(self, tensor: Array) -> None:
@@ -41,9 +42,10 @@ class TensorStatistics:
         axis = 0 if self._axis is None else self._axis % tensor.ndim
         count = 1 if self._axis is None else tensor.shape[axis]
         cube = tensor.reshape(math.prod(tensor.shape[:axis]), count, -1)
-        peaks = np.stack([-cube.min((0, 2)), cube.max((0, 2))])[None]
-        earlier = np.full_like(peaks, -np.inf) if self._peaks is None else self._peaks
-        self._peaks = np.sort(np.concatenate([earlier, peaks]), axis=0)[-2:]
+        peaks = np.stack([-cube.min((0, 2)), cube.max((0, 2))])
+        # Neighbours stay in one fold, since frames or crops of one scene prove nothing of another.
+        fold = (self._seen - 1) * _FOLDS // self._samples
+        self._peaks[fold] = np.maximum(peaks, self._peaks.get(fold, peaks))
         self.elements += tensor.size
         pixels = tensor.size // count
         wanted = _quota(max(_KEPT_VALUES // count, _KEPT_PIXELS), self._samples, self._seen - 1)
@@ -53,7 +55,7 @@ class TensorStatistics:
     @property
     def usable(self) -> bool:
         """Whether there were values, and all were finite."""
-        return self._peaks is not None and bool(np.isfinite(self._peaks[-1]).all())
+        return bool(self._peaks) and all(np.isfinite(each).all() for each in self._peaks.values())
 
     @property
     def pixels(self) -> Array:
@@ -61,11 +63,9 @@ class TensorStatistics:
         return np.concatenate(self._pixels)
 
     def extremes(self) -> tuple[Array, Array]:
-        """Each channel's least and most, and the same without the sample that set each record."""
-        assert self._peaks is not None
-        second, first = self._peaks.astype(np.float64) * [[-1], [1]]
-        guess = first - (first - self.pixels.mean(0)) * _LONE_LEAD
-        return first, np.where(np.isfinite(second), second, guess)
+        """Each channel's least and most, and the same without the fold that set each record."""
+        *others, first = np.sort(list(self._peaks.values()), axis=0) * [[-1.0], [1.0]]
+        return first, others[-1] if others else first - (first - self.pixels.mean(0)) * _LONE_LEAD
 
 
 @dataclass(frozen=True)
