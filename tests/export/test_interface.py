@@ -185,6 +185,16 @@ def test_threads_and_any_order_of_pieces_give_the_same_result(sorter, tmp_path):
     assert lines == ["1 1 1"]
 
 
+def test_the_roomy_plan_gives_the_same_result(tmp_path):
+    project, x = onnxcc.export(classifier(), tmp_path, check=False), floats(2, 3, 61, 47)
+    project.make("CC=gcc", "CFLAGS=-O0 -DONNXCC_ROOMY -Wall -Wextra -Werror -fsanitize=address")
+    results = []
+    for threads in ("1", "2"):
+        example(project, tmp_path, x, "--threads", threads)
+        results.append(np.load(tmp_path / "output_0.npy"))
+    np.testing.assert_array_equal(*results)
+
+
 @needs("g++")
 def test_two_models_link_into_one_cpp_program_and_a_state_is_fed_back(sorter, finder, tmp_path):
     lines = printed_by(

@@ -9,6 +9,7 @@ from random_networks import random_network, scheduled
 
 from onnxcc.lower.program import Repeat, buffers_of, walk
 from onnxcc.memory import stacking
+from onnxcc.memory.centring import stretches
 from onnxcc.memory.lifetimes import Lifetime, lifetimes
 from onnxcc.memory.placement import Placement
 
@@ -52,6 +53,19 @@ def test_slots_are_shared_by_turns_and_none_is_spare(found):
     slots = stacking.take_turns(spans)
     assert all(slots[one] != slots[other] for one, other in together(spans))
     assert len(set(slots.values())) == max(stacking.load(spans, dict.fromkeys(spans, 1)))
+
+
+@seeded
+@given(st.lists(st.tuples(lives, counts), max_size=24))
+def test_stretches_are_shared_by_turns(buffers):
+    spans, sizes = ({k: b[field] for k, b in enumerate(buffers)} for field in range(2))
+    numbers = stretches(spans, sizes)
+    assert numbers.keys() == spans.keys()
+    assert all(numbers[one] != numbers[other] for one, other in together(spans))
+
+
+def test_too_many_stretches_leave_the_tight_plan():
+    assert not stretches(dict.fromkeys(range(300), Lifetime(0, 1)), dict.fromkeys(range(300), 64))
 
 
 @pytest.mark.parametrize("optimize", ["speed", "memory"])

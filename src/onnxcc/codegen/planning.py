@@ -81,16 +81,25 @@ def plan_function(tables: Tables) -> str:
         parts.append(support.filled("plan_part.c", name, number=number, body=out.text()))
         calls.line(f"if ((status = plan_{number}(plan, inputs, outputs, fault))) return status;")
     under = (k for others in below.values() for k in (-1, *map(numbers.__getitem__, others)))
+    slack, stretches = tables.slack, tables.placement.stretches
+    room = {
+        "buffers": len(below),
+        "slack": slack,
+        "late_slack": slack * bool(tables.placement.slots),
+    }
+    centre = ""
+    if stretches:
+        listed, count = _listed(map(stretches.__getitem__, below)), max(stretches.values()) + 1
+        centre = support.filled("centre.c", name, stretches=listed, count=count, **room)
     return "\n".join(parts) + support.filled(
         "plan.c",
         name,
-        buffers=len(below),
+        centre=centre,
         index_bits=16 if len(below) < 2**15 else 32,
         same_size=_listed(map(numbers.__getitem__, models)),
         below=_listed([*under, -1]),
         most_threads=tables.program.threads.high,
         calls=calls.text(),
-        slack=tables.slack,
-        late_slack=tables.slack * bool(tables.placement.slots),
         too_large=TOO_LARGE,
+        **room,
     )

@@ -18,6 +18,7 @@ from onnxcc.emit.function import ALIGNMENT
 from onnxcc.loops.scope import Define, Size, is_early
 from onnxcc.lower import Program
 from onnxcc.memory.capacities import counts, read_capacities
+from onnxcc.memory.centring import stretches
 from onnxcc.memory.lifetimes import Lifetime, lifetimes
 from onnxcc.memory.stacking import load, stack, starts_of, take_turns
 from onnxcc.symbolic import Atom, Dim
@@ -35,6 +36,7 @@ class Placement:
     below: dict[Buffer, list[Buffer]]  # in an order in which each comes after those below it
     slots: dict[Buffer, int]
     capacities: dict[Size, int] = field(default_factory=dict)  # a user's bounds on late sizes
+    stretches: dict[Buffer, int] = field(default_factory=dict)  # see `centring`
 
     def offsets(self, sizes: Sizes) -> dict[Buffer, int]:
         return starts_of(self.below, {buffer: aligned(sizes[buffer]) for buffer in self.below})
@@ -63,7 +65,8 @@ def place(program: Program, capacity: str | int | None = None) -> Placement:
     sizes = {buffer: max(aligned(buffer.nominal_bytes), ALIGNMENT) for buffer in planned}
     capacities = {} if capacity is None else read_capacities(str(capacity), counts(program, late))
     below = stack(planned, sizes, *_smaller(program, planned))
-    return Placement(spans, below, take_turns(late), capacities)
+    roomy = {} if program.target.lean else stretches(planned, sizes)
+    return Placement(spans, below, take_turns(late), capacities, roomy)
 
 
 def _smaller(program: Program, buffers: Collection[Buffer]) -> Iterator[Sizes]:
