@@ -227,6 +227,18 @@ def test_a_selection_is_judged_by_what_it_selects_from(out):
     assert (result.calibrated_on, result.judged_on) == (32, 8)  # The lone batch was divided.
 
 
+def test_a_tensor_that_is_only_moved_can_be_judged(out):
+    model = parse(
+        """g (float[1, 4, 12, 12] x) => (int64[1, 1] y) {
+            maps = Conv(x, w)
+            flat = Flatten(maps)
+            y = ArgMax<axis = 1>(flat)
+        }""",
+        w=floats(8, 4, 3, 3),
+    )
+    assert 30 < onnxcc.quantize(model, out, *batches(), all_integer=True).accuracy["flat"] < 45
+
+
 def test_the_command_reports_and_obeys(command):
     onnx.save(chain(spread=100), "model.onnx")
     np.save("data.npy", floats(5, *SHAPE))

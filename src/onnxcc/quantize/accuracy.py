@@ -105,4 +105,4 @@ def noise_ratios(
 
 def decibels(ratio: float) -> float:
     """Signal to noise, from one of `noise_ratios`."""
-    return float(-10 * np.log10(ratio))
+    return float(-10 * np.log10(max(ratio, _LEAST_NOISE)))

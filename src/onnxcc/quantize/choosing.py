@@ -89,7 +89,7 @@ class Choice:
     def trial_samples(self) -> int:
         """How many samples sensitivity can afford."""
         each = sum(self._products.values()) * len(self.units())
-        return int(np.clip(_TRIAL_PRODUCTS / max(each, 1), 1, _MOST_TRIAL_SAMPLES))
+        return int(np.clip(_TRIAL_PRODUCTS / max(each, 1), 2, _MOST_TRIAL_SAMPLES))
 
     def measure(self, engine: Engine, parts: Sequence[Part], samples: Sequence[Sample]) -> None:
         """Find the noise that each unit makes by itself."""

@@ -29,7 +29,6 @@ _WEIGHT_NOISE = 0.25  # what is left of it once the other weights have made up f
 _FAINT = 0.1  # An output channel counts as at least this share of the layer's mean variance.
 _WORTHWHILE = 0.8  # the share of the noise that may be left, for an extra multiplication to pay
 _ROWS = 64  # of a layer's weights, from which their noise is estimated
-_CLIPPING = 0.3  # Cross-validation overstates it: it takes away every channel's record at once.
 _PIXELS = 512  # from which flat areas are found
 _NEAR = 0.25  # in steps: how close to the median a flat area's values lie
 _FLAT = 0.3  # the least share of a channel that it fills
@@ -124,7 +123,7 @@ class _Search:
         clipping = (gains[channels] * frequencies) @ (values - values.clip(low, high)) ** 2
         rounding = gains.sum() * ((high - low) / STEPS) ** 2 / 12
         weights = sum(reader.weight_noise(equalizer.factors) for reader in self._readers)
-        return float(_CLIPPING * clipping + rounding + _WEIGHT_NOISE * weights)
+        return float(clipping + rounding + _WEIGHT_NOISE * weights)
 
     def best(self, settings: Sequence[_Setting]) -> tuple[float, _Setting]:
         return min(((self.noise(each), each) for each in settings), key=lambda pair: pair[0])

@@ -52,7 +52,9 @@ class Plan:
     ) -> None:
         sources = [(seen[name], group.channels[name]) for name in group.sources]
         summary = Summary.of([each for each, _ in sources], as_one=group.axis is None)
-        equalizer, low, high = equalize(group, summary, not recipe.no_equalization)
+        # One sample cannot show how far a channel's range moves from one to the next.
+        allowed = not recipe.no_equalization and all(each.folds > 1 for each, _ in sources)
+        equalizer, low, high = equalize(group, summary, allowed)
         grid = _fixed_grid(group, graph, recipe) or (
             Grid.covering(low, high)
             if recipe.ranges == "auto"

@@ -12,17 +12,18 @@ import numpy as np
 
 from onnxcc.data.files import Feed, Sample
 from onnxcc.dtypes import Array
-from onnxcc.quantize.accuracy import Part, noise_ratios
+from onnxcc.quantize.accuracy import Part, decibels, noise_ratios
 from onnxcc.quantize.samples import progress, run
 from onnxcc.quantize.writing import Unit
 from onnxcc.runtime.model import Model
 
 _GOOD = 10 ** (-35 / 10)  # With less noise than this, nothing is kept in float unasked.
+_FAIR = 10 ** (-29 / 10)
 _RUINOUS = 10 ** (-15 / 10)
 _SPARE_COST = 0.15  # the share of int8's gain in speed that may be given up unasked
-_LEAST_BARGAIN = 10  # what a unit's share of the noise must be, times its share of that gain
+_CLEAR_BARGAIN, _FAIR_BARGAIN = 10, 7  # a unit's share of the noise, over its share of that gain
 _LEAST_SHARE, _DOMINANT_SHARE = 0.03, 0.3  # of the noise: too little to mind, too much to bear
-_LEAST_GAIN = 10 ** (2 / 10)  # of all that is kept, or else nothing is
+_LEAST_GAIN = 2  # dB from the clear bargains together, or half of it if they reach _FAIR
 _DIMMING = 0.013
 _LEAST_SIGNAL = 256  # elements: a smaller input may be a size or a setting
 
@@ -80,27 +81,36 @@ def worth_keeping(noises: Mapping[Unit, Array], costs: Mapping[Unit, float]) -> 
     if sum(costs[unit] for unit in kept) > sum(costs.values()) / 2:
         kept = set()  # The model magnifies any noise at all, so no layer is to blame.
     left = {unit: noise for unit, noise in noises.items() if unit not in kept}
-    return kept | _bargains(left, {unit: costs[unit] / sum(costs.values()) for unit in left})
+    prices = {unit: costs[unit] / sum(costs.values()) for unit in left}
+    # Where noise comes evenly from all layers, float buys too little. So some must stand out.
+    clear = _bargains(left, prices, _CLEAR_BARGAIN)
+    before, after = (_total(left, without).max() for without in (set(), clear))
+    worthwhile = decibels(after) - decibels(before) >= _LEAST_GAIN / (1 + (after <= _FAIR))
+    return kept | _bargains(left, prices, _FAIR_BARGAIN) if worthwhile else kept
 
 
-def _bargains(noises: Mapping[Unit, Array], prices: Mapping[Unit, float]) -> set[Unit]:
-    """Units that stand out. Where noise comes evenly from all, float buys too little."""
-    total: Array = np.sum(list(noises.values()), axis=0)
-    before, kept = total.max(), set[Unit]()
-    while total.max() > _GOOD:
+def _total(noises: Mapping[Unit, Array], without: Collection[Unit]) -> Array:
+    return np.asarray(np.sum([x * (unit not in without) for unit, x in noises.items()], axis=0))
+
+
+def _bargains(
+    noises: Mapping[Unit, Array], prices: Mapping[Unit, float], ratio: float
+) -> set[Unit]:
+    """Units whose share of the noise that is left is `ratio` times their price."""
+    kept: set[Unit] = set()
+    while (total := _total(noises, kept)).max() > _GOOD:
         spare = _SPARE_COST - sum(prices[unit] for unit in kept)
         shares = {unit: noise[total.argmax()] / total.max() for unit, noise in noises.items()}
         worthy = {
             unit: share / prices[unit]
             for unit, share in shares.items()
             if unit not in kept and prices[unit] <= spare
-            if share >= min(max(_LEAST_BARGAIN * prices[unit], _LEAST_SHARE), _DOMINANT_SHARE)
+            if share >= min(max(ratio * prices[unit], _LEAST_SHARE), _DOMINANT_SHARE)
         }
         if not worthy:
             break
-        kept.add(best := max(worthy, key=worthy.__getitem__))
-        total = total - noises[best]
-    return kept if total.max() * _LEAST_GAIN <= before else set()
+        kept.add(max(worthy, key=worthy.__getitem__))
+    return kept
 
 
 def fewest_to_keep(trials: Trials, order: Sequence[Unit], most_noise: float) -> int:

@@ -58,6 +58,10 @@ class TensorStatistics:
         return bool(self._peaks) and all(np.isfinite(each).all() for each in self._peaks.values())
 
     @property
+    def folds(self) -> int:
+        return len(self._peaks)
+
+    @property
     def pixels(self) -> Array:
         """[pixel, channel]"""
         return np.concatenate(self._pixels)

@@ -70,11 +70,13 @@ class Writer:
                 self._round_constants(node)
         for position, value in enumerate(self._graph.outputs):
             if value.name in self._plan.codings and not value.is_graph_input():
-                self._graph.outputs[position] = twin = self._twin(value.name)
-                self._rename(twin, value)
+                self._graph.outputs[position] = self._restore(value.name)
         return self._finished()
 
     def _finished(self) -> ir.Model:
+        for name, restored in self._restored.items():  # A name goes with what its readers get.
+            if not ((old := self._values[name]).is_graph_output() or old.is_graph_input()):
+                self._rename(restored, old)
         prepend(self._graph, self._added)
         self._graph.sort()
         prune(self._graph, self._graph.inputs, ())
