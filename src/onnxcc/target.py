@@ -59,7 +59,7 @@ def _cortex_m(core: str, zig_unit: str, unit: str) -> Target:
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mbmi2")
-_AVX512 = (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprfchw")
 
 # The best for each machine comes first.
 TARGETS = {
@@ -70,7 +70,7 @@ TARGETS = {
             "x86_64",
             16,
             32,
-            "x86_64_v4",
+            "x86_64_v4+prfchw",
             ("AVX512_SKX",),
             l2=1024 * _KB,
             flags=_AVX512,

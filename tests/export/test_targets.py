@@ -5,7 +5,7 @@ import platform
 import numpy as np
 import pytest
 from random_networks import QuantizedNetwork, separable
-from text_models import floats, run
+from text_models import floats, parse, run
 from toolchains import (
     CORTEX,
     STRICT,
@@ -23,6 +23,8 @@ from onnxcc.target import TARGETS, runs_here
 pytestmark = needs("make")
 SHAPES = [(1, 3, 37, 22), (3, 3, 5, 9)]
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
+X86_HERE = [name for name in TARGETS if name.startswith("x86") and runs_here(TARGETS[name])]
+ARM64 = ["aarch64-linux-gnu-gcc", "qemu-aarch64"]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_nothing_is_touched_outside_the_arena(optimize, tmp_path):
         assert_runs_right(project, model, {"x": floats(*shape)})
 
 
-@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+@needs(*ARM64)
 def test_arm64(tmp_path):
     model = classifier()
     project = onnxcc.export(model, tmp_path, target="aarch64-linux")
@@ -73,7 +75,36 @@ def test_arm64(tmp_path):
     assert_runs_right(project, model, {"x": floats(*SHAPES[0])}, ["qemu-aarch64"])
 
 
-@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+@pytest.mark.parametrize(
+    ("target", "compiler", "runner"),
+    [
+        pytest.param("host", "clang", [], marks=needs("clang")),
+        *(pytest.param(name, "gcc", [], marks=[X86, needs("gcc")]) for name in X86_HERE),
+        pytest.param("aarch64-linux", ARM64[0], ARM64[1:], marks=needs(*ARM64)),
+    ],
+)
+def test_narrow_integers_are_widened_and_wrapped(target, compiler, runner, tmp_path):
+    kinds = {"int8": 3, "uint8": 2, "int16": 5, "uint16": 4}
+    inputs = ", ".join(f"{kind}[2, 37] {kind}s" for kind in kinds)
+    outputs = ", ".join(f"int32[2, 37] wide_{kind}, {kind}[2, 37] cut_{kind}" for kind in kinds)
+    nodes = (
+        f"wide_{kind} = Cast<to = 6>({kind}s) cut_{kind} = Cast<to = {code}>(x)"
+        for kind, code in kinds.items()
+    )
+    model = parse(f"g (int32[2, 37] x, {inputs}) => ({outputs}) {{ {' '.join(nodes)} }}")
+    x = np.random.default_rng(0).integers(-(2**20), 2**20, (2, 37), np.int32)
+    project = onnxcc.export(model, tmp_path, target=target, check=False)
+    project.make(f"CC={compiler}", STRICT, "LDFLAGS=-static")
+    assert_runs_right(project, model, {"x": x} | {f"{k}s": x.astype(k) for k in kinds}, runner)
+
+
+@needs("clang")
+def test_a_quantized_model_builds_without_warnings(tmp_path):
+    project = onnxcc.export(separable(QuantizedNetwork([1, 3, 8, 8]), blocks=1), tmp_path)
+    assert project.make("CC=clang", STRICT, "check").endswith("passed\n")
+
+
+@needs(*ARM64)
 def test_a_library_for_arm64_needs_no_cross_compiler(tmp_path):
     onnxcc.export(classifier(), tmp_path, target="aarch64-linux", library=True)
     link = ("aarch64-linux-gnu-gcc", "-static", "selftest.c", "libmodel.a", "-lm")

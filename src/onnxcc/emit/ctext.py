@@ -65,6 +65,10 @@ def function(header: str, lines: Iterable[str]) -> str:
     return "\n".join(block(f"KERNEL {header}", lines)) + "\n"
 
 
+def either(macro: str, quick: str, portable: str) -> str:
+    return f"#ifdef {macro}\n{quick}\n#else\n{portable}\n#endif"
+
+
 def table(entries: bytes) -> str:
     return '"' + "".join(f"\\{entry:o}" for entry in entries) + '"'
 

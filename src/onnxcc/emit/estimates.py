@@ -58,7 +58,12 @@ def cycles(root: Scalar, runs: Mapping[Atom, float], along: Atom | None, width: 
             pending += [(part, None) for part in nodes(node.args[0]) if _is_inner_total(part, node)]
             continue
         own = _own_cycles(node)
-        if wide and variable and node.op == "read":
+        reads = wide and node.op == "read"
+        index = vectors.lookup(node, variable) if reads and variable else None
+        if index:
+            own = width // 4
+            pending.append((index.value, variable))
+        elif reads and variable:
             own = (
                 1 if symbolic.nominal(vectors.known_stride(node.dims[0], variable)) == 1 else width
             )
@@ -68,9 +73,8 @@ def cycles(root: Scalar, runs: Mapping[Atom, float], along: Atom | None, width: 
             or not varies
             or (not node.dims and all(vectors.vector_type(a.dtype) for a in node.args))
         )
-        pending += [
-            (part, variable if lends and part in node.args else None) for part in children(node)
-        ]
+        parts = () if index else children(node)
+        pending += [(part, variable if lends and part in node.args else None) for part in parts]
     return total
 
 

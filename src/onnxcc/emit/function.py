@@ -28,8 +28,9 @@ ALIGNMENT = 64
 class Function(Writer):
     """`shared` holds the functions, such as micro-kernels, that a model's steps have in common."""
 
-    def __init__(self, target: Target, shared: dict[str, str]) -> None:
+    def __init__(self, target: Target, shared: dict[str, str], threads: Dim = 1) -> None:
         super().__init__(target)
+        self.threads = threads
         self.buffers: dict[Buffer, str] = {}
         self.written: set[Buffer] = set()
         self.sizes: dict[Atom, str] = {}
@@ -76,9 +77,9 @@ class Function(Writer):
             yield counter.expr
 
     @contextmanager
-    def units(self, extents: Sequence[Dim], cycles: float, grain: Dim = 1) -> Iterator[Index]:
+    def units(self, extents: Sequence[Dim], cycles: float) -> Iterator[Index]:
         """The loop over this function's share of an index space. Each unit takes about `cycles`."""
-        self.work, self.unit_cycles, self.grain = symbolic.product(extents), cycles, grain
+        self.work, self.unit_cycles = symbolic.product(extents), cycles
         unit = Counter(self.work, "unit")
         with self.block("for (int64_t unit = begin; unit < end; unit++)"):
             self.names[unit] = "unit"
@@ -90,21 +91,13 @@ class Function(Writer):
                 index.append(0 if extent == 1 else symbol.expr)
             yield tuple(index)
 
-    def starts_anew(self, position: Dim) -> str:
-        """C for whether a unit is the first that this call does of those with one preparation."""
-        return f"unit == begin || {self.dim(position)} == 0"
-
-    @contextmanager
-    def several_units(self, left: Dim, most: int) -> Iterator[Dim]:
-        """Do this unit and some that follow at once: no more than `left`, nor than `most`."""
-        if most == 1:
-            yield 1
-            return
-        count = Symbol("run", 1, most, most)
-        text = f"min64(end - unit, {self.dim(symbolic.minimum(left, most))})"
-        self.names[count] = name = self.assign("const int64_t", text, "run")
-        yield count.expr
-        self.line(f"unit += {name} - 1;")
+    def variable(self, text: str, name: str, low: int, high: Dim, nominal: int = 0) -> Dim:
+        """A symbol for what some C computes here, which lies between two bounds."""
+        if high == low:
+            return low
+        symbol = Symbol(name, low, high, max(nominal, low))
+        self.names[symbol] = self.assign("const int64_t", text, name)
+        return symbol.expr
 
     @contextmanager
     def pieces(self, extent: Dim, most: int) -> Iterator[tuple[Dim, Dim]]:

@@ -6,28 +6,12 @@ Vectors are GCC's and Clang's generic ones. Only the functions that a model uses
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
+from onnxcc.emit.ctext import either
+from onnxcc.emit.mathematics import mathematics
 from onnxcc.emit.products import products
+from onnxcc.emit.widths import conversions
 from onnxcc.target import Target
-
-# Minimax fits, lowest power first.
-_EXP2 = (1.0, 0.693146978, 0.240222420, 0.0555073375, 0.00967151667, 0.00132647387)  # 9e-8
-_EXP2_M1 = (0.693147188, 0.240226511, 0.0555035710, 0.00961803076, 0.00133908708, 0.000154697371)
-_LOG = (2.0, 0.666668164, 0.399747548, 0.299265678)  # log((1+s)/(1-s))/s, in s*s
-_ERF_ABOVE = (1.12837915, 0.187901171, 0.0524801279, 0.00367406934, 0.000285676148, 2.10823011e-06)
-_ERF_BELOW = (1.0, 0.499855951, 0.113130361, 0.0147851717, 0.00114553131, 3.87314735e-05)
-# Adding this rounds to an integer n, and leaves n + 127 in the low bits: a float's exponent field.
-_SHIFTER = "12583039.0f"
-_LOG2_E = "1.44269504f"
-
-
-def _horner(x: str, coefficients: Sequence[float]) -> str:
-    text = f"{coefficients[-1]}f"
-    for depth, coefficient in enumerate(reversed(coefficients[:-1])):
-        text = f"{f'({text})' if depth else text} * {x} + {coefficient}f"
-    return text
-
 
 _SCALAR = {
     "int64_t min64(int64_t a, int64_t b)": "return a < b ? a : b;",
@@ -97,7 +81,7 @@ def _instruction(target: Target, fallback: str, **by_target: str) -> str:
     }.get(target.isa, ("", ""))
     if key not in by_target:
         return fallback
-    return f"#ifdef {macro}\n{by_target[key]}\n#else\n{fallback}\n#endif"
+    return either(macro, by_target[key], fallback)
 
 
 def _vector(target: Target) -> dict[str, str]:
@@ -139,9 +123,15 @@ def _vector(target: Target) -> dict[str, str]:
             "".join(f"{{ {kind} y = {swap}; x = {combine}; }}\n" for swap in swaps) + "return x[0];"
         )
 
-    split = f"""
-        vf shifted = t + {_SHIFTER}, f = t - (shifted - {_SHIFTER});
-        vf scale = (vf)((vu)shifted << 23);"""
+    # Where an image is resized, the places that one vector reads lie close together.
+    nearby = f"""const vi gap = k - k[0];
+        const int64_t span = (int64_t)k[{lanes - 1}] - k[0] + 1;
+        if (span > 0 && span <= {2 * lanes} && !vany((vi)((vu)gap >= (uint32_t)span))) {{
+        const vf low = vload_some(p + k[0], min64(span, {lanes}));
+        if (span <= {lanes}) return vchoose(low, low, gap);
+        return vchoose(low, vload_some(p + k[0] + {lanes}, span - {lanes}), gap);
+        }}
+        """
     mask = "(unsigned short)((1u << n) - 1)"
     return {
         "vf vsplat(float x)": f"return (vf){listed('x')};",
@@ -151,10 +141,11 @@ def _vector(target: Target) -> dict[str, str]:
         "void vstore(float *p, vf x)": "memcpy(p, &x, sizeof x);",
         "vi viload(const void *p)": "vi x; memcpy(&x, p, sizeof x); return x;",
         "vi vword(const void *p)": "int32_t x; memcpy(&x, p, sizeof x); return visplat(x);",
+        **conversions(target),
         "vf vreal(vi x)": "return __builtin_convertvector(x, vf);",
         **{
             f"vf vload_{kind}(const {kind}_t *p)": f"v{kind} x; memcpy(&x, p, sizeof x);\n"
-            "return vreal(__builtin_convertvector(x, vi));"
+            f"return vreal(vfrom_{kind}(x));"
             for kind in ("int8", "uint8")
         },
         "vi vpick(vi mask, vi a, vi b)": "return (a & mask) | (b & ~mask);",
@@ -176,6 +167,24 @@ def _vector(target: Target) -> dict[str, str]:
         "vf vgather(const float *p, int64_t step)": (
             f"return step == 1 ? vload(p) : (vf){listed('p[{} * step]')};"
         ),
+        "int vany(vi x)": _instruction(
+            target,
+            across("vi", "x | y"),
+            avx2="return __builtin_ia32_movmskps256((vf)x);",
+            avx512="return __builtin_ia32_cvtd2mask512(x);",
+        ),
+        # Lane k of a followed by b, for each k, which is taken modulo their length.
+        "vf vchoose(vf a, vf b, vi k)": _instruction(
+            target,
+            f"k &= {2 * lanes - 1};\nfor (int l = 0; l < {lanes}; l++) "
+            f"k[l] = k[l] < {lanes} ? ((vi)a)[k[l]] : ((vi)b)[k[l] - {lanes}];\nreturn (vf)k;",
+            avx2='__asm__("vpermps %0, %2, %0; vpermps %1, %2, %1" : "+&x"(a), "+&x"(b)\n'
+            ': "x"(k));\n'
+            "return vselect((k & 8) == 0, a, b);",
+            avx512='__asm__("vpermt2ps %2, %1, %0" : "+v"(a) : "v"(k), "v"(b));\nreturn a;',
+        ),
+        "vf vfetch(const float *p, vi k)": nearby * (lanes > 4)
+        + f"return (vf){listed('p[k[{}]]')};",
         "void vscatter(float *p, vf x, int64_t step)": " ".join(
             f"p[{lane} * step] = x[{lane}];" for lane in range(lanes)
         ),
@@ -206,45 +215,6 @@ def _vector(target: Target) -> dict[str, str]:
         "int32_t vi_mul(vi x)": across("vi", "(vi)((vu)x * (vu)y)"),
         "int32_t vi_min(vi x)": across("vi", "vpick(x < y, x, y)"),
         "int32_t vi_max(vi x)": across("vi", "vpick(x > y, x, y)"),
-        "int vany(vi x)": _instruction(
-            target,
-            across("vi", "x | y"),
-            avx2="return __builtin_ia32_movmskps256((vf)x);",
-            avx512="return __builtin_ia32_cvtd2mask512(x);",
-        ),
-        # The scale comes in two factors, so that results near both ends of the range are right.
-        "vf vexp(vf x)": f"""
-            x = vclamp(x, -104, 89);
-            vf shifted = x * {_LOG2_E} + 12582912.0f, n = shifted - 12582912.0f;
-            vf f = (x - n * 0.693359375f + n * 2.12194440e-4f) * {_LOG2_E};
-            vi whole = (vi)((vu)shifted - 0x4b400000u), half = whole >> 1;
-            vf p = ({_horner("f", _EXP2_M1)}) * f + 1;
-            return p * (vf)((vu)(half + 127) << 23) * (vf)((vu)(whole - half + 127) << 23);""",
-        # At -127 the scale is zero, and at 128 it is infinite.
-        "vf vdecay(vf x)": f"""
-            vf t = vabove(vsplat(-127), x * {_LOG2_E});{split}
-            return ({_horner("f", _EXP2)}) * scale;""",
-        "vf vgate(vf a, vf x)": f"""
-            vf t = vclamp(x * -{_LOG2_E}, -126, 128);{split}
-            return a / (({_horner("f", _EXP2)}) * scale + 1);""",
-        "vf vtanh(vf x)": f"""
-            vf t = vclamp(x * (2 * {_LOG2_E}), -30, 30);{split}
-            vf less_one = ({_horner("f", _EXP2_M1)}) * f * scale + (scale - 1);
-            return less_one / (less_one + 2);""",
-        "vf verf(vf x)": f"""
-            x = vclamp(x, -5, 5);
-            vf t = x * x;
-            vf above = {_horner("t", _ERF_ABOVE)};
-            vf below = {_horner("t", _ERF_BELOW)};
-            return vclamp(x * above / below, -1, 1);""",
-        "vf vlog(vf x)": f"""
-            vi tiny = x < 0x1p-126f;
-            vu bits = (vu)vselect(tiny, x * 0x1p24f, x) - 0x3f3504f3u;
-            vf m = (vf)((bits & 0x7fffffu) + 0x3f3504f3u), s = (m - 1) / (m + 1), t = s * s;
-            vf e = __builtin_convertvector(((vi)bits >> 23) - (tiny & 24), vf);
-            vf y = ({_horner("t", _LOG)}) * s + e * 0.693147181f;
-            y = vselect(x < INFINITY, y, x);
-            return vselect(x <= 0, vselect(x == 0, vsplat(-INFINITY), vsplat(NAN)), y);""",
     }
 
 
@@ -275,8 +245,9 @@ typedef uint32_t vu;
 #define UNROLL _Pragma("GCC unroll {target.lanes}")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define KERNEL static __attribute__((noinline)) WIDE
-#define HELPER static inline __attribute__((always_inline)) WIDE
+#define HELPER static inline __attribute__((always_inline, unused)) WIDE
 #define PREFETCH(p) __builtin_prefetch((const void *)(p), 0, 2)
+#define CLAIM(p) __builtin_prefetch((const void *)(p), 1, 3)
 typedef float vf __attribute__((vector_size({size})));
 typedef int32_t vi __attribute__((vector_size({size})));
 typedef uint32_t vu __attribute__((vector_size({size})));
@@ -287,15 +258,22 @@ typedef uint32_t vu __attribute__((vector_size({size})));
     )
 
 
+def _indented(body: str) -> str:
+    text, depth = "", 1
+    for line in filter(None, map(str.strip, body.splitlines())):
+        depth -= line == "}"
+        text += f"{'    ' * depth * (line[0] != '#')}{line}\n"
+        depth += line.endswith("{")
+    return text
+
+
 def prelude(target: Target, code: str) -> str:
     """The definitions that `code` needs."""
-    bodies = _SCALAR | (_vector(target) if target.lanes > 1 else _ONE_LANE)
+    bodies = _SCALAR | (_vector(target) | mathematics(target) if target.lanes > 1 else _ONE_LANE)
     bodies |= products(target)
     used, texts = set(re.findall(r"(\w+)\(", code)), []
     for signature, body in reversed(bodies.items()):  # a function calls only earlier ones
         if re.findall(r"(\w+)\(", signature)[0] in used:
             used.update(re.findall(r"(\w+)\(", body))
-            lines = [line.strip() for line in body.splitlines() if line.strip()]
-            inside = "".join(f"{'' if line[0] == '#' else '    '}{line}\n" for line in lines)
-            texts.append(f"HELPER {signature} {{\n{inside}}}\n")
+            texts.append(f"HELPER {signature} {{\n{_indented(body)}}}\n")
     return "\n".join([_header(target), *reversed(texts)])

@@ -5,11 +5,8 @@ The quick forms are assembly, whose spelling is the same in every version of GCC
 
 from __future__ import annotations
 
+from onnxcc.emit.ctext import either
 from onnxcc.target import Target
-
-
-def _either(macro: str, quick: str, portable: str) -> str:
-    return f"#ifdef {macro}\n{quick}\n#else\n{portable}\n#endif"
 
 
 def _x86(instruction: str, register: str = "v") -> str:
@@ -37,7 +34,7 @@ def _dots(target: Target) -> dict[str, str]:
             : "=&w"(low), "=&w"(high) : "w"(x), "w"(w));
             return (vi)((vu)sums + (vu)low);"""
         dot = '__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));\nreturn sums;'
-        signed = _either("__ARM_FEATURE_DOTPROD", dot, _either("__aarch64__", widening, signed))
+        signed = either("__ARM_FEATURE_DOTPROD", dot, either("__aarch64__", widening, signed))
     elif target.machine == "x86_64":
         macro, instruction, register = {
             16: ("__AVX512BW__", "vpmaddwd %2, %1, %0", "v"),
@@ -47,11 +44,11 @@ def _dots(target: Target) -> dict[str, str]:
         if not macro:
             macro, pairs = "__SSE2__", "x = __builtin_ia32_pmaddwd128((vshorts)x, (vshorts)w);"
             pairs = f"typedef int16_t vshorts __attribute__((vector_size(16)));\n{pairs}"
-        shorts = _either(macro, f"{pairs}\nreturn (vi)((vu)sums + (vu)x);", shorts)
+        shorts = either(macro, f"{pairs}\nreturn (vi)((vu)sums + (vu)x);", shorts)
         if target.lanes == 16:
-            unsigned = _either("__AVX512VNNI__", _x86("vpdpbusd"), unsigned)
+            unsigned = either("__AVX512VNNI__", _x86("vpdpbusd"), unsigned)
         elif target.lanes == 8:
-            unsigned = _either("__AVXVNNI__", _x86("%{vex%} vpdpbusd", "x"), unsigned)
+            unsigned = either("__AVXVNNI__", _x86("%{vex%} vpdpbusd", "x"), unsigned)
     forms = {"uint8": unsigned, "int8": signed, "int16": shorts}
     return {f"vi vdot_{name}(vi sums, vi x, vi w)": body for name, body in forms.items()}
 
@@ -70,8 +67,8 @@ def _narrow(target: Target) -> dict[str, str]:
             __asm__("vpermi2b %2, %1, %0" : "+v"(high) : "v"(third), "v"(fourth));
             return vpick((x & 128) == 0, low, high);"""
         convert = 'vuint16 y; __asm__("vcvtneps2bf16 %1, %0" : "=v"(y) : "v"(x)); return y;'
-        lookup = _either("__AVX512VBMI__", permute, lookup)
-        halve = _either("__AVX512BF16__", convert, halve)
+        lookup = either("__AVX512VBMI__", permute, lookup)
+        halve = either("__AVX512BF16__", convert, halve)
     return {"vi vlookup(const char *table, vi x)": lookup, "vuint16 vbfloat16(vf x)": halve}
 
 
@@ -91,16 +88,16 @@ def _sixteen_lanes() -> dict[str, str]:
         return sums;"""
     single = _x86("vfmadd231ps").replace("__asm__", "__asm__ volatile")
     return {
-        "vf vdot_bfloat16(vf sums, vi x, vi w)": _either(
+        "vf vdot_bfloat16(vf sums, vi x, vi w)": either(
             "__AVX512BF16__", _x86("vdpbf16ps"), halves.strip()
         ),
         # Paired tiles use every register. Left to order these three, compilers spill some.
-        "vf vheld(vf x)": _either("__AVX512F__", '__asm__ volatile("" : "+v"(x));', "")
+        "vf vheld(vf x)": either("__AVX512F__", '__asm__ volatile("" : "+v"(x));', "")
         + "\nreturn x;",
-        "vf vpaired(vf sums, vf a, vf b, vf c, vf d)": _either(
+        "vf vpaired(vf sums, vf a, vf b, vf c, vf d)": either(
             "__AVX512F__", paired, "return sums + (a + b) * (c + d);"
         ),
-        "vf vsingle(vf sums, vf x, vf w)": _either("__AVX512F__", single, "return sums + x * w;"),
+        "vf vsingle(vf sums, vf x, vf w)": either("__AVX512F__", single, "return sums + x * w;"),
         # Lane k has the sum of all the lanes of argument k % 4.
         "vf vsums4(vf a, vf b, vf c, vf d)": f"""
             a = {fold("a", "b", 1)};

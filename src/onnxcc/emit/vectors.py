@@ -14,6 +14,7 @@ from onnxcc.emit.buffers import Buffer
 from onnxcc.emit.ctext import table
 from onnxcc.loops import Scalar
 from onnxcc.loops.primitives import PRIMITIVES
+from onnxcc.loops.scalar import Opaque
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
 
 if TYPE_CHECKING:
@@ -65,12 +66,23 @@ def _is_interval(condition: Dim, variable: Atom) -> bool:
     return list(condition.terms.values()) == [1] and all(map(convex, condition.atoms()))
 
 
+def lookup(read: Scalar, variable: Atom) -> Opaque | None:
+    """The 32-bit index from data by which alone a read of floats moves along a variable."""
+    address = read.dims[0]
+    moving = [a for a in symbolic.leaves(address) if isinstance(a, Opaque) and variable in a.leaves]
+    if len(moving) != 1 or (read.dtype, moving[0].value.dtype) != (FLOAT32, INT32):
+        return None
+    return None if variable in symbolic.leaves(address - moving[0].expr) else moving[0]
+
+
 def is_native(node: Scalar, variable: Atom) -> bool:
     """Whether a node that varies has a vector form, rather than being worked out lane by lane."""
     kind = vector_type(node.dtype)
     if kind is None:
         return False
     if node.op == "read":
+        if lookup(node, variable):
+            return True
         stride = stride_along(node.dims[0], variable)
         return stride is not None and (node.dtype == FLOAT32 or (stride == 1 and kind == "vi"))
     if (ramp := _ramp(node)) is not None:
@@ -172,7 +184,12 @@ class VectorWriter:
         return self._declare(node, [template.format(*args) for args in operands])
 
     def _read(self, node: Scalar, lanes: Lanes, copy: int) -> str:
-        out, stride = self._out, known_stride(node.dims[0], lanes.variable)
+        out = self._out
+        if index := lookup(node, lanes.variable):
+            places = self.value(index.value, lanes)[copy]
+            start = out.pointer(node.detail, node.dims[0] - index.expr)
+            return self._declare(node, [f"vfetch({start}, {places})"])[0]
+        stride = known_stride(node.dims[0], lanes.variable)
         pointer = out.pointer(node.detail, node.dims[0] + stride * copy * self._width)
         if node.dtype == FLOAT32:
             text = f"vload_some({pointer}, {lanes.count})" if lanes.count else f"vload({pointer})"
@@ -180,7 +197,7 @@ class VectorWriter:
         else:
             raw = out.assign(_memory_type(node.dtype), "{0}", "v")
             out.line(f"memcpy(&{raw}, {pointer}, {self._bytes(node.dtype, lanes)});")
-            text = f"__builtin_convertvector({raw}, vi){' != 0' * (node.dtype == BOOL)}"
+            text = _resized("from", node.dtype, raw) + " != 0" * (node.dtype == BOOL)
         return self._declare(node, [text])[0]
 
     def _bytes(self, dtype: DType, lanes: Lanes) -> str:
@@ -263,7 +280,7 @@ class VectorWriter:
                 out.line(f"memcpy({pointer}, &{raw}, {self._bytes(buffer.dtype, lanes)});")
             elif stride == 1 and vector_type(buffer.dtype) == "vi":
                 kind, bit = _memory_type(buffer.dtype), " & 1" * (buffer.dtype == BOOL)
-                raw = out.assign(kind, f"__builtin_convertvector({name}{bit}, {kind})", "v")
+                raw = out.assign(kind, _resized("to", buffer.dtype, name + bit), "v")
                 out.line(f"memcpy({pointer}, &{raw}, {self._bytes(buffer.dtype, lanes)});")
             else:
                 with self._each_lane(lanes, copy) as lane:
@@ -292,6 +309,11 @@ def _memory_type(dtype: DType) -> str:
     return "vi" if dtype == INT32 else "vuint8" if dtype == BOOL else f"v{dtype}"
 
 
+def _resized(way: str, dtype: DType, text: str) -> str:
+    """Between 32-bit lanes and the integers that are in memory: see `widths`."""
+    return text if dtype == INT32 else f"v{way}_{_memory_type(dtype)[1:]}({text})"
+
+
 def _convert(text: str, source: DType, target: DType) -> str:
     if target == BOOL:
         return f"{text} != 0"
@@ -300,5 +322,7 @@ def _convert(text: str, source: DType, target: DType) -> str:
     if vector_type(source) != vector_type(target):
         text = f"__builtin_convertvector({text}, {vector_type(target)})"
     if target in _NARROW:
-        text = f"__builtin_convertvector(__builtin_convertvector({text}, v{target}), vi)"
+        spare = 32 - 8 * target.itemsize
+        wrapped = f"((vi)((vu)({text}) << {spare}) >> {spare})"
+        text = wrapped if target.kind == "i" else f"(({text}) & {2 ** (32 - spare) - 1})"
     return text

@@ -99,8 +99,8 @@ class Arithmetic:
         """For one row."""
         return self.stages(depth) * (1.5 * depth / self.target.lanes + 2)
 
-    def staged(self, out: Function, rows: Rows, fetches: str = "") -> Rows:
-        """The place to which `stage` copies some rows. `fetches` is C for when to read ahead."""
+    def staged(self, out: Function, rows: Rows) -> Rows:
+        """The place to which `stage` copies some rows."""
         depth = round_up(typical(rows.depth), self.group)
         pitch = depth if self.target.bare else round_up(depth, _LINE // self.left.itemsize)
         buffer = out.scratch("staged", rows.most * pitch, self.left)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
 
 from onnxcc import symbolic
 from onnxcc.dtypes import FLOAT32, INT8, INT32, UINT8, Array
@@ -13,13 +14,14 @@ from onnxcc.kernels.interface import Kernel, channels_last
 from onnxcc.kernels.paired import Paired, can_pair, is_dense
 from onnxcc.kernels.planar import Planar
 from onnxcc.kernels.product import PackedProduct, RuntimeProduct
-from onnxcc.kernels.tiling import tilings
+from onnxcc.kernels.tiling import Tiling, tilings
 from onnxcc.kernels.traffic import Traffic
 from onnxcc.kernels.winograd import Winograd
 from onnxcc.loops import Convolution, Product, Tensor
 from onnxcc.target import Target
 
 _WORTH_IT = 0.9  # Winograd enlarges the weights, so it has to win by this much
+_SCALES = (0.35, 0.6, 1)  # of the reference size, at all of which one build should be quick
 _WIDEST = 32  # filters that the generators write out tap by tap
 
 
@@ -100,9 +102,17 @@ def _for_convolution(tensor: Tensor, form: Convolution, traffic: Traffic) -> Ker
     if few or target.lean or x.dtype != FLOAT32 or not _is_tame(weights):
         return direct.prepared()
     exact = [way for way in arithmetics if way.left == FLOAT32]
-    fast = min(tilings(traffic, exact, conv), key=lambda tiling: tiling.cycles, default=None)
-    plain = traffic.overlapped(direct.cycles, weights.nbytes, 1)
-    return Winograd(fast) if fast and fast.cycles < _WORTH_IT * plain else direct.prepared()
+    free = sum(not isinstance(axis.count, int) for axis in (conv.y, conv.x))
+
+    def relative_time(tiling: Tiling) -> float:
+        return geometric_mean(
+            tiling.cycles_at(scale)
+            / traffic.overlapped(direct.cycles * scale**free, weights.nbytes, 1)
+            for scale in (_SCALES if free else (1,))
+        )
+
+    fast = min(tilings(traffic, exact, conv), key=relative_time, default=None)
+    return Winograd(fast) if fast and relative_time(fast) < _WORTH_IT else direct.prepared()
 
 
 def _direct(

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Self
 
 from onnxcc import symbolic
 from onnxcc.dtypes import INT32, INT64, Array
 from onnxcc.emit import Buffer, Function, View
+from onnxcc.emit.axes import loops_over
+from onnxcc.emit.prefetch import prefetch
 from onnxcc.kernels.arithmetic import Arithmetic
 from onnxcc.kernels.interface import (
     Operand,
     Output,
     channels_last,
     copy,
+    counters,
     labelled,
     padded,
     round_up,
@@ -24,6 +27,7 @@ from onnxcc.kernels.multiplier import Multiplier, Place, block_rows
 from onnxcc.kernels.panels import Panels, Weights
 from onnxcc.kernels.planar import Axis, Planar
 from onnxcc.kernels.rows import Rows, Strips, Windows
+from onnxcc.kernels.sharing import Block, blocks
 from onnxcc.loops import Index, Scalar, Tensor, const, unflatten_index, where
 from onnxcc.symbolic import Dim, Symbol
 from onnxcc.target import Target
@@ -57,18 +61,16 @@ class _Direct:
         """The weights as [groups, ..., filters], in the order of a row."""
         return self._conv.weights()
 
-    def _weights(self, output: Output) -> Weights:
-        shape = (self._conv.groups, self._depth, self._conv.filters)
-        return Weights(
+    def _multiply(
+        self, out: Function, output: Output, block: Block, rows: Rows, place: Place
+    ) -> None:
+        """The block's first index is its group. `place` takes a row and a channel."""
+        shape, group = (self._conv.groups, self._depth, self._conv.filters), block.outer[0]
+        weights = Weights(
             self._panels, output, shape[0], [self._depth], lambda: self._matrices().reshape(shape)
         )
-
-    def _multiply(
-        self, out: Function, multiplier: Multiplier, weights: Weights, unit: Index, place: Place
-    ) -> None:
-        """`unit` is the group and the panel's position. `place` takes a row and a channel."""
-        group, position = unit
-        for panel in self._panels.select(out, position):
+        multiplier = Multiplier(out, self._panels, output, rows)
+        for panel in multiplier.panels(block, weights.balance(out, group)):
 
             def index(row: Dim, column: Dim, start: Dim = panel.start) -> Index:
                 return place(row, group * self._conv.filters + start + column)
@@ -96,23 +98,16 @@ class PatchConvolution(_Direct):
 
     def emit(self, out: Function, views: Sequence[View], output: Output) -> None:
         conv, panels, (view,) = self._conv, self._panels, views
-        most, weights = block_rows(panels, self._pixels, self._depth), self._weights(output)
+        most = block_rows(panels, self._pixels, self._depth)
         line = 64 // view.buffer.dtype.itemsize
         pitch = self._depth if self._target.bare else round_up(self._depth, line) | line
         patches = out.scratch("patches", most * pitch, view.buffer.dtype)
-        extents = (conv.groups, symbolic.ceil_div(self._pixels, most), panels.count)
-        with out.units(extents, self.cycles / typical(*extents), panels.count) as unit:
-            group, block, position = unit
-            first = out.let(block * most, "pixel")
-            count = out.let(symbolic.clamp(self._pixels - first, 1, most), "rows")
-            with out.block(f"if ({out.starts_anew(position)})"), out.count(count, "r") as row:
-                pixel = [out.let(i) for i in unflatten_index(first + row, self._shape)]
-                self._gather(out, view, (group, *pixel), patches, row * pitch)
-            multiplier = Multiplier(
-                out, panels, output, Rows(patches, 0, count, most, pitch, self._depth)
-            )
-            multiplier.stage(position, weights.balance(out, group))
-            self._multiply(out, multiplier, weights, (group, position), self._by_pixel(first))
+        with blocks(out, [conv.groups], self._pixels, panels, most, self.cycles) as block:
+            with out.count(block.count, "row") as row:
+                pixel = [out.let(i) for i in unflatten_index(block.first + row, self._shape)]
+                self._gather(out, view, (*block.outer, *pixel), patches, row * pitch)
+            rows = Rows(patches, 0, block.count, most, pitch, self._depth)
+            self._multiply(out, output, block, rows, self._by_pixel(block.first))
 
     def _gather(self, out: Function, view: View, place: Index, patches: Buffer, row: Dim) -> None:
         conv, (group, image, y, x) = self._conv, place
@@ -170,7 +165,7 @@ class WindowConvolution(_Direct):
         def word(i: Index) -> Scalar:
             """Whole words can be made from planes of channels, a vector of pixels at a time."""
             size: int = 256**arithmetic.left.itemsize
-            parts = (
+            parts: Iterator[Scalar] = (
                 (value(i, i[1] * arithmetic.group + k).cast(INT32) & (size - 1)) * size**k
                 for k in range(arithmetic.group)
             )
@@ -196,26 +191,17 @@ class WindowConvolution(_Direct):
             for kx in range(0, conv.x.kernel, joined)
         )
         fresh = self._channels * min(conv.y.kernel, conv.y.stride + 1) * conv.x.stride
-        most, weights = (
-            block_rows(panels, self._pixels, self._depth, fresh=fresh),
-            self._weights(output),
-        )
+        most = block_rows(panels, self._pixels, self._depth, fresh=fresh)
         starts = out.scratch("starts", most, INT64)
-        extents = (conv.groups, symbolic.ceil_div(self._pixels, most), panels.count)
-        with out.units(extents, self.cycles / typical(*extents), panels.count) as unit:
-            group, block, position = unit
-            first = out.let(block * most, "pixel")
-            count = out.let(symbolic.clamp(self._pixels - first, 1, most), "rows")
+        pointer = f"(const void *)({out.pointer(view.buffer, view.offset)})"
+        source, length = out.alias(self._arithmetic.left, pointer), joined * self._channels
+        with blocks(out, [conv.groups], self._pixels, panels, most, self.cycles) as block:
             steps = (batch, y * conv.y.stride, x * conv.x.stride)
-            listed = ", ".join(map(out.dim, (first, count, *self._shape[1:], *steps)))
-            locate = out.share("locate_windows", lambda: _LOCATE)
-            out.line(f"if ({out.starts_anew(position)}) {locate}({starts.name}, {listed});")
-            pointer = f"(const void *)({out.pointer(view.buffer, view.offset)})"
-            source = out.alias(self._arithmetic.left, pointer)
-            length = joined * self._channels
-            rows = Windows(source, group * self._channels, count, most, 0, length, starts, runs)
-            multiplier = Multiplier(out, panels, output, rows)
-            self._multiply(out, multiplier, weights, (group, position), self._by_pixel(first))
+            listed = ", ".join(map(out.dim, (block.first, block.count, *self._shape[1:], *steps)))
+            out.line(f"{out.share('locate_windows', lambda: _LOCATE)}({starts.name}, {listed});")
+            offset = block.outer[0] * self._channels
+            rows = Windows(source, offset, block.count, most, 0, length, starts, runs)
+            self._multiply(out, output, block, rows, self._by_pixel(block.first))
 
 
 _LOCATE = """\
@@ -254,26 +240,29 @@ class StripConvolution(_Direct):
 
     def emit(self, out: Function, views: Sequence[View], output: Output) -> None:
         conv, panels, most, (view,) = self._conv, self._panels, self._most, views
-        x, weights = conv.x, self._weights(output)
+        x = conv.x
         pitch = round_up((most + Strips.highest) * x.stride + x.span, 16)
         strips = out.scratch("strips", self._runs * pitch)
         out.line(f"memset({strips.name}, 0, {4 * self._runs * pitch});")
-        blocks = symbolic.ceil_div(x.count, most)
-        extents = (conv.batch, conv.groups, conv.y.count, blocks, panels.count)
-        with out.units(extents, self.cycles / typical(*extents), panels.count) as unit:
-            image, group, line, block, position = unit
-            first = out.let(block * most, "pixel")
-            count = out.let(symbolic.clamp(x.count - first, 1, most), "rows")
-            with out.block(f"if ({out.starts_anew(position)})"):
-                self._gather(out, view, (group, image, line, first), count, strips)
-            taps = tuple(range(0, x.span, x.dilation))
-            rows = Strips(strips, 0, count, most, x.stride, self._depth, self._runs, pitch, taps)
+        lines, taps = (conv.groups, conv.batch, conv.y.count), tuple(range(0, x.span, x.dilation))
+        with blocks(out, lines, x.count, panels, most, self.cycles, most) as block:
+            self._gather(out, view, (*block.outer, block.first), block.count, strips)
 
             def place(row: Dim, channel: Dim) -> Index:
-                return conv.index(image, channel, line, first + row)
+                return conv.index(block.outer[1], channel, block.outer[2], block.first + row)
 
-            multiplier = Multiplier(out, panels, output, rows)
-            self._multiply(out, multiplier, weights, (group, position), place)
+            def fetch(first: Dim, count: Dim) -> None:
+                group, image, line = block.outer
+                extents = (conv.channels, conv.y.stride, count * x.stride)
+                channel, row, column = index = counters(extents)
+                y = conv.y.source(line) + conv.y.span + row
+                column += (block.first + first) * x.stride
+                element = view[conv.index(image, group * conv.channels + channel, y, column)]
+                prefetch(out, loops_over(index, extents), element)
+
+            walk = (self._runs, pitch, taps, fetch)
+            rows = Strips(strips, 0, block.count, most, x.stride, self._depth, *walk)
+            self._multiply(out, output, block, rows, place)
 
     def _gather(self, out: Function, view: View, place: Index, count: Dim, strips: Buffer) -> None:
         conv, (group, image, line, first) = self._conv, place

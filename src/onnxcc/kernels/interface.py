@@ -61,8 +61,10 @@ class Output:
         """Start to fetch what the epilogue will read and write for a tile."""
         place, sums = counters(extents), Buffer("sums", self.dtype, (1,), Space.LOCAL)
         buffer, address, value = self.epilogue(sums[0], index(place))
-        reads = (node for node in nodes(buffer[address], value) if node.op == "read")
-        prefetch(out, loops_over(place, extents), reads)
+        prefetch(out, loops_over(place, extents), buffer[address], write=True)
+        for node in nodes(value):
+            if node.op == "read":
+                prefetch(out, loops_over(place, extents), node)
 
     def scaled(self, weights: Array) -> Array:
         """Weights as [groups, ..., channels of a group], with the scale folded in."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from onnxcc import symbolic
-from onnxcc.emit import Buffer, Function, Space
+from onnxcc.emit import Buffer, Function
 from onnxcc.emit.vectors import is_native, vector_type
 from onnxcc.kernels import microkernel
 from onnxcc.kernels.interface import Output, round_up, typical
 from onnxcc.kernels.microkernel import NEAREST, Finish, Stream
 from onnxcc.kernels.panels import Panel, Panels
 from onnxcc.kernels.rows import Rows
+from onnxcc.kernels.sharing import Block
 from onnxcc.kernels.transposing import transpose
 from onnxcc.loops import Index, Scalar
 from onnxcc.loops.rewrite import cost, nodes
@@ -26,7 +27,7 @@ _MOST_ROWS = 200
 Place = Callable[[Dim, Dim], Index]  # the output index of a row of a block and a column of a panel
 
 
-def block_rows(panels: Panels, rows: Dim, depth: Dim, grain: int = 1, fresh: int = 0) -> int:
+def block_rows(panels: Panels, rows: Dim, depth: Dim, grain: int = 0, fresh: int = 0) -> int:
     """How many rows to take through all the panels before moving on.
 
     Where rows overlap, `fresh` is how many elements each adds to those of its neighbours.
@@ -40,9 +41,7 @@ def block_rows(panels: Panels, rows: Dim, depth: Dim, grain: int = 1, fresh: int
     room = target.l1 // 3 if small and not arithmetic.balances else target.l2 // 5
     most = room // (arithmetic.left.itemsize * (fresh or typical(depth)))
     most = max(min(most, _MOST_ROWS), 4 * panels.rows)
-    blocks = -(-typical(rows) // most)
-    balanced = -(-typical(rows) // blocks) if isinstance(rows, int) or blocks > 1 else most
-    return int(min(round_up(balanced, panels.rows if grain == 1 else grain), every))
+    return int(min(round_up(most, grain or panels.rows), every))
 
 
 class Multiplier:
@@ -59,15 +58,16 @@ class Multiplier:
             few = round_up(3 * panels.rows, panels.lanes)
         self._piece = min(few, rows.most)  # whose results can drain while the next is multiplied
 
-    def stage(self, position: Dim, balance: str) -> None:
-        """Bring the rows into the form that the arithmetic takes, unless an earlier panel has."""
-        out, arithmetic, rows = self._out, self._panels.arithmetic, self._rows
-        if arithmetic.stages(rows.depth):
-            far = rows.buffer.space is not Space.LOCAL
-            fetches = f"{out.dim(position + 1)} == {out.dim(self._panels.count)}" if far else ""
-            self._rows = arithmetic.staged(out, rows, fetches)
-            with out.block(f"if ({out.starts_anew(position)})"):
-                arithmetic.stage(out, rows, self._rows, balance)
+    def panels(self, block: Block, balance: str) -> Iterator[Panel]:
+        """Bring the rows into the form that the arithmetic takes, then yield for each panel."""
+        out, arithmetic, source = self._out, self._panels.arithmetic, self._rows
+        if arithmetic.stages(source.depth) and not source.converted:
+            self._rows = arithmetic.staged(out, source)
+            arithmetic.stage(out, source, self._rows, balance)
+        rows = self._rows
+        for place, panel in block.each_panel(out, self._panels):
+            self._rows = rows.followed(out.dim(symbolic.equal(place + 1, block.run)))
+            yield panel
 
     def multiply(self, panel: Panel, weights: str, bias: str, words: Dim, place: Place) -> None:
         """The panel has `words` lines. What follows it in memory is fetched meanwhile."""
@@ -83,16 +83,14 @@ class Multiplier:
                 out, panels.arithmetic, rows, span, panel.vectors, part, finish, result
             )
 
-        if (
-            panel.columns == width
-            and not rows.whole_tiles
-            and (direct := self._direct(width, place))
-        ):
+        whole = panel.columns == width and not rows.whole_tiles
+        if whole and (direct := self._direct(width, place)):
             call((0, rows.count), *direct)
             return
         tile = self._tile("tile")
         with out.pieces(rows.count, self._piece) as (first, count):
             extents = (count, panel.columns)
+            rows.fetch_next(first, count)
             self._output.anticipate(out, extents, lambda i: place(first + i[0], i[1]))
             call((first, count), Finish.plain(tile.dtype), (tile.name, width))
             sums, strides = tile, (width, 1)

@@ -15,13 +15,13 @@ sum of `x0 x1` from growing when all the inputs are positive.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxcc import symbolic
 from onnxcc.dtypes import FLOAT32, UINT32, Array, DType
-from onnxcc.emit import Function
+from onnxcc.emit import Function, Space
 from onnxcc.emit.ctext import block, function, loop
 from onnxcc.kernels.arithmetic import Arithmetic, Matrix
 from onnxcc.kernels.interface import padded, round_up, typical
@@ -59,13 +59,16 @@ class _Chunks(Rows):
     """
 
     source: Rows
-    fetches: str
+    fetches: str = ""
 
     parameters = "int64_t a_row, uintptr_t coming, uintptr_t coming_row"
 
+    def followed(self, condition: str) -> Rows:
+        return self if self.source.buffer.space is Space.LOCAL else replace(self, fetches=condition)
+
     def arguments(self, out: Function, first: Dim) -> list[str]:
         rows, stride = self.source, out.dim(4 * self.source.stride)
-        offset = out.dim(4 * (rows.offset + (rows.most + first) * rows.stride))
+        offset = out.dim(4 * (rows.offset + (rows.count + first) * rows.stride))
         coming = f"{self.fetches} ? (uintptr_t){out.base(rows.buffer)} + (uintptr_t)({offset}) : 0"
         place = out.pointer(self.buffer, first * _CHUNK)
         return [place, out.dim(self.stride), coming if self.fetches else "0", stride]
@@ -79,7 +82,7 @@ def _even(depth: Dim) -> Dim:
 def _power_of_two(values: Array) -> Array:
     """The nearest, within limits that leave room for a square and a reciprocal."""
     exponents = np.frexp(values * np.float32(2**-0.5))[1]
-    return np.exp2(np.where(values > 0, exponents, -126).clip(-126, 126)).astype(FLOAT32)
+    return np.asarray(np.exp2(np.where(values > 0, exponents, -126).clip(-126, 126)), FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -116,12 +119,12 @@ class Paired(Arithmetic):
     def stage_cycles(self, depth: int) -> float:
         return 4.5 * -(-depth // _CHUNK) + 8
 
-    def staged(self, out: Function, rows: Rows, fetches: str = "") -> Rows:
+    def staged(self, out: Function, rows: Rows) -> Rows:
         step = (round_up(rows.most, _TOGETHER) | 1) * _CHUNK
         chunks = 1 + -(-int(symbolic.bounds(rows.depth)[1]) // _CHUNK)
         buffer = out.scratch("staged", chunks * step)
         depth = rows.depth if rows.depth % _CHUNK == 0 else _even(rows.depth)
-        return _Chunks(buffer, 0, rows.count, rows.most, step, depth, rows, fetches)
+        return _Chunks(buffer, 0, rows.count, rows.most, step, depth, rows)
 
     def stage(self, out: Function, rows: Rows, staged: Rows, balance: str) -> None:
         sizes = map(out.dim, (rows.count, rows.depth))

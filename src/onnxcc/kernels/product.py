@@ -12,6 +12,7 @@ from onnxcc.kernels.interface import Operand, Output, is_merged, labelled, merge
 from onnxcc.kernels.multiplier import Multiplier, block_rows
 from onnxcc.kernels.panels import Panels, Weights
 from onnxcc.kernels.rows import Rows
+from onnxcc.kernels.sharing import blocks
 from onnxcc.loops import Index, Scalar, Tensor, unflatten_index, where
 from onnxcc.symbolic import Dim
 from onnxcc.target import Target
@@ -64,28 +65,26 @@ class _Product:
         merged = adjacent or self.order[self._batched : -1]
         outer, inner = shape[: -1 - len(merged)], shape[-1 - len(merged) : -1]
         total = symbolic.product(inner)
-        most = block_rows(panels, total, self._depth, panels.lanes if adjacent else 1)
+        step = panels.lanes * bool(adjacent)
+        most = block_rows(panels, total, self._depth, step)
         stride = merged_stride(left.strides, self._left.shape, merged)
-        extents = (*outer, symbolic.ceil_div(total, most), panels.count)
-        cycles = panels.cycles(min(most, typical(total)), typical(self._depth))
+        cycles = self.cycles * typical(*shape[: self._batched])
 
         def ordered(place: Index) -> Index:
             return tuple(place[self.order.index(axis)] for axis in range(len(place)))
 
-        with out.units(extents, cycles / typical(panels.count), panels.count) as unit:
-            *batch, block, position = unit
-            first = out.let(block * most, "row")
-            count = out.let(symbolic.clamp(total - first, 1, most), "rows")
-            offset = left.address(ordered((*batch, *[0] * (len(inner) + 1)))) + first * stride
-            rows = Rows(left.buffer, offset, count, most, stride, self._depth)
+        with blocks(out, outer, total, panels, most, cycles, step) as block:
+            start = left.address(ordered((*block.outer, *[0] * (len(inner) + 1))))
+            offset = start + block.first * stride
+            rows = Rows(left.buffer, offset, block.count, most, stride, self._depth)
             multiplier = Multiplier(out, panels, output, rows, bool(adjacent))
-            multiplier.stage(position, balance)
-            for panel in panels.select(out, position):
+            for panel in multiplier.panels(block, balance):
 
                 def index(row: Dim, column: Dim, start: Dim = panel.start) -> Index:
-                    return ordered((*batch, *unflatten_index(first + row, inner), start + column))
+                    pixel = unflatten_index(block.first + row, inner)
+                    return ordered((*block.outer, *pixel, start + column))
 
-                pointers = weights(tuple(batch[: self._batched]), panel.start)
+                pointers = weights(block.outer[: self._batched], panel.start)
                 multiplier.multiply(panel, *pointers, words, index)
 
 

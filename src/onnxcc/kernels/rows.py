@@ -28,11 +28,19 @@ class Rows:
     parameters: ClassVar[str] = "int64_t a_row"
     highest: ClassVar[int] = 8  # a tile's rows, each of which has its address in a register
     whole_tiles: ClassVar[bool] = False  # if so, rows and sums need room for the excess
+    converted: ClassVar[bool] = False  # to the form that the arithmetic takes
 
     @property
     def variety(self) -> object:
         """All that the text of a micro-kernel takes from here."""
         return None
+
+    def fetch_next(self, first: Dim, count: Dim) -> None:
+        """Start to fetch what the next block's rows, in the place of some of these, are made of."""
+
+    def followed(self, condition: str) -> Rows:
+        """These rows, in a product after which the next are wanted if some C holds."""
+        return self
 
     def arguments(self, out: Function, first: Dim) -> list[str]:
         """The rows from `first` on: a pointer for `a`, and the `parameters`."""
@@ -56,6 +64,7 @@ class Strips(Rows):
     runs: int
     pitch: int
     taps: tuple[int, ...]
+    fetch: Callable[[Dim, Dim], None]
 
     highest = 16
     whole_tiles = True
@@ -63,6 +72,9 @@ class Strips(Rows):
     @property
     def variety(self) -> object:
         return self.stride, self.runs, self.pitch, self.taps
+
+    def fetch_next(self, first: Dim, count: Dim) -> None:
+        self.fetch(first, count)
 
     def sweep(self, height: int, group: int, step: Step, fetch: list[str]) -> list[str]:
         def at(tap: int) -> list[str]:
@@ -81,6 +93,7 @@ class Windows(Rows):
     runs: tuple[Dim, ...]
 
     parameters = "const int64_t *starts, int64_t runs, const int64_t *offsets"
+    converted = True
 
     @property
     def variety(self) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from onnxcc.kernels.transforms import MOST_POINTS, Algorithm, algorithm
 
 # Tiles in a block, when the weights come from the second-level cache, the third, and memory.
 _FEW, _SOME, _MANY = 20, 30, 50
-_PTS = 8
+_STAGE = 1.5  # staging takes so much longer here, where its rows are not in the nearest cache
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,15 @@ class Tiling:
     conv: Planar
     down: Algorithm
     across: Algorithm
-    tiles: int  # at the reference size
-    fixed: bool  # whether that is the only size
+
+    def _tiles(self, scale: float) -> float:
+        along = _along(self.conv.y, self.down, scale) * _along(self.conv.x, self.across, scale)
+        return typical(self.conv.batch) * along
+
+    @cached_property
+    def tiles(self) -> int:
+        """At the reference size."""
+        return round(self._tiles(1))
 
     @property
     def points(self) -> int:
@@ -74,15 +82,10 @@ class Tiling:
             most = max(target.l2 // 2 // tile_bytes, _SOME)
         else:
             most = max(target.l2 // 2 // tile_bytes, _MANY)
-        most = round_up(most - rows // 2, rows)
-        if self.tiles <= most and not self.fixed:
-            return most
         blocks = max(round(self.tiles / most), 1)
-        return (
-            min(round_up(-(-self.tiles // blocks), rows), self.tiles)
-            if self.fixed or blocks > 1
-            else round_up(self.tiles, rows)
-        )
+        if all(isinstance(size, int) for size in self.conv.result.shape):
+            return min(round_up(-(-self.tiles // blocks), rows), self.tiles)
+        return round_up(max(most - rows // 2, self.tiles * (blocks == 1)), rows)
 
     @cached_property
     def together(self) -> int:
@@ -94,54 +97,53 @@ class Tiling:
         count = typical(panels.count)
         return -(-count // -(-count // max(room, 128 // panels.width)))
 
-    @cached_property
+    @property
     def cycles(self) -> float:
-        conv, down, across, panels = self.conv, self.down, self.across, self.panels
-        rows, lanes = min(self.most, self.tiles), self.traffic.target.lanes
-        tiles = self.tiles * _slack(conv.y, down) * _slack(conv.x, across)
-        depth = round(self.products * self.channels / self.points)
+        return self.cycles_at(1)
+
+    def cycles_at(self, scale: float) -> float:
+        """With each side that is not fixed at `scale` times its reference size."""
+        tiles, panels = self._tiles(scale), self.panels
+        passes = math.ceil(tiles / self.most)
+        rows, depth = round(tiles / passes), round(self.products * self.channels / self.points)
         products = tiles * self.points * (panels.cycles(rows, depth) + 10) / rows
         stagings = self.points * -(-typical(panels.count) // self.together)
+        transforms = (
+            self._transform_cycles + stagings * self.arithmetic.stage_cycles(depth) * _STAGE
+        )
+        weighed = self.traffic.overlapped(products, self.weight_bytes, passes)
+        return self.conv.groups * (weighed + tiles * transforms)
+
+    @cached_property
+    def _transform_cycles(self) -> float:
+        """For one tile."""
+        down, across, lanes = self.down, self.across, self.traffic.target.lanes
         stores = down.products * (across.inputs + across.products)
         forth = down.operations[0] * across.inputs + across.operations[0] * down.products
         loads = down.points * (across.points + across.outputs)
         back = across.operations[1] * down.points + down.operations[1] * across.outputs
-        transforms = tiles * (
-            self.pitch / lanes * (1.2 * stores + forth / 4)
-            + stagings * self.arithmetic.stage_cycles(depth) * 1.3
-            + panels.padded_columns / lanes * (loads / 2 + back / 3 + 20)
-            + 100
-        )
-        passes = -(-self.tiles // self.most)
-        weighed = self.traffic.overlapped(products, self.weight_bytes, passes)
-        return conv.groups * (weighed + transforms)
+        inputs, outputs = self.pitch / lanes, self.panels.padded_columns / lanes
+        return inputs * (1.2 * stores + forth / 4) + outputs * (loads / 2 + back / 3 + 20) + 100
 
 
-def _along(axis: Axis, way: Algorithm) -> int:
-    return -(-typical(axis.count) // (way.outputs * axis.dilation)) * axis.dilation
-
-
-def _slack(axis: Axis, way: Algorithm) -> float:
-    """A size that is not fixed wastes half a tile on average, whatever the reference size does."""
+def _along(axis: Axis, way: Algorithm, scale: float) -> float:
+    """The tiles along an axis. A size that is not fixed wastes half of one on average."""
     step = way.outputs * axis.dilation
-    if isinstance(axis.count, int) or axis.count % step == 0:
-        return 1
-    return 0.5 + (typical(axis.count) + (step - 1) / 2) / way.outputs / _along(axis, way) / 2
+    if isinstance(axis.count, int):
+        return -(-axis.count // step) * axis.dilation
+    waste = 0 if axis.count % step == 0 else (step - 1) / 2
+    return max((typical(axis.count) * scale + waste) / step, 1) * axis.dilation
 
 
 def _algorithms(axis: Axis) -> list[Algorithm]:
     if axis.stride > 2 or (axis.stride > 1 and axis.dilation > 1):
         return []
     found = (algorithm(outputs, axis.kernel, axis.stride) for outputs in range(1, MOST_POINTS))
-    return [way for way in found if way and way.points <= _PTS]
+    return [way for way in found if way]
 
 
 def tilings(traffic: Traffic, arithmetics: Sequence[Arithmetic], conv: Planar) -> Iterator[Tiling]:
-    images = typical(conv.batch)
-    fixed = all(isinstance(size, int) for size in conv.result.shape)
     for down in _algorithms(conv.y):
         for across in _algorithms(conv.x):
             if down.outputs == across.outputs or conv.y.kernel != conv.x.kernel:
-                tiles = images * _along(conv.y, down) * _along(conv.x, across)
-                for arithmetic in arithmetics:
-                    yield Tiling(traffic, arithmetic, conv, down, across, tiles, fixed)
+                yield from (Tiling(traffic, way, conv, down, across) for way in arithmetics)

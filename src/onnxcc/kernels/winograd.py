@@ -7,6 +7,7 @@ every point of the transformed tile, and a transform back that ends in the epilo
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -29,12 +30,11 @@ from onnxcc.kernels.microkernel import NEAREST, Finish, Stream
 from onnxcc.kernels.panels import Panel, Weights
 from onnxcc.kernels.planar import Axis
 from onnxcc.kernels.rows import Rows
+from onnxcc.kernels.sharing import Block, blocks
 from onnxcc.kernels.tiling import Tiling
 from onnxcc.kernels.transforms import Algorithm
 from onnxcc.loops import Index, Scalar, unflatten_index
 from onnxcc.symbolic import Dim
-
-_ANT = 0
 
 
 class Winograd:
@@ -118,25 +118,21 @@ class _Emitter:
 
     def emit(self) -> None:
         tiling, out, panels = self._tiling, self._out, self._tiling.panels
-        tiles, most = symbolic.product(self._grid), tiling.most
-        extents = (tiling.conv.groups, symbolic.ceil_div(tiles, most), panels.count)
-        with out.units(extents, tiling.cycles / typical(*extents), panels.count) as unit:
-            group, block, position = unit
-            first = out.let(block * most, "tile")
-            count = out.let(symbolic.clamp(tiles - first, 1, most), "tiles")
-            with out.block(f"if ({out.starts_anew(position)})"), out.count(count, "t") as t:
-                masked = tiling.channels != tiling.conv.channels
-                forth = self._shared("in", winograd_source.input_source, masked)
+        tiles, masked = symbolic.product(self._grid), tiling.channels != tiling.conv.channels
+        forth = self._shared("in", winograd_source.input_source, masked)
+        with blocks(out, [tiling.conv.groups], tiles, panels, tiling.most, tiling.cycles) as block:
+            (group,) = block.outer
+            with out.count(block.count, "t") as t:
                 place = out.pointer(self._rows, t * self._pitch + self._products_at)
-                tile = self._input(group, self._corner(first + t))
+                tile = self._input(group, self._corner(block.first + t))
                 out.line(f"{forth}({tile}, {place}, {tiling.pitch});")
-            with out.several_units(panels.count - position, tiling.together) as run:
-                self._multiply(group, count, position, run)
-                with out.count(count, "t") as t:
-                    corner = self._corner(first + t)
-                    with out.count(run, "p") as p:
-                        for panel in panels.select(out, position + p):
-                            self._finish(group, corner, panel, t * self._pitch + p * panels.width)
+            with out.pieces(block.run, tiling.together) as (done, run):
+                part = replace(block, position=block.position + done, run=run)
+                self._multiply(part)
+                with out.count(block.count, "t") as t:
+                    corner = self._corner(block.first + t)
+                    for p, panel in part.each_panel(out, panels):
+                        self._finish(group, corner, panel, t * self._pitch + p * panels.width)
 
     def _corner(self, number: Dim) -> Index:
         """The image, row and column of a tile's first output."""
@@ -159,11 +155,11 @@ class _Emitter:
         )
         return ", ".join([self._out.base(view.buffer), *map(self._out.dim, arguments)])
 
-    def _multiply(self, group: Dim, count: Dim, position: Dim, run: Dim) -> None:
-        """Every point's product, for `run` panels from a position."""
+    def _multiply(self, block: Block) -> None:
+        """Every point's matrix product."""
         tiling, out, weights, panels = self._tiling, self._out, self._weights, self._tiling.panels
         down, across, arithmetic = tiling.down, tiling.across, tiling.arithmetic
-        pace = panels.pace(out, count)
+        pace, (group,) = panels.pace(out, block.count), block.outer
         with out.count(down.points, "row") as row, out.count(across.points, "column") as column:
             point, twins = row * across.points + column, out.let(1 + (row < down.doubled))
             depth = tiling.channels * out.let(twins * (1 + (column < across.doubled)))
@@ -172,43 +168,39 @@ class _Emitter:
                 + (column + symbolic.minimum(column, across.doubled)) * twins
             )
             offset = self._products_at + product * tiling.pitch
-            rows = Rows(self._rows, offset, count, tiling.most, self._pitch, depth)
+            rows = Rows(self._rows, offset, block.count, tiling.most, self._pitch, depth)
             if arithmetic.stages(depth):
                 source, rows = rows, arithmetic.staged(out, rows)
                 balance = weights.balance(out, group, product * tiling.pitch)
                 arithmetic.stage(out, source, rows, balance)
             each = arithmetic.words(tiling.channels) - arithmetic.header
             lines = out.let(product * each + point * arithmetic.header)
-            with out.count(run, "p") as p:
-                for panel in panels.select(out, position + p):
-                    width = panel.vectors * panels.lanes
-                    at = weights.panel(out, group, panel.start, lines * width)
-                    after = lines + depth + arithmetic.header
-                    if tiling.together > 1:  # the next panel of the run, or the first's next point
-                        later = (
-                            (panel.start + panels.width, lines),
-                            (position * panels.width, after),
-                        )
-                        first, second = (
-                            weights.panel(out, group, a, b * panels.width) for a, b in later
-                        )
-                        ahead = (
-                            f"(uintptr_t)({out.dim(p + 1)} < {out.dim(run)} ? {first} : {second})"
-                        )
-                    else:
-                        distance = symbolic.maximum(4 * width * (after - lines), NEAREST)
-                        ahead = f"(uintptr_t)({at}) + (uintptr_t)({out.dim(distance)})"
-                    sums = out.pointer(self._rows, point * self._columns + p * panels.width)
-                    microkernel.multiply(
-                        out,
-                        arithmetic,
-                        rows,
-                        (0, count),
-                        panel.vectors,
-                        Stream(at, "NULL", ahead, pace),
-                        Finish.plain(FLOAT32),
-                        (sums, self._pitch),
-                    )
+            for p, panel in block.each_panel(out, panels):
+                at = weights.panel(out, group, panel.start, lines * panel.vectors * panels.lanes)
+                ahead = self._ahead(block, p, lines, depth + arithmetic.header)
+                sums = out.pointer(self._rows, point * self._columns + p * panels.width)
+                microkernel.multiply(
+                    out,
+                    arithmetic,
+                    rows,
+                    (0, block.count),
+                    panel.vectors,
+                    Stream(at, "NULL", ahead, pace),
+                    Finish.plain(FLOAT32),
+                    (sums, self._pitch),
+                )
+
+    def _ahead(self, block: Block, place: Dim, lines: Dim, length: Dim) -> str:
+        """The weights to fetch: the run's next panel, or after the last the first's next point."""
+        out, panels = self._out, self._tiling.panels
+        last = symbolic.equal(place + 1, block.run)
+        start = out.let((block.position + (1 - last) * (place + 1)) * panels.width)
+        width = out.let(symbolic.minimum(panels.padded_columns - start, panels.width))
+        distance = symbolic.maximum(length * width, NEAREST // 4)
+        first = self._weights.panel(out, block.outer[0], start)
+        return (
+            f"(uintptr_t)({first}) + (uintptr_t)({out.dim(4 * (lines * width + last * distance))})"
+        )
 
     def _finish(self, group: Dim, corner: Index, panel: Panel, sums: Dim) -> None:
         tiling, out, conv, tile = self._tiling, self._out, self._tiling.conv, self._tile
@@ -233,8 +225,6 @@ class _Emitter:
             valid(x, conv.x, tiling.across.outputs),
             panel.columns,
         )
-        if _ANT:
-            self._output.anticipate(out, extents, place)
         back = self._shared("out", winograd_source.output_source)
         plain = self._shared("plain", winograd_source.plain_source)
         step = typical(*self._plain.shape) // conv.groups

@@ -19,7 +19,7 @@ from onnxcc.lower.epilogue import Peeled, peel
 from onnxcc.lower.fusion import Stage, fuse
 from onnxcc.lower.layout import Layout
 from onnxcc.lower.movement import view_for
-from onnxcc.lower.program import Branch, Call, Program, Repeat, Step
+from onnxcc.lower.program import Branch, Call, Program, Repeat, Step, walk
 from onnxcc.lower.requantizing import requantized
 from onnxcc.symbolic import Dim
 from onnxcc.target import Target
@@ -30,6 +30,15 @@ MOST_THREADS = 256
 def lower(facts: Facts, target: Target) -> Program:
     """This uses up the facts: their blocks are rewritten."""
     return Lowering(facts, target).program()
+
+
+def _share_scratch(steps: list[Step]) -> None:
+    """Give all calls one scratch, so that each thread's stays in its own cache."""
+    calls = [step for step in walk(steps) if isinstance(step, Call) and step.scratch]
+    every = [call.scratch for call in calls if call.scratch]
+    largest = max(every, key=lambda scratch: scratch.nominal_bytes, default=None)
+    for call in calls:
+        call.scratch = largest
 
 
 class Lowering:
@@ -69,6 +78,8 @@ class Lowering:
         for buffer, (name, _) in zip(outputs, facts.outputs):
             buffer.name = name
         steps = list(self._steps(facts.scope.root))
+        if not self._target.lean:
+            _share_scratch(steps)
         return Program(self._target, inputs, outputs, self._threads, early, steps, self._shared)
 
     def _reader(self, stage: Tensor | None = None) -> Load:
@@ -122,7 +133,7 @@ class Lowering:
                     yield Repeat(counter, trips, test, list(self._steps(body)))
 
     def _function(self) -> Function:
-        return Function(self._target, self._shared)
+        return Function(self._target, self._shared, self._threads.expr)
 
     def _call(self, out: Function, origin: Origin, kind: str, summary: str, flops: Dim = 0) -> Call:
         shape = (self._threads.expr, out.scratch_bytes)

@@ -10,17 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnxcc.errors import UsageError
+from onnxcc.target import SEMANTICS
 
-# No fast-math: the only liberty taken with floats is to fuse a multiply and an add.
-_FLAGS = (
-    "-O2",
-    "-g0",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fno-strict-aliasing",
-    "-fwrapv",
-    "-w",
-)
+_FLAGS = ("-O2", "-g0", "-w", "-DONNXCC_ROOMY", *SEMANTICS)
 
 
 def zig() -> Path:

@@ -21,6 +21,7 @@ static void relax(void) {
 static void work(onnxcc_pool *pool, int self) {
     const int threads = LOAD(pool->threads);
     int done = 0;
+    __builtin_prefetch(LOAD(pool->step)); /* it comes from another core, as the pieces do */
     for (int k = 0; k < threads; k++) {
         uint32_t *pieces = &pool->workers[(self + k) % threads].pieces;
         for (uint32_t seen = LOAD(*pieces); (seen & 0xffff) < seen >> 16; seen = LOAD(*pieces)) {
@@ -89,7 +90,7 @@ void onnxcc_pool_run(void *argument, onnxcc_task *task, void *step, int64_t coun
         return;
     }
     pool->task = task;
-    pool->step = step;
+    STORE(pool->step, step);
     STORE(pool->unfinished, (int)count);
     for (int64_t k = 0, n = pool->threads; k < n; k++)
         STORE(pool->workers[k].pieces, (uint32_t)(count * k / n | count * (k + 1) / n << 16));

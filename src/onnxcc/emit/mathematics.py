@@ -1,0 +1,103 @@
+"""The C for exp, log, tanh and erf of vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from onnxcc.dtypes import FLOAT32
+from onnxcc.emit.ctext import either, literal
+from onnxcc.target import Target
+
+# Minimax fits, lowest power first.
+_EXP2 = (1.0, 0.693146978, 0.240222420, 0.0555073375, 0.00967151667, 0.00132647387)  # 9e-8
+_EXP2_M1 = (0.693147188, 0.240226511, 0.0555035710, 0.00961803076, 0.00133908708, 0.000154697371)
+_LOG = (2.0, 0.666668164, 0.399747548, 0.299265678)  # log((1+s)/(1-s))/s, in s*s
+_ERF_ABOVE = (1.12837915, 0.187901171, 0.0524801279, 0.00367406934, 0.000285676148, 2.10823011e-06)
+_ERF_BELOW = (1.0, 0.499855951, 0.113130361, 0.0147851717, 0.00114553131, 3.87314735e-05)
+# Adding this rounds to an integer n, and leaves n + 127 in the low bits: a float's exponent field.
+_SHIFTER = "12583039.0f"
+_LOG2_E = "1.44269504f"
+
+
+def _horner(x: str, coefficients: Sequence[float]) -> str:
+    text = f"{coefficients[-1]}f"
+    for depth, coefficient in enumerate(reversed(coefficients[:-1])):
+        text = f"{f'({text})' if depth else text} * {x} + {coefficient}f"
+    return text
+
+
+@cache
+def _erf_pieces() -> list[list[float]]:
+    """For each power, its factor in the cubic around each eighth from 0 to 31/8."""
+    erf = np.vectorize(math.erf)
+
+    def around(centre: float) -> Sequence[float]:
+        if centre == 0:  # with no constant term, so that small results keep their digits
+            ratio = Chebyshev.interpolate(lambda x: erf(x) / x, 2, [0, 1 / 16])
+            return [0, *ratio.convert(kind=Polynomial).coef]
+        cubic = Chebyshev.interpolate(lambda x: erf(x + centre), 3, [-1 / 16, 1 / 16])
+        return list(cubic.convert(kind=Polynomial).coef)
+
+    return [list(line) for line in zip(*(around(k / 8) for k in range(31)), (1, 0, 0, 0))]
+
+
+def _erf(target: Target) -> str:
+    ratio = f"""x = vclamp(x, -5, 5);
+        vf t = x * x;
+        vf above = {_horner("t", _ERF_ABOVE)};
+        vf below = {_horner("t", _ERF_BELOW)};
+        return vclamp(x * above / below, -1, 1);"""
+    if target.lanes != 16:
+        return ratio
+    lines = ["const vf size = vbelow(vsplat(3.9f), vabs(x)), piece = size * 8 + 0x1p23f;"]
+    for power, factors in enumerate(_erf_pieces()):
+        texts = [literal(factor, FLOAT32) for factor in factors]
+        halves = (f"(vf){{{', '.join(texts[start : start + 16])}}}" for start in (0, 16))
+        lines.append(f"const vf c{power} = vchoose({', '.join(halves)}, (vi)piece);")
+    lines += [
+        "const vf t = size - (piece - 0x1p23f) * 0.125f, y = ((c3 * t + c2) * t + c1) * t + c0;",
+        "return (vf)((vi)y | ((vi)x & INT32_MIN));",
+    ]
+    return either("__AVX512F__", "\n".join(lines), ratio)
+
+
+def mathematics(target: Target) -> dict[str, str]:
+    """Bodies by signature."""
+    split = f"""
+        vf shifted = t + {_SHIFTER}, f = t - (shifted - {_SHIFTER});
+        vf scale = (vf)((vu)shifted << 23);"""
+    return {
+        # The scale comes in two factors, so that results near both ends of the range are right.
+        "vf vexp(vf x)": f"""
+            x = vclamp(x, -104, 89);
+            vf shifted = x * {_LOG2_E} + 12582912.0f, n = shifted - 12582912.0f;
+            vf f = (x - n * 0.693359375f + n * 2.12194440e-4f) * {_LOG2_E};
+            vi whole = (vi)((vu)shifted - 0x4b400000u), half = whole >> 1;
+            vf p = ({_horner("f", _EXP2_M1)}) * f + 1;
+            return p * (vf)((vu)(half + 127) << 23) * (vf)((vu)(whole - half + 127) << 23);""",
+        # At -127 the scale is zero, and at 128 it is infinite.
+        "vf vdecay(vf x)": f"""
+            vf t = vabove(vsplat(-127), x * {_LOG2_E});{split}
+            return ({_horner("f", _EXP2)}) * scale;""",
+        "vf vgate(vf a, vf x)": f"""
+            vf t = vclamp(x * -{_LOG2_E}, -126, 128);{split}
+            return a / (({_horner("f", _EXP2)}) * scale + 1);""",
+        "vf vtanh(vf x)": f"""
+            vf t = vclamp(x * (2 * {_LOG2_E}), -30, 30);{split}
+            vf less_one = ({_horner("f", _EXP2_M1)}) * f * scale + (scale - 1);
+            return less_one / (less_one + 2);""",
+        "vf verf(vf x)": _erf(target),
+        "vf vlog(vf x)": f"""
+            vi tiny = x < 0x1p-126f;
+            vu bits = (vu)vselect(tiny, x * 0x1p24f, x) - 0x3f3504f3u;
+            vf m = (vf)((bits & 0x7fffffu) + 0x3f3504f3u), s = (m - 1) / (m + 1), t = s * s;
+            vf e = __builtin_convertvector(((vi)bits >> 23) - (tiny & 24), vf);
+            vf y = ({_horner("t", _LOG)}) * s + e * 0.693147181f;
+            y = vselect(x < INFINITY, y, x);
+            return vselect(x <= 0, vselect(x == 0, vsplat(-INFINITY), vsplat(NAN)), y);""",
+    }
