@@ -42,7 +42,6 @@ def support(tables: Tables, driver: str) -> str:
         "most_size": limits.MAX_SIZE,
         "too_large": TOO_LARGE,
         "small_arena": SMALL_ARENA,
-        "piece_cycles": 8000,  # handing a piece to another thread costs a few hundred
     }
     called = (part for part in ("bytes_of", "reserve", "launch") if f"{part}(" in driver)
     return "\n".join(filled(f"{part}.c", tables.name, **values) for part in ("state", *called))
