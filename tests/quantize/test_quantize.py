@@ -6,6 +6,7 @@ import pytest
 from text_models import floats, parse, run
 
 import onnxcc
+from onnxcc.quantize.sensitivity import worth_keeping
 
 SHAPE = (1, 4, 12, 12)
 
@@ -154,7 +155,7 @@ def test_moved_tensors_share_a_scale(out):
 
 def test_all_integer_leaves_no_operator_in_float(out):
     model = branches()
-    result = onnxcc.quantize(model, out, *batches(10), all_integer=True)
+    result = onnxcc.quantize(model, out, *batches(10), all_integer=True, target="cortex-m4")
     assert min(result.snr, measured(model, out)) > 25
     graph = onnx.load(out).graph
     makers = {name: node.op_type for node in graph.node for name in node.output}
@@ -191,6 +192,13 @@ def test_a_layer_that_int8_would_ruin_stays_in_float(out):
     assert measured(model, out) > 28
 
 
+def test_only_noise_that_stands_out_is_worth_float():
+    costs = dict.fromkeys(map(str, range(40)), 1.0)
+    even = {name: np.array([10**-3.5]) for name in costs}  # 19 dB in all, and no one to blame
+    assert worth_keeping(even, costs) == set()
+    assert worth_keeping(even | {"7": np.array([0.009])}, costs) == {"7"}
+
+
 def test_a_floor_is_met_or_nothing_is_written(out):
     model = with_a_frail_layer()
     for options in ({"min_snr": 90}, {"min_snr": 25, "all_integer": True}):
@@ -202,7 +210,7 @@ def test_a_floor_is_met_or_nothing_is_written(out):
     assert result.snr >= 25 and 0.9 < result.integer_work < 1
 
 
-def test_boxes_do_not_drown_scores(out):
+def test_boxes_do_not_drown_scores(out, caplog):
     model = parse(
         """g (float[1, 4, 12, 12] x) => (float[1, 10, 12, 12] y) {
             boxes = Conv(x, w1)
@@ -218,6 +226,7 @@ def test_boxes_do_not_drown_scores(out):
     assert snr(*(run(each, **feed)[0][:, 4:] for each in (onnx.load(out), model))) > 35
     ruined = onnxcc.quantize(model, out, *batches(), all_integer=True).accuracy
     assert ruined["y[:,0:4]"] > 30 and ruined["y[:,4:10]"] < 3
+    assert '"y[:,4:10]" reaches only' in caplog.text
 
 
 def test_a_selection_is_judged_by_what_it_selects_from(out):
@@ -310,3 +319,33 @@ def test_one_constant_sample_still_gives_a_valid_file(out, value):
     model, feed = chain(), {"x": np.full(SHAPE, value, "f")}
     assert onnxcc.quantize(model, out, feed, min_snr=0).judged_on == 0
     assert measured(model, out, feed) > 30
+
+
+def test_more_samples_than_are_remembered(out):
+    text = "g (float[1, 4, 2] x) => (float[1, 3, 1] y) { y = Conv(x, w) }"
+    model = parse(text, w=floats(3, 4, 2))
+    result = onnxcc.quantize(model, out, {"x": floats(4500, 4, 2)})
+    assert (result.calibrated_on, result.judged_on) == (4400, 100) and result.snr > 32
+
+
+def test_weights_stored_as_float16_are_quantized(out):
+    model = chain("r = LeakyRelu(a)", spread=10)
+    result = onnxcc.quantize(model, out, *batches(), compress_to_fp16=True)
+    assert result.integer_work == pytest.approx(1) and measured(model, out) > 30
+    assert "Cast" not in kinds(out)
+
+
+def test_a_layer_whose_input_is_not_finite_stays_in_float(out):
+    model = parse(
+        """g (float[n, 32] x) => (float[n, 32] y, float[n, 32] z) {
+            [finite] y = MatMul(x, w)
+            logs = Log(x)
+            [other] z = MatMul(logs, w)
+        }""",
+        w=floats(32, 32),
+    )
+    data = batches(shape=(9, 32))
+    layers = onnxcc.quantize(model, out, *data).layers
+    assert [layer.kept for layer in layers] == [None, "its input was empty or not finite"]
+    with pytest.raises(onnxcc.InputError, match='"logs" was empty or not finite'):
+        onnxcc.quantize(model, out, *data, all_integer=True)

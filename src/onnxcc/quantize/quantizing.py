@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +33,9 @@ from onnxcc.report.tracing import declared_inputs
 from onnxcc.sources import Source
 
 _SAME = 1e-4  # the most noise that counts as float32's own, however the model magnifies it
+_POOR = 15  # dB
 _FLOOR_SAMPLES = 16  # of the held-out ones, that are in memory while a floor is sought
+_log = logging.getLogger(__name__)
 
 
 def quantize(
@@ -56,7 +60,9 @@ def quantize(
         return progress(samples, "Judging the accuracy", unseen or len(used))
 
     with tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
-        engine = Engine(source.label, options.for_prepared(), Path(folder))
+        # The file is for any processor, and is measured on this one against exact float32.
+        build = dataclasses.replace(options.for_prepared(), target="host", precision="f32")
+        engine = Engine(source.label, build, Path(folder))
         job = _Job(prepared.model, engine, recipe, len(used))
         if earlier:
             job.check_against(earlier, next(given.at(used)))
@@ -66,6 +72,11 @@ def quantize(
         else:
             model, accuracy = job.mixed(lambda most: given.at(_spread(used, most)), judging)
     graph.save(model, out)
+    worst = min(accuracy, key=accuracy.__getitem__)
+    if recipe.min_snr is None and accuracy[worst] < _POOR:
+        remedy = "leave out --all-integer" if recipe.all_integer else "set a floor with --min-snr"
+        message = "%s reaches only %.1f dB. Give more varied data, or %s."
+        _log.warning(message, quote(worst), accuracy[worst], remedy)
     return Quantization(Path(out), accuracy, len(used), unseen, list(job.choice.layers()))
 
 

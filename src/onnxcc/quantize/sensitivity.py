@@ -19,7 +19,7 @@ from onnxcc.runtime.model import Model
 
 _GOOD = 10 ** (-35 / 10)  # With less noise than this, nothing is kept in float unasked.
 _FAIR = 10 ** (-29 / 10)
-_RUINOUS = 10 ** (-15 / 10)
+_RUINOUS = 10 ** (-20 / 10)
 _SPARE_COST = 0.15  # the share of int8's gain in speed that may be given up unasked
 _CLEAR_BARGAIN, _FAIR_BARGAIN = 10, 7  # a unit's share of the noise, over its share of that gain
 _LEAST_SHARE, _DOMINANT_SHARE = 0.03, 0.3  # of the noise: too little to mind, too much to bear
