@@ -43,7 +43,7 @@ class Block:
 
     def each_panel(self, out: Function, panels: Panels) -> Iterator[tuple[Dim, Panel]]:
         """Yield inside a loop over the run, with the place in it."""
-        with out.count(self.run, "p") as p:
+        with out.count(self.run, "panel") as p:
             for panel in panels.select(out, self.position + p):
                 yield p, panel
 

@@ -16,6 +16,9 @@ from onnxcc.kernels.transforms import MOST_POINTS, Algorithm, algorithm
 
 # Tiles in a block, when the weights come from the second-level cache, the third, and memory.
 _FEW, _SOME, _MANY = 20, 30, 50
+# Rounding errors grow with the tile and with the length of the sums. This keeps a layer's largest
+# near 1e-5 of its largest output.
+_NOISIEST = 3e5
 _STAGE = 1.5  # staging takes so much longer here, where its rows are not in the nearest cache
 
 
@@ -145,5 +148,6 @@ def _algorithms(axis: Axis) -> list[Algorithm]:
 def tilings(traffic: Traffic, arithmetics: Sequence[Arithmetic], conv: Planar) -> Iterator[Tiling]:
     for down in _algorithms(conv.y):
         for across in _algorithms(conv.x):
-            if down.outputs == across.outputs or conv.y.kernel != conv.x.kernel:
+            square = down.outputs == across.outputs or conv.y.kernel != conv.x.kernel
+            if square and down.noise * across.noise * conv.channels <= _NOISIEST:
                 yield from (Tiling(traffic, way, conv, down, across) for way in arithmetics)

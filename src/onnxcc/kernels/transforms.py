@@ -13,14 +13,14 @@ from onnxcc.dtypes import FLOAT32, Array
 from onnxcc.emit.ctext import literal
 
 # Interpolation points, by their number. Pairs of opposite sign halve the work of the transforms,
-# and reciprocal pairs keep the rounding error low. Without the last, the others still pair up.
+# and these give nearly the least `noise`. Without the last, the others still pair up.
 _POINTS: dict[int, tuple[float, ...]] = {
     1: (0,),
     3: (1, -1, math.inf),
     4: (1, -1, math.inf, 0),
-    5: (2 / 3, -2 / 3, 1.5, -1.5, math.inf),
+    5: (0.5, -0.5, 1.25, -1.25, math.inf),
     6: (2 / 3, -2 / 3, 1.5, -1.5, math.inf, 0),
-    7: (1, -1, 2, -2, 0.5, -0.5, math.inf),
+    7: (0.875, -0.875, 1.625, -1.625, 0.375, -0.375, math.inf),
     8: (1, -1, 2, -2, 0.5, -0.5, math.inf, 0),
 }
 MOST_POINTS = max(_POINTS)
@@ -69,6 +69,13 @@ class Algorithm:
     @property
     def outputs(self) -> int:
         return len(self.back)
+
+    @cached_property
+    def noise(self) -> float:
+        """The variance of the worst output's rounding error, over that of a plain sum."""
+        powers = np.square(self.forth).sum(1) * np.square(self.filter).sum(1)
+        sums = np.bincount(np.arange(self.products) % self.points, powers)
+        return float((np.square(self.back) @ sums).max() / self.taps)
 
     @cached_property
     def operations(self) -> tuple[int, int]:
