@@ -28,6 +28,9 @@ CONVOLUTIONS = [
     (1, 32, 19, 37, 48, (1, 7), {"pads": [0, 3, 0, 3]}),
     (1, 24, 13, 17, 24, (2, 2), {"pads": [0, 0, 1, 1]}),
     (1, 12, 7, 5, 18, (3, 3), {"group": 3, "strides": [3, 1], "pads": [2, 2, 2, 2]}),
+    (1, 40, 11, 13, 30, (3, 3), {"group": 10, "pads": [1, 1, 1, 1]}),
+    (1, 19, 11, 13, 38, (3, 3), {"group": 19, "strides": [2, 2]}),
+    (1, 16, 2, 90, 16, (1, 41), {"group": 16, "pads": [0, 20, 0, 20]}),
     (2, 37, 13, 17, 37, (3, 3), {"group": 37, "pads": [1, 1, 1, 1]}),
     (1, 32, 19, 23, 32, (5, 5), {"group": 32, "strides": [2, 2], "dilations": [2, 2]}),
 ]
@@ -60,6 +63,14 @@ def network(symbolic):
     net.output(net.node("ConvTranspose", x, net.normal(24, 20, 4, 4), strides=[2, 2], pads=[1] * 4))
     x = net.input(net.normal(2, 40, 101), free=(2,) * symbolic)
     net.output(net.node("Conv", x, net.normal(48, 40, 3), pads=[1, 1]))
+    x = net.input(net.normal(2, 12, 7, 9, 11), free=(0, 2) * symbolic)
+    net.output(
+        net.node("Conv", x, net.normal(20, 6, 3, 3, 2), group=2, strides=[2, 1, 1], pads=[1] * 6)
+    )
+    x = net.input(net.normal(2, 10, 9, 11), free=(2,) * symbolic)
+    net.output(
+        net.node("Conv", x, net.input(net.normal(21, 10, 3, 2)), dilations=[2, 1], pads=[1] * 4)
+    )
     return net, net.plainly()
 
 

@@ -14,6 +14,10 @@ FUNCTIONS = {
     "Log": (np.log, 4e-7),
     "Tanh": (np.tanh, 6e-7),
     "Erf": (np.vectorize(math.erf), 2e-6),
+    "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 6e-7),
+    "Mish": (lambda x: x * np.tanh(np.logaddexp(x, 0)), 1e-6),
+    "Sin": (np.sin, 3e-7),
+    "Cos": (np.cos, 3e-7),
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 6e-6),
 }
 
@@ -27,9 +31,10 @@ def test_functions_are_accurate_over_the_whole_range(target, tmp_path):
     names = {op: net.output(net.node(op, given)) for op in FUNCTIONS}
     results = net.run(tmp_path, target)
     for op, (function, tolerance) in FUNCTIONS.items():
+        floor = 1e-9 if op in ("Sin", "Cos") else 2e-38  # beside their many roots
         with np.errstate(all="ignore"):
             expected = function(x.astype(float)).astype("f")
-        np.testing.assert_allclose(results[names[op]], expected, tolerance, 2e-38, err_msg=op)
+        np.testing.assert_allclose(results[names[op]], expected, tolerance, floor, err_msg=op)
 
 
 @pytest.mark.parametrize("target", WIDTHS)
@@ -50,3 +55,17 @@ def test_indices_from_data_may_be_near_far_or_in_any_order(target, tmp_path):
         places = (np.arange(results[name].shape[-1]) + 0.5) / scale[-1] - 0.5
         expected = [np.interp(places, np.arange(83), row) for row in wide.reshape(-1, 83)]
         np.testing.assert_allclose(results[name].reshape(10, -1), expected, atol=5e-5)
+
+
+@pytest.mark.parametrize("target", WIDTHS)
+def test_powers_have_the_library_s_special_cases(target, tmp_path):
+    odd = [0, -0.0, 1, -1, -2, 0.5, -0.5, 3, -3, 1e-30, 1e30, np.inf, -np.inf, np.nan]
+    net = Layers()
+    usual = np.abs(net.normal(2, 400) * 3) * (net.normal(400) > -1)
+    x, y = np.hstack([np.repeat(np.reshape(np.meshgrid(odd, odd), (2, -1)), 16, 1), usual]).astype(
+        "f"
+    )
+    name = net.output(net.node("Pow", net.input(x), net.input(y)))
+    with np.errstate(all="ignore"):
+        expected = np.power(x.astype(float), y).astype("f")
+    np.testing.assert_allclose(net.run(tmp_path, target)[name], expected, 4e-6)

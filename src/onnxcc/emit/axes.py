@@ -118,7 +118,7 @@ class ArrangeReductions(Rewriter):
 
     def rebuild(self, node: Scalar) -> Scalar:
         node = super().rebuild(node)
-        if node.op != "reduce" or len(node.dims) < 2:
+        if node.op != "reduce":
             return node
         loops, (body,) = arrange(list(map(Loop, node.detail.variables, node.dims)), node.args)
         variables, extents = zip(*loops)

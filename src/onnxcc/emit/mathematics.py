@@ -1,4 +1,4 @@
-"""The C for exp, log, tanh and erf of vectors."""
+"""The C for the elementary functions of vectors."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from onnxcc.target import Target
 
 # Minimax fits, lowest power first.
 _EXP2 = (1.0, 0.693146978, 0.240222420, 0.0555073375, 0.00967151667, 0.00132647387)  # 9e-8
+_EXP2_FLOOR = (1.0, 0.693151312, 0.240164449, 0.0557999189, 0.0090170222, 0.0018671339)  # on 0..1
 _EXP2_M1 = (0.693147188, 0.240226511, 0.0555035710, 0.00961803076, 0.00133908708, 0.000154697371)
 _LOG = (2.0, 0.666668164, 0.399747548, 0.299265678)  # log((1+s)/(1-s))/s, in s*s
+_SINE = (1.0, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880)  # over x, in x*x; these two are Taylor's
+_COSINE = (1.0, -1 / 2, 1 / 24, -1 / 720, 1 / 40320)
 _ERF_ABOVE = (1.12837915, 0.187901171, 0.0524801279, 0.00367406934, 0.000285676148, 2.10823011e-06)
 _ERF_BELOW = (1.0, 0.499855951, 0.113130361, 0.0147851717, 0.00114553131, 3.87314735e-05)
 # Adding this rounds to an integer n, and leaves n + 127 in the low bits: a float's exponent field.
@@ -71,6 +74,19 @@ def mathematics(target: Target) -> dict[str, str]:
     split = f"""
         vf shifted = t + {_SHIFTER}, f = t - (shifted - {_SHIFTER});
         vf scale = (vf)((vu)shifted << 23);"""
+    gate = f"""vf t = vclamp(x * -{_LOG2_E}, -126, 128);{split}
+        return a / (({_horner("f", _EXP2)}) * scale + 1);"""
+    quick = f"""vf t = x * -{_LOG2_E}, f, e;
+        __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(t));
+        e = {_horner("f", _EXP2_FLOOR)};
+        __asm__("vscalefps %2, %1, %0" : "=v"(e) : "v"(e), "v"(t));
+        return a / (e + 1);"""
+    bounded = f"vclamp(x * {_LOG2_E}, -30, 3)"
+
+    def by_library(unusual: str, call: str) -> str:
+        each = f"for (int l = 0; l < {target.lanes}; l++) x[l] = {call};"
+        return f"if (vany({unusual})) {{\n{each}\nreturn x;\n}}\n"
+
     return {
         # The scale comes in two factors, so that results near both ends of the range are right.
         "vf vexp(vf x)": f"""
@@ -84,13 +100,24 @@ def mathematics(target: Target) -> dict[str, str]:
         "vf vdecay(vf x)": f"""
             vf t = vabove(vsplat(-127), x * {_LOG2_E});{split}
             return ({_horner("f", _EXP2)}) * scale;""",
-        "vf vgate(vf a, vf x)": f"""
-            vf t = vclamp(x * -{_LOG2_E}, -126, 128);{split}
-            return a / (({_horner("f", _EXP2)}) * scale + 1);""",
+        "vf vgate(vf a, vf x)": either("__AVX512DQ__", quick, gate) if target.lanes == 16 else gate,
+        "vf vless_one(vf t)": f"""{split}
+            return ({_horner("f", _EXP2_M1)}) * f * scale + (scale - 1);""",
+        "vf vexpm1(vf x)": f"""
+            if (vany(x > 2)) return vselect(x > 2, vexp(x) - 1, vless_one({bounded}));
+            return vless_one({bounded});""",
         "vf vtanh(vf x)": f"""
-            vf t = vclamp(x * (2 * {_LOG2_E}), -30, 30);{split}
-            vf less_one = ({_horner("f", _EXP2_M1)}) * f * scale + (scale - 1);
+            vf less_one = vless_one(vclamp(x * (2 * {_LOG2_E}), -30, 30));
             return less_one / (less_one + 2);""",
+        # The sine of x + k pi / 2. Pi is in three parts, whose products with a count are exact.
+        "vf vwave(vf x, int k)": f"""
+            vf shifted = x * 0.636619772f + 12582912.0f, n = shifted - 12582912.0f;
+            vf r = x - n * 1.5703125f - n * 4.83751297e-4f - n * 7.54978995e-8f, t = r * r;
+            vi quarter = (vi)((vu)shifted + (uint32_t)k);
+            vf sine = ({_horner("t", _SINE)}) * r, cosine = {_horner("t", _COSINE)};
+            return (vf)((vu)vselect((quarter & 1) == 0, sine, cosine) ^ ((vu)quarter >> 1 << 31));""",
+        "vf vsin(vf x)": f"{by_library('vabs(x) > 8000', 'sinf(x[l])')}return vwave(x, 0);",
+        "vf vcos(vf x)": f"{by_library('vabs(x) > 8000', 'cosf(x[l])')}return vwave(x, 1);",
         "vf verf(vf x)": _erf(target),
         "vf vlog(vf x)": f"""
             vi tiny = x < 0x1p-126f;
@@ -100,4 +127,8 @@ def mathematics(target: Target) -> dict[str, str]:
             vf y = ({_horner("t", _LOG)}) * s + e * 0.693147181f;
             y = vselect(x < INFINITY, y, x);
             return vselect(x <= 0, vselect(x == 0, vsplat(-INFINITY), vsplat(NAN)), y);""",
+        # The error grows with the exponent, so large ones go to the library with the odd cases.
+        "vf vpow(vf x, vf y)": "const vf t = vlog(x) * y;\nconst vi nil = ((vi)x == 0) & (y > 0);\n"
+        + by_library("~(nil | (vabs(t) < 16))", "powf(x[l], y[l])")
+        + "return vexp(t);",
     }

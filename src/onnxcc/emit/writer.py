@@ -46,6 +46,7 @@ class Writer:
         self.lines.append("    " * len(self.names.maps) + text)
 
     def fresh(self, prefix: str) -> str:
+        assert prefix not in ("p", "s"), "a function numbers its pointers and sizes so"
         self._count += 1
         return f"{prefix}{self._count}"
 

@@ -33,15 +33,11 @@ class Depthwise:
         self.operands = [
             Operand(conv.form.input, self.order, overreads=conv.groups % target.lanes != 0)
         ]
-        room = min(
-            max(target.registers - conv.x.kernel - 2, 4), 10 if target.registers <= 16 else 14
-        )
+        spare, most = target.registers - conv.x.kernel - 2, 10 if target.registers <= 16 else 14
+        room = min(spare, most) if spare >= 4 else most  # a wide filter stays in memory anyway
         width = typical(conv.x.count)
-        self._run = (
-            -(-width // -(-width // room))
-            if isinstance(conv.x.count, int) or width > 3 * room
-            else min(room, 8)
-        )
+        even = isinstance(conv.x.count, int) or width > 3 * room
+        self._run = -(-width // -(-width // room)) if even else min(room, 8)
 
     @staticmethod
     def is_exact(conv: Planar) -> bool:
@@ -61,9 +57,10 @@ class Depthwise:
             rows = padded(np.column_stack([bias, weights]), 0, lanes)
             return rows.reshape(-1, lanes, taps + 1).transpose(0, 2, 1)
 
+        pitch = channels + 16 * (channels % 128 == 0 and lanes > 1)  # or pixels share cache sets
         weights, tile = (
             weights_buffer(channels * (taps + 1), pack),
-            out.scratch("tile", run * channels),
+            out.scratch("tile", run * pitch),
         )
         dtype, zero = view.buffer.dtype, conv.form.zero
         name = f"depthwise_{dtype}{'_offset' * bool(zero)}_{run}k{x.kernel}s{x.stride}d{x.dilation}"
@@ -87,6 +84,7 @@ class Depthwise:
                     symbolic.maximum(-left, 0),
                     symbolic.minimum(x.size - left, span),
                     channels,
+                    pitch,
                     (taps + 1) * lanes,
                     *[zero] * bool(zero),
                 )
@@ -103,7 +101,7 @@ class Depthwise:
                     out,
                     (count, conv.groups),
                     lambda i: (
-                        tile[i[0] * channels + i[1]],
+                        tile[i[0] * pitch + i[1]],
                         conv.index(image, i[1], line, piece * run + i[0]),
                     ),
                 )
@@ -133,15 +131,15 @@ def _source(name: str, x: Axis, run: int, lanes: int, dtype: DType, offset: bool
         vector = [
             f"vf s0 = vload(weights){''.join(f', s{pixel} = s0' for pixel in range(1, run))};",
             *loop("int64_t row = first; row < last; row++", row),
-            *(f"vstore(tile + {pixel} * channels + c, s{pixel});" for pixel in range(run)),
+            *(f"vstore(tile + {pixel} * pitch + c, s{pixel});" for pixel in range(run)),
         ]
         return loop(f"int64_t c = 0; c < channels; c += {lanes}, weights += w_step", vector)
 
     return function(
         f"void {name}(const {storage_type(dtype)} *map, int64_t corner,\n"
         "        int64_t y_step, int64_t x_step, int64_t first, int64_t last, int64_t left,\n"
-        f"        int64_t right, int64_t channels, int64_t w_step, {'float zero, ' * offset}\n"
-        "        const float *weights, float *tile)",
+        f"        int64_t right, int64_t channels, int64_t pitch, int64_t w_step,\n"
+        f"        {'float zero, ' * offset}const float *weights, float *tile)",
         [
             *block(f"if (left == 0 && right == {max(uses) + 1})", variant(False)),
             *block("else", variant(True)),

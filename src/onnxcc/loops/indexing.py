@@ -36,6 +36,9 @@ def flatten_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
 
 
 def unflatten_index(position: Dim, shape: Sequence[Dim]) -> Index:
+    """The position must lie in the shape."""
+    if shape and shape[0] == 1:  # so that the next axis needs no remainder
+        return (0, *unflatten_index(position, shape[1:]))
     index: list[Dim] = []
     for size in reversed(shape[1:]):
         index.append(position % size if size != 0 else 0)

@@ -93,7 +93,7 @@ PRIMITIVES: dict[str, Primitive] = {
         unsigned="{1} ? {0} % {1} : 0",
         cost=20,
     ),
-    "pow": Primitive(_power, "pow{f}({0}, {1})", "({T})power({0}, {1})", cost=60),
+    "pow": Primitive(_power, "pow{f}({0}, {1})", "({T})power({0}, {1})", "vpow({0}, {1})", cost=40),
     "neg": Primitive(np.negative, "-{0}", "({T})-({U}){0}", "-{0}"),
     "abs": Primitive(
         np.abs, "fabs{f}({0})", "{0} < 0 ? ({T})-({U}){0} : {0}", "vabs({0})", unsigned="{0}"
@@ -129,10 +129,8 @@ PRIMITIVES: dict[str, Primitive] = {
         vector="vgate({0}, {1})",
         cost=14,
     ),
-    **{
-        name: _libm(name, getattr(np, name))
-        for name in ("expm1", "log1p", "sin", "cos", "tan", "sinh", "cosh")
-    },
+    **{name: _libm(name, getattr(np, name)) for name in ("log1p", "tan", "sinh", "cosh")},
+    **{name: _libm(name, getattr(np, name), f"v{name}", 18) for name in ("expm1", "sin", "cos")},
     **{
         f"a{name}": _libm(f"a{name}", getattr(np, f"arc{name}"))
         for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")

@@ -15,7 +15,8 @@ from onnxcc.loops import Concatenation, Tensor, replace
 from onnxcc.loops.control import Assign
 from onnxcc.loops.scope import Block, is_early
 from onnxcc.loops.tensor import SMALL
-from onnxcc.lower.blocks import blocks_of, items_of
+from onnxcc.lower.blocks import blocks_of, follow, items_of
+from onnxcc.lower.convolutions import recast_convolutions
 from onnxcc.lower.integers import use_integers
 from onnxcc.lower.movement import source_of
 from onnxcc.symbolic import Dim
@@ -53,6 +54,7 @@ def prepare_work(facts: Facts, target: Target) -> Work:
     work = Work(Traffic(target, weights))
     with scope.active():
         use_integers(scope)
+        recast_convolutions(scope, target)
         _Preparer(facts, work).rewrite(scope.root)
     return work
 
@@ -80,7 +82,7 @@ class _Preparer:
             for _, tensor in self._facts.outputs if block is self._scope.root else ():
                 self._work.outputs.append(self._copy(tensor, movable=True))
         self._work.required.update(self._work.outputs)
-        block.items = [x for item in block.items for x in (item, *self._followers.pop(item, ()))]
+        follow(block, self._followers)
 
     def _copy(self, source: Tensor, movable: bool = False, made: Tensor | None = None) -> Tensor:
         """`made` is the copy, if the caller has built it."""

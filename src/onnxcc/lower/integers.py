@@ -13,10 +13,11 @@ import numpy as np
 
 from onnxcc.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from onnxcc.loops import Concatenation, Convolution, Index, Product, Scalar, Tensor, broadcast_index
-from onnxcc.loops.rewrite import Rewriter, loads
-from onnxcc.loops.scope import Block, Scope
+from onnxcc.loops.rewrite import Rewriter
+from onnxcc.loops.scope import Scope
 from onnxcc.loops.structures import Dequantized, Quantized
-from onnxcc.lower.blocks import blocks_of
+from onnxcc.lower.blocks import follow, redefine, revise
+from onnxcc.lower.convolutions import windows_of
 from onnxcc.ops.convolution import convolved
 from onnxcc.ops.linear import multiplied
 from onnxcc.ops.movement import concat, padded, reshaped
@@ -29,29 +30,18 @@ _DEEPEST = 2**31 // (255 * 255)  # terms, beyond which a sum might not fit in 32
 
 
 def use_integers(scope: Scope) -> None:
-    _rewrite(scope, scope.root)
+    followers: dict[object, list[Tensor]] = {}
 
+    def visit(tensor: Tensor) -> None:
+        form = tensor.structure
+        if isinstance(form, Convolution | Product):
+            _multiply_bytes(tensor, form)
+        elif isinstance(form, Quantized) and (steps := _steps(form, followers)):
+            redefine(tensor, steps.__getitem__)
 
-def _rewrite(scope: Scope, block: Block) -> None:
-    items, block.items = block.items, []
-    followers: dict[object, list[object]] = {}
-    with scope.nested(block):
-        for item in items:
-            for inner in blocks_of(item):
-                _rewrite(scope, inner)
-            if isinstance(item, Tensor) and not item.is_constant and 0 not in item.shape:
-                scope.origin, form = item.origin, item.structure
-                if isinstance(form, Convolution | Product):
-                    _multiply_bytes(item, form)
-                elif isinstance(form, Quantized) and (steps := _steps(form, followers)):
-                    _redefine(item, steps.__getitem__)
-            block.items.append(item)
-    block.items = [x for item in block.items for x in (item, *followers.pop(item, ()))]
-
-
-def _redefine(tensor: Tensor, element: Callable[[Index], Scalar]) -> None:
-    tensor.body, tensor.structure = element(tensor.index), None
-    tensor.sources = tuple(dict.fromkeys(load.detail for load in loads(tensor.body)))
+    revise(scope, scope.root, visit)
+    for block in dict.fromkeys(each[0].block for each in followers.values()):
+        follow(block, followers)
 
 
 class _Moved(NamedTuple):
@@ -100,7 +90,7 @@ def _single(parameter: Tensor | None, default: float) -> float | None:
     return float(parameter.numpy().item()) if known else None
 
 
-def _steps(form: Quantized, followers: dict[object, list[object]]) -> Tensor | None:
+def _steps(form: Quantized, followers: dict[object, list[Tensor]]) -> Tensor | None:
     """The quantized tensor by a way that stays in bytes for longer, if there is one."""
     source, wanted = form.source, (_single(form.zero, 0), _single(form.scale, 1))
     if None in wanted or form.zero.dtype.itemsize > 1:
@@ -118,7 +108,9 @@ def _steps(form: Quantized, followers: dict[object, list[object]]) -> Tensor | N
         items, scale, zero = source.block.items, *map(_constant, (form.scale, form.zero))
         count, steps = len(items), quantize(real, scale, zero)
         if real.block is source.block is steps.block and real.body is not None:
-            followers.setdefault(real, []).extend(items[count:])  # to be its kernel's epilogue
+            followers.setdefault(real, []).extend(
+                x for x in items[count:] if isinstance(x, Tensor)
+            )  # to be its kernel's epilogue
             del items[count:]
         return steps
 
@@ -150,11 +142,11 @@ def _multiply_bytes(tensor: Tensor, form: Convolution | Product) -> None:
         return
     sums = _sums(tensor, form, x.alike(x.form.values), x.form.zero, weights)
     if scales is None or x.form.scale is None:
-        _redefine(tensor, sums)
+        redefine(tensor, sums)
         return
     own, theirs = reshaped(x.form.scale, ()), Tensor.constant(scales, FLOAT32)
     factors = Tensor(theirs.shape, FLOAT32, lambda i: own[()].cast(FLOAT32) * theirs[i])
-    _redefine(tensor, lambda i: sums(i).cast(FLOAT32) * factors[i[1 if convolves else -1]])
+    redefine(tensor, lambda i: sums(i).cast(FLOAT32) * factors[i[1 if convolves else -1]])
 
 
 def _by_column(values: Array, axis: int) -> Array | None:
@@ -180,8 +172,7 @@ def _sums(
 
     else:
         axis, groups, depthwise = 1, form.groups, weights.shape[:2] == (form.groups, 1)
-        fields = zip(x.shape[2:], weights.shape[2:], form.strides, form.dilations, form.pads)
-        geometry = [Window(*each, 0, count) for each, count in zip(fields, tensor.shape[2:])]
+        geometry = windows_of(tensor, form)
         if late is not None:
             x, geometry = _with_padding(x, geometry, late)
 

@@ -17,6 +17,7 @@ from onnxcc.loops.scope import Block, Check, Define, Origin
 from onnxcc.lower.copies import prepare_work
 from onnxcc.lower.epilogue import Peeled, peel
 from onnxcc.lower.fusion import Stage, fuse
+from onnxcc.lower.idioms import cheapened
 from onnxcc.lower.layout import Layout
 from onnxcc.lower.movement import view_for
 from onnxcc.lower.program import Branch, Call, Program, Repeat, Step, walk
@@ -64,7 +65,7 @@ class Lowering:
         assert tensor.body is not None
         if tensor in self._work.kernels:
             return Scalar("load", tensor.dtype, dims=tensor.index, detail=tensor)
-        return requantized(self._fusion.expand(tensor.body), self._target)
+        return cheapened(requantized(self._fusion.expand(tensor.body), self._target))
 
     def program(self) -> Program:
         facts, inputs = self._facts, []

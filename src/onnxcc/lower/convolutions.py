@@ -1,0 +1,113 @@
+"""Recasts the convolutions that suit no kernel as ones that do, at the price of a larger input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxcc.dtypes import FLOAT32, INT32
+from onnxcc.loops import (
+    Convolution,
+    Index,
+    Scalar,
+    Tensor,
+    flatten_index,
+    fold,
+    replace,
+    unflatten_index,
+    where,
+)
+from onnxcc.loops.scope import Scope
+from onnxcc.lower.blocks import redefine, revise
+from onnxcc.ops.convolution import convolved
+from onnxcc.ops.linear import multiplied
+from onnxcc.ops.movement import inside
+from onnxcc.ops.windows import Window
+from onnxcc.symbolic import nominal
+from onnxcc.target import Target
+
+Element = Callable[[Index], Scalar]
+
+
+def recast_convolutions(scope: Scope, target: Target) -> None:
+    def visit(tensor: Tensor) -> None:
+        form = tensor.structure
+        if isinstance(form, Convolution) and (element := _recast(tensor, form, target)):
+            redefine(tensor, element)
+
+    if not target.lean:
+        revise(scope, scope.root, visit)
+
+
+def windows_of(tensor: Tensor, form: Convolution) -> list[Window]:
+    kernel = map(nominal, form.weights.shape[2:])
+    fields = zip(form.input.shape[2:], kernel, form.strides, form.dilations, form.pads)
+    return [Window(*each, 0, count) for each, count in zip(fields, tensor.shape[2:])]
+
+
+def _recast(tensor: Tensor, form: Convolution, target: Target) -> Element | None:
+    filters, channels, *kernel = map(nominal, form.weights.shape)
+    geometry, each = windows_of(tensor, form), filters // form.groups
+    if form.input.dtype != FLOAT32 and form.input.dtype.itemsize > 1:
+        return None
+    if not form.weights.foldable:
+        return _as_product(form, geometry) if form.groups == 1 and tensor.dtype == FLOAT32 else None
+    if tensor.rank == 5 and math.prod(kernel) * math.prod(form.strides) > 1:
+        return _as_planes(form, geometry)
+    narrow = 4 * max(each, channels) <= target.lanes <= filters and each * channels > 1
+    return _as_depthwise(form, geometry) if narrow and tensor.rank < 5 else None
+
+
+def _as_product(form: Convolution, geometry: list[Window]) -> Element:
+    """For weights that are computed: every patch becomes a row."""
+    x, w = form.input, form.weights
+    taps, counts = (*w.shape[2:], w.shape[1]), [window.count for window in geometry]
+    depth = math.prod(map(nominal, taps))
+
+    def patch(i: Index) -> Scalar:
+        *tap, channel = unflatten_index(i[-1], taps)
+        place = [window.source(o, t) for window, o, t in zip(geometry, i[1:], tap)]
+        return where(inside(place, x.shape[2:]), x[(i[0], channel, *place)], 0)
+
+    def weight(i: Index) -> Scalar:
+        *tap, channel = unflatten_index(i[0], taps)
+        return w[(i[1], channel, *tap)]
+
+    patches = Tensor((x.shape[0], *counts, depth), x.dtype, patch)
+    sums = multiplied(patches, Tensor((depth, w.shape[0]), w.dtype, weight), depth)
+    return lambda i: sums[(i[0], *i[2:], i[1])]
+
+
+def _as_planes(form: Convolution, geometry: list[Window]) -> Element:
+    """For three axes: each output plane is an image, with the planes that it reads as channels."""
+    x, weights, (deep, *flat) = form.input, form.weights.numpy(), geometry
+    images, channels = (x.shape[0], deep.count), (form.groups, deep.kernel, weights.shape[1])
+
+    def element(i: Index) -> Scalar:
+        (image, plane), (group, tap, channel) = map(unflatten_index, i, (images, channels))
+        place = deep.source(plane, tap)
+        value = x[(image, group * channels[2] + channel, place, *i[2:])]
+        return where(inside([place], [deep.size]), value, form.zero)
+
+    stack = Tensor((images[0] * images[1], math.prod(channels), *x.shape[3:]), x.dtype, element)
+    merged = weights.swapaxes(1, 2).reshape(len(weights), -1, *weights.shape[3:])
+    sums = convolved(stack, Tensor.constant(merged), flat, form.groups, form.zero)
+    return lambda i: sums[(flatten_index((i[0], i[2]), images), i[1], *i[3:])]
+
+
+def _as_depthwise(form: Convolution, geometry: list[Window]) -> Element:
+    """For groups far narrower than a vector: each filter gets its own copy of what it reads."""
+    x, weights = form.input, form.weights.numpy()
+    filters, channels = weights.shape[:2]
+    firsts = np.arange(filters) // (filters // form.groups) * channels
+    sources = Tensor.constant((np.arange(channels)[:, None] + firsts).ravel(), INT32)
+
+    def element(i: Index) -> Scalar:
+        return x[replace(i, 1, sources[i[1]].index(0, nominal(x.shape[1]) - 1))]
+
+    copies = Tensor(replace(x.shape, 1, channels * filters), x.dtype, element)
+    own = Tensor.constant(weights.swapaxes(0, 1).reshape(-1, 1, *weights.shape[2:]))
+    sums = convolved(copies, own, geometry, channels * filters, form.zero)
+    return lambda i: fold("add", [channels], lambda k: sums[replace(i, 1, k[0] * filters + i[1])])
