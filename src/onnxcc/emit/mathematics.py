@@ -115,7 +115,8 @@ def mathematics(target: Target) -> dict[str, str]:
             vf r = x - n * 1.5703125f - n * 4.83751297e-4f - n * 7.54978995e-8f, t = r * r;
             vi quarter = (vi)((vu)shifted + (uint32_t)k);
             vf sine = ({_horner("t", _SINE)}) * r, cosine = {_horner("t", _COSINE)};
-            return (vf)((vu)vselect((quarter & 1) == 0, sine, cosine) ^ ((vu)quarter >> 1 << 31));""",
+            vf y = vselect((quarter & 1) == 0, sine, cosine);
+            return (vf)((vu)y ^ ((vu)quarter >> 1 << 31));""",
         "vf vsin(vf x)": f"{by_library('vabs(x) > 8000', 'sinf(x[l])')}return vwave(x, 0);",
         "vf vcos(vf x)": f"{by_library('vabs(x) > 8000', 'cosf(x[l])')}return vwave(x, 1);",
         "vf verf(vf x)": _erf(target),
@@ -127,7 +128,7 @@ def mathematics(target: Target) -> dict[str, str]:
             vf y = ({_horner("t", _LOG)}) * s + e * 0.693147181f;
             y = vselect(x < INFINITY, y, x);
             return vselect(x <= 0, vselect(x == 0, vsplat(-INFINITY), vsplat(NAN)), y);""",
-        # The error grows with the exponent, so large ones go to the library with the odd cases.
+        # The error grows with the exponent, so large ones go to libm with the odd cases.
         "vf vpow(vf x, vf y)": "const vf t = vlog(x) * y;\nconst vi nil = ((vi)x == 0) & (y > 0);\n"
         + by_library("~(nil | (vabs(t) < 16))", "powf(x[l], y[l])")
         + "return vexp(t);",
