@@ -173,8 +173,16 @@ class Paired(Arithmetic):
                 lines.append(f"{{ const vf x = {element(r, term)}; {' '.join(sums)} }}")
             return lines
 
-        triple = [weights("u", 0), weights("w", 1), *map(pairs, range(height)), *singles(2)]
-        triple += [f"PREFETCH(next + {64 * k});" for k in range(-(-3 * vectors // 2))]
+        loads, *ones = singles(2)
+        twos = list(map(pairs, range(height)))
+        # Mixed, they keep all four units busier. Every row has its pair first, at any height.
+        lag = min(2, height) if (height + 3) * vectors + 5 <= self.target.registers else height
+        mixed = (line for both in zip(ones, twos[lag:]) for line in both)
+        further = [f"PREFETCH(next + {64 * k});" for k in range(1, -(-3 * vectors // 2))]
+        triple = [
+            *(weights("u", 0), weights("w", 1), *twos[:lag], loads, *mixed, *ones[height - lag :]),
+            *("PREFETCH(next);", *block("if (stride > 64)", further)),
+        ]
         fetches = [f"PREFETCH(ahead + {r} * coming_row);" for r in range(height)]
         chunk = [
             "const float *p = chunk;",

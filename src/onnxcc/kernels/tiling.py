@@ -19,7 +19,7 @@ _FEW, _SOME, _MANY = 20, 30, 50
 # Rounding errors grow with the tile and with the length of the sums. This keeps a layer's largest
 # near 1e-5 of its largest output.
 _NOISIEST = 3e5
-_STAGE = 1.5  # staging takes so much longer here, where its rows are not in the nearest cache
+_STAGE = 2.5  # staging takes so much longer here, where its rows are not in the nearest cache
 
 
 @dataclass(frozen=True)
