@@ -21,6 +21,7 @@ from onnxcc.loops import Convolution, Product, Tensor
 from onnxcc.target import Target
 
 _WORTH_IT = 0.9  # Winograd enlarges the weights, so it has to win by this much
+_PRICE_OF_NOISE = 4e-6  # errors add up over layers, so a noisier tile has to be that much quicker
 _SCALES = (0.35, 0.6, 1)  # of the reference size, at all of which one build should be quick
 _WIDEST = 32  # filters that the generators write out tap by tap
 
@@ -111,7 +112,10 @@ def _for_convolution(tensor: Tensor, form: Convolution, traffic: Traffic) -> Ker
             for scale in (_SCALES if free else (1,))
         )
 
-    fast = min(tilings(traffic, exact, conv), key=relative_time, default=None)
+    def price(tiling: Tiling) -> float:
+        return relative_time(tiling) * (1 + _PRICE_OF_NOISE * tiling.noise)
+
+    fast = min(tilings(traffic, exact, conv), key=price, default=None)
     return Winograd(fast) if fast and relative_time(fast) < _WORTH_IT else direct.prepared()
 
 

@@ -16,9 +16,7 @@ from onnxcc.kernels.transforms import MOST_POINTS, Algorithm, algorithm
 
 # Tiles in a block, when the weights come from the second-level cache, the third, and memory.
 _FEW, _SOME, _MANY = 20, 30, 50
-# Rounding errors grow with the tile and with the length of the sums. This keeps a layer's largest
-# near 1e-5 of its largest output.
-_NOISIEST = 3e5
+_NOISIEST = 1e5  # keeps a layer's largest rounding error under 1e-5 of its largest output
 _STAGE = 2.5  # staging takes so much longer here, where its rows are not in the nearest cache
 
 
@@ -46,6 +44,11 @@ class Tiling:
     @property
     def products(self) -> int:
         return self.down.products * self.across.products
+
+    @property
+    def noise(self) -> float:
+        """The variance of rounding errors, which grows with the tile and the length of the sums."""
+        return self.down.noise * self.across.noise * self.conv.channels
 
     @property
     def pitch(self) -> int:
@@ -148,6 +151,6 @@ def _algorithms(axis: Axis) -> list[Algorithm]:
 def tilings(traffic: Traffic, arithmetics: Sequence[Arithmetic], conv: Planar) -> Iterator[Tiling]:
     for down in _algorithms(conv.y):
         for across in _algorithms(conv.x):
-            square = down.outputs == across.outputs or conv.y.kernel != conv.x.kernel
-            if square and down.noise * across.noise * conv.channels <= _NOISIEST:
-                yield from (Tiling(traffic, way, conv, down, across) for way in arithmetics)
+            if down.outputs == across.outputs or conv.y.kernel != conv.x.kernel:
+                found = (Tiling(traffic, way, conv, down, across) for way in arithmetics)
+                yield from (tiling for tiling in found if tiling.noise <= _NOISIEST)
