@@ -8,7 +8,7 @@ from onnxcc.target import Target
 
 # Bytes that one core reads in a cycle.
 _FROM_L3 = 16
-_FROM_MEMORY = 8
+_FROM_MEMORY = 10
 _UNHIDDEN = 0.3  # the share of the shorter of fetching and multiplying that does not overlap
 
 
