@@ -19,11 +19,11 @@ from onnxcc.codegen import Generated, generate
 from onnxcc.dtypes import DType
 from onnxcc.errors import ModelError, UnsupportedError, quote
 from onnxcc.infer import Facts, infer
-from onnxcc.lower import Program, lower
+from onnxcc.lower import Program
 from onnxcc.memory import Placement, place
 from onnxcc.options import Options
 from onnxcc.sources import Source
-from onnxcc.streaming import lower_for_memory
+from onnxcc.streaming import lower_for_memory, lower_for_speed
 from onnxcc.target import find_target
 from onnxcc.variant import Variant
 
@@ -83,7 +83,7 @@ def schedule(facts: Facts, options: Options) -> tuple[Program, Placement]:
     if facts.error:
         raise facts.error
     target = find_target(options.target, options.optimize, options.precision)
-    program = (lower_for_memory if target.lean else lower)(facts, target)
+    program = (lower_for_memory if target.lean else lower_for_speed)(facts, target)
     return program, place(program, options.capacity)
 
 

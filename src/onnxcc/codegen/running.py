@@ -77,7 +77,8 @@ class Runner:
         label = identifier(call.origin.name) or identifier(call.origin.op_type)
         function = self._functions.setdefault(call.body, f"step{len(self._functions)}_{label}")
         pointers = f"(void *const[]){{{', '.join(map(out.address, call.buffers))}}}"
-        scratch = f"{out.offset(call.scratch)}, {call.scratch.shape[1]}" if call.scratch else "0, 0"
+        room = call.scratch
+        scratch = f"{out.offset(room)}, {out.dim(room.shape[1])}" if room else "0, 0"
         work = f"{out.dim(call.work)}, {out.dim(call.grain)}, {round(call.unit_cycles)}"
         out.line(comment(f"{call.origin}: {call.kind}, {call.summary}"))
         with out.block():  # so that the calls' arrays share their place on the stack

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections.abc import Iterable
@@ -76,3 +77,8 @@ def table(entries: bytes) -> str:
 def identifier(text: str) -> str:
     """Letters, digits and underscores only; the caller adds a prefix that makes it unique."""
     return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[-40:].lstrip("_")
+
+
+def digest(text: str) -> str:
+    """A suffix that names a function after its text."""
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

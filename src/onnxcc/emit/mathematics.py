@@ -76,11 +76,18 @@ def mathematics(target: Target) -> dict[str, str]:
         vf scale = (vf)((vu)shifted << 23);"""
     gate = f"""vf t = vclamp(x * -{_LOG2_E}, -126, 128);{split}
         return a / (({_horner("f", _EXP2)}) * scale + 1);"""
-    quick = f"""vf t = x * -{_LOG2_E}, f, e;
-        __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(t));
-        e = {_horner("f", _EXP2_FLOOR)};
-        __asm__("vscalefps %2, %1, %0" : "=v"(e) : "v"(e), "v"(t));
-        return a / (e + 1);"""
+    decay = f"""vf t = vabove(vsplat(-127), x * {_LOG2_E});{split}
+        return ({_horner("f", _EXP2)}) * scale;"""
+
+    def by_power(exponent: str, result: str, portable: str) -> str:
+        """AVX-512 has instructions that split an exponent and apply its whole part."""
+        quick = f"""vf t = {exponent}, f, e;
+            __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(t));
+            e = {_horner("f", _EXP2_FLOOR)};
+            __asm__("vscalefps %2, %1, %0" : "=v"(e) : "v"(e), "v"(t));
+            return {result};"""
+        return either("__AVX512DQ__", quick, portable) if target.lanes == 16 else portable
+
     bounded = f"vclamp(x * {_LOG2_E}, -30, 3)"
 
     def by_library(unusual: str, call: str) -> str:
@@ -96,11 +103,11 @@ def mathematics(target: Target) -> dict[str, str]:
             vi whole = (vi)((vu)shifted - 0x4b400000u), half = whole >> 1;
             vf p = ({_horner("f", _EXP2_M1)}) * f + 1;
             return p * (vf)((vu)(half + 127) << 23) * (vf)((vu)(whole - half + 127) << 23);""",
-        # At -127 the scale is zero, and at 128 it is infinite.
-        "vf vdecay(vf x)": f"""
-            vf t = vabove(vsplat(-127), x * {_LOG2_E});{split}
-            return ({_horner("f", _EXP2)}) * scale;""",
-        "vf vgate(vf a, vf x)": either("__AVX512DQ__", quick, gate) if target.lanes == 16 else gate,
+        # What would be denormal, and so slow on some processors, is zero.
+        "vf vdecay(vf x)": by_power(
+            f"vselect(x < -87, vsplat(-INFINITY), x * {_LOG2_E})", "e", decay
+        ),
+        "vf vgate(vf a, vf x)": by_power(f"x * -{_LOG2_E}", "a / (e + 1)", gate),
         "vf vless_one(vf t)": f"""{split}
             return ({_horner("f", _EXP2_M1)}) * f * scale + (scale - 1);""",
         "vf vexpm1(vf x)": f"""

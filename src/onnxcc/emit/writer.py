@@ -102,7 +102,8 @@ class Writer:
             return str(self.names[atom])
         if isinstance(atom, Opaque):
             return f"(int64_t){self.scalar(atom.value)}"
-        if all(isinstance(leaf, Size) for leaf in atom.leaves) and (text := self.size(atom)):
+        given = all(isinstance(leaf, Size) and leaf not in self.names for leaf in atom.leaves)
+        if given and (text := self.size(atom)):
             return text
         assert isinstance(atom, Apply), f"{atom.expr} is used outside its loop"
         args = [self.dim(arg) for arg in atom.args]

@@ -6,13 +6,12 @@ loads one line of a weight panel and broadcasts one word from each row of the le
 
 from __future__ import annotations
 
-import hashlib
 import re
 from dataclasses import dataclass
 
 from onnxcc.dtypes import DType
 from onnxcc.emit import Buffer, Function, Space
-from onnxcc.emit.ctext import block, function, storage_type
+from onnxcc.emit.ctext import block, digest, function, storage_type
 from onnxcc.emit.vectors import Lanes, vector_type
 from onnxcc.kernels.arithmetic import Arithmetic
 from onnxcc.kernels.rows import Rows
@@ -49,7 +48,7 @@ class Finish:
             out.vectors.store(place, self.lane.expr, self.value, lanes)
         body = "".join(f"{line}\n" for line in out.lines)
         rest = f"({storage_type(place.dtype)} *c, {vector_type(self.sums.dtype)} x) {{\n{body}}}\n"
-        name = f"store_{_digest(rest)}"
+        name = f"store_{digest(rest)}"
         return shared.share(name, lambda: f"HELPER void {name}{rest}")
 
 
@@ -76,7 +75,7 @@ def multiply(
     """Multiply a `span` of rows, as its first and its length, by a panel, into rows of a result."""
     store = finish.function(out.target, out)
     kind = f"_{arithmetic.name}" * bool(arithmetic.name)
-    name = f"gemm{kind}_x{vectors}_{_digest(repr((store, rows.variety)))}"
+    name = f"gemm{kind}_x{vectors}_{digest(repr((store, rows.variety)))}"
     out.share(name, lambda: _source(out, name, arithmetic, rows, vectors, finish, store))
     arguments = (
         *map(out.dim, (span[1], rows.depth)),
@@ -85,10 +84,6 @@ def multiply(
         *(result[0], out.dim(result[1])),
     )
     out.line(f"{name}({', '.join(arguments)});")
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def _source(

@@ -141,7 +141,7 @@ class Paired(Arithmetic):
         squares = np.square(body)
         means = squares.mean(0)
         balance = _power_of_two(np.sqrt(squares @ (1 / np.maximum(means, 1e-9)) / columns))
-        balance = np.maximum(balance, np.float32(2**-50))
+        balance = np.maximum(balance, np.float32(2**-50 if peaks.any() else 1))
         sizes = _power_of_two(np.sqrt(balance**-2 @ squares / depth))
         balance *= np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), depth)
         body *= (1 / balance)[:, None]
@@ -237,33 +237,40 @@ def _plain_source() -> str:
 def _staging_source() -> str:
     """A row's header is where its sums start, and then its scale.
 
-    A row whose squares leave the range of floats is copied as it is, and has a scale of -1.
+    Where the squares leave the range of floats, the scale comes from the magnitudes. A row that is
+    too extreme even for that, or is not finite, is copied as it is and has a scale of -1.
     """
     rows, lanes = range(_TOGETHER), range(_CHUNK)
+    following = ", ".join(str((lane + 1) % _CHUNK) for lane in lanes)
+    neighbours = f"p# += x# * SHUFFLE(x#, x#, {following});"
 
     def each(pattern: str, separator: str = " ") -> str:
         return separator.join(pattern.replace("#", str(r)) for r in rows)
 
     def step(load: str) -> list[str]:
-        following = ", ".join(str((lane + 1) % _CHUNK) for lane in lanes)
         return [
             f"const vf factors = vload(balance + k), {each(f'x# = {load} * factors', ', ')};",
             "last += step;",
             each(f"vstore(last + # * {_CHUNK}, x#); n# += x# * x#;"),
-            *each(f"p# += x# * SHUFFLE(x#, x#, {following});", "\n").splitlines(),
+            *each(neighbours, "\n").splitlines(),
         ]
 
     def again(pattern: str) -> list[str]:
         chunks = "float *to = last; to != staged; to -= step"
-        return loop(chunks, [each(pattern.replace("@", f"to + # * {_CHUNK}"))])
+        return loop(chunks, each(pattern.replace("@", f"to + # * {_CHUNK}"), "\n").splitlines())
 
+    paired = f"vsums4({each('(vf)((vi)p# & firsts)', ', ')})"
     unusual = [
         f"vf {each('m# = {0}', ', ')};",
         *again("m# += vabs(vload(@));"),
-        f"const vi empty = vsums4({each('m#', ', ')}) == 0;",
-        "size = vselect(usual, size, vselect(empty, vsplat(0), vsplat(-1)));",
-        "factor = vselect(usual, factor, vsplat(1));",
-        "start = vselect(usual, start, vsplat(0));",
+        f"const vf sums = vsums4({each('m#', ', ')}), mean = sums * share;",
+        "const vi tame = usual | ((mean > 0x1p-110f) & (mean < 0x1p80f));",
+        "size = vselect(usual, size, vselect(tame, (vf)((vu)mean >> 23 << 23), vsplat(1)));",
+        "factor = (vf)(0x7f000000u - (vu)size);",
+        "size = vselect(tame, size, vselect(sums == 0, vsplat(0), vsplat(-1)));",
+        each("p# = vsplat(0);"),
+        *again(f"const vf x# = vload(@) * factor[#]; {neighbours}"),
+        f"start = vselect(usual, start, vselect(tame, -{paired}, vsplat(0)));",
     ]
     picks = (", ".join([f"{r}, {_CHUNK + r}"] * (_CHUNK // 2)) for r in rows)
     body = [
@@ -276,7 +283,7 @@ def _staging_source() -> str:
         f"const vf squares = vsums4({each('n#', ', ')}) * share;",
         "vf size = (vf)(((vu)squares + 0x40000000u) >> 24 << 23); /* half of the exponent */",
         "vf factor = (vf)(0x7f000000u - (vu)size);",
-        f"vf start = -vsums4({each('(vf)((vi)p# & firsts)', ', ')}) * factor * factor;",
+        f"vf start = -{paired} * factor * factor;",
         "const vi usual = (squares > 0x1p-80f) & (squares < 0x1p100f);",
         *block("if (vany(~usual))", unusual),
         *(

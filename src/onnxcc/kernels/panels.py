@@ -37,13 +37,17 @@ class Panels:
 
     @staticmethod
     def best(
-        arithmetic: Arithmetic, columns: Dim, rows: int, depth: int, highest: int = 8
+        arithmetic: Arithmetic,
+        columns: Dim,
+        rows: int,
+        depth: int,
+        highest: int = 8,
+        uniform: bool = False,
     ) -> Panels:
         if not isinstance(columns, int):
-            return Panels(
-                arithmetic, columns, 2 if arithmetic.target.lanes == 16 else arithmetic.widths[0]
-            )
-        choices = (Panels(arithmetic, columns, n, highest=highest) for n in arithmetic.widths)
+            vectors = 2 if arithmetic.target.lanes == 16 else arithmetic.widths[0]
+            return Panels(arithmetic, columns, vectors, uniform)
+        choices = (Panels(arithmetic, columns, n, uniform, highest) for n in arithmetic.widths)
         return min(choices, key=lambda panels: panels.cycles(rows, depth))
 
     @property
@@ -71,7 +75,8 @@ class Panels:
         """For a block of rows by all the columns."""
         whole, rest = divmod(self.padded_columns // self.lanes, self.vectors)
         total = 0.0
-        for count, vectors in ((whole, self.vectors), (1, rest)):
+        last = round_up(rest, self.vectors) if self.uniform else rest
+        for count, vectors in ((whole, self.vectors), (1, last)):
             if vectors:
                 tiles = -(-rows // self.arithmetic.rows(vectors, self.highest))
                 total += count * tiles * self.arithmetic.cycles(rows / tiles, vectors, depth)

@@ -18,6 +18,7 @@ from onnxcc.symbolic import Dim
 from onnxcc.target import Target
 
 _LONG = 4  # vectors of rows, from which it pays to store them side by side
+_ROWS = 24  # for which the panels of a computed matrix are chosen
 
 
 class _Product:
@@ -125,10 +126,9 @@ class RuntimeProduct(_Product):
         arithmetic, columns = Arithmetic(target), right.shape[-1]
         super().__init__(arithmetic, result, left, tuple(range(left.rank)), right.rank - 2)
         # A tensor has no ragged edge, so the last panel is padded to the width of the others.
-        vectors = self._panels.vectors
-        if isinstance(columns, int):
-            vectors = min(vectors, -(-columns // target.lanes))
-        self._panels = panels = Panels(arithmetic, columns, vectors, uniform=True)
+        # Their width does not hang on the rows, so a band of those can use the same ones.
+        panels = Panels.best(arithmetic, columns, _ROWS, typical(self._depth), uniform=True)
+        self._panels = panels
 
         def element(i: Index) -> Scalar:
             column = i[-3] * panels.width + i[-1]

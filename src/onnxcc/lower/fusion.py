@@ -54,6 +54,8 @@ class Fusion:
         default_factory=dict
     )  # layouts that kernels want
     sources: dict[Operand, Source] = field(default_factory=dict)
+    # What statements read, with the number of rearrangements through which they do.
+    pinned: dict[Tensor, int] = field(default_factory=dict)
 
     def expand(self, value: Scalar) -> Scalar:
         """An expression with the definitions of the inlined tensors in place of their loads."""
@@ -78,7 +80,7 @@ def fuse(root: Block, work: Work) -> Fusion:
         if isinstance(item, Tensor):
             fuser.visit(item)
         for load in loads(*_expressions(item)):
-            fuser.pinned.setdefault(load.detail, 0)
+            fuser.result.pinned.setdefault(load.detail, 0)
     return fuser.result
 
 
@@ -127,7 +129,7 @@ def _size(tensor: Tensor) -> int:
 class _Fuser:
     def __init__(self, work: Work, tensors: list[Tensor]) -> None:
         self.result, self._work = Fusion(), work
-        self.pinned: dict[Tensor, int] = {}  # read by statements, through so many rearrangements
+        self._pinned = self.result.pinned
         self._forced = set(work.required)
         self._sites: dict[Tensor, dict[tuple[Stage, Index], _Reading]] = {}
         self._row: dict[Tensor, int] = {}  # of a reduction's result: how many elements went into it
@@ -151,7 +153,7 @@ class _Fuser:
 
     def visit(self, tensor: Tensor) -> None:
         sites = self._sites.pop(tensor, {})
-        used = sites or tensor in self.pinned or tensor in self._forced
+        used = sites or tensor in self._pinned or tensor in self._forced
         if not used or tensor.body is None or tensor.is_constant:
             return
         if tensor in self._forced or tensor in self._work.joined or not self._inline(tensor, sites):
@@ -159,9 +161,9 @@ class _Fuser:
             sites = {(stage, tensor.index): _Reading(_size(tensor), 0)}
         elif tensor not in self._work.kernels:
             self.result.inlined.add(tensor)
-            if tensor in self.pinned:
+            if tensor in self._pinned:
                 (source,) = tensor.sources
-                self.pinned[source] = max(self.pinned.get(source, 0), self.pinned[tensor] + 1)
+                self._pinned[source] = max(self._pinned.get(source, 0), self._pinned[tensor] + 1)
         if tensor in self._work.kernels:
             ((stage, index),) = sites
             stage.claimed = (tensor, index)
@@ -180,8 +182,8 @@ class _Fuser:
         if tangled or any(stage.size > _LARGEST for stage in stages):
             return False
         if is_movement(tensor):
-            return self.pinned.get(tensor, 0) < _DEEPEST // 4 and len(sites) <= _DEEPEST
-        if tensor.must_store or tensor in self.pinned:
+            return self._pinned.get(tensor, 0) < _DEEPEST // 4 and len(sites) <= _DEEPEST
+        if tensor.must_store or tensor in self._pinned:
             return False
         if any(stage.tensor.block is not tensor.block for stage in stages):
             return False

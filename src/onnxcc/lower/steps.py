@@ -28,14 +28,10 @@ from onnxcc.target import Target
 MOST_THREADS = 256
 
 
-def lower(facts: Facts, target: Target) -> Program:
-    """This uses up the facts: their blocks are rewritten."""
-    return Lowering(facts, target).program()
-
-
 def _share_scratch(steps: list[Step]) -> None:
-    """Give all calls one scratch, so that each thread's stays in its own cache."""
-    calls = [step for step in walk(steps) if isinstance(step, Call) and step.scratch]
+    """Make the scratches of fixed size one, so that each thread's stays in its own cache."""
+    calls = [step for step in walk(steps) if isinstance(step, Call)]
+    calls = [call for call in calls if call.scratch and isinstance(call.scratch.shape[1], int)]
     every = [call.scratch for call in calls if call.scratch]
     largest = max(every, key=lambda scratch: scratch.nominal_bytes, default=None)
     for call in calls:
@@ -59,6 +55,7 @@ class Lowering:
         self._threads = facts.scope.size(
             "threads", "", early=True, low=1, limit=MOST_THREADS, nominal=1
         )
+        self._team: Dim = self._threads.expr  # the threads that share the step being written
 
     def _value(self, stage: Stage) -> Scalar:
         tensor = stage.tensor
@@ -134,10 +131,10 @@ class Lowering:
                     yield Repeat(counter, trips, test, list(self._steps(body)))
 
     def _function(self) -> Function:
-        return Function(self._target, self._shared, self._threads.expr)
+        return Function(self._target, self._shared, self._team)
 
     def _call(self, out: Function, origin: Origin, kind: str, summary: str, flops: Dim = 0) -> Call:
-        shape = (self._threads.expr, out.scratch_bytes)
+        shape = (self._team, out.scratch_bytes)
         scratch = Buffer("scratch", UINT8, shape) if out.scratch_bytes else None
         sizes: list[Dim] = [atom.expr for atom in out.sizes]
         return Call(

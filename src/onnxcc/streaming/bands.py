@@ -35,11 +35,13 @@ def view_of(view: View, ranges: Ranges) -> View:
     return view
 
 
-def structured(tensor: Tensor, ranges: Ranges) -> tuple[Tensor, Ranges]:
-    """A band of a convolution or product, and the ranges of the operand that it reads."""
-    form, read = tensor.structure, dict(ranges)
+def structured(tensor: Tensor, ranges: Ranges) -> tuple[Tensor, tuple[Ranges, Ranges]]:
+    """A band of a convolution or product, and the ranges that it reads of each factor."""
+    form, read, matrices = tensor.structure, dict(ranges), dict[int, Range]()
     if isinstance(form, Product):
-        form = dataclasses.replace(form, left=_piece(form.left, read))
+        matrices = {axis: each for axis, each in ranges.items() if axis < form.right.rank - 2}
+        right = _piece(form.right, matrices) if matrices else form.right
+        form = dataclasses.replace(form, left=_piece(form.left, read), right=right)
     else:
         assert isinstance(form, Convolution)
         pads = form.pads
@@ -49,7 +51,7 @@ def structured(tensor: Tensor, ranges: Ranges) -> tuple[Tensor, Ranges]:
         form = dataclasses.replace(form, input=_piece(form.input, read), pads=pads)
     band = Tensor(narrowed(tensor.shape, ranges), tensor.dtype, structure=form)
     band.origin = tensor.origin
-    return band, read
+    return band, (read, matrices)
 
 
 def _piece(tensor: Tensor, ranges: Ranges) -> Tensor:

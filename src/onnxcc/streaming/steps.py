@@ -7,19 +7,16 @@ from collections.abc import Iterator
 
 from onnxcc.emit import View
 from onnxcc.infer import Facts
-from onnxcc.kernels import choose_kernel
-from onnxcc.loops import Index, Scalar, Shape, Tensor, apply, const, replace
+from onnxcc.loops import Scalar, Tensor, apply, const, replace
 from onnxcc.loops.rewrite import Rewriter
 from onnxcc.loops.scalar import Counter, Fold, identity_of
 from onnxcc.loops.scope import Block
 from onnxcc.lower import Program
 from onnxcc.lower.fusion import Stage
-from onnxcc.lower.movement import Source, source_of
 from onnxcc.lower.program import Call, Step
-from onnxcc.lower.steps import Lowering
-from onnxcc.streaming import bands
+from onnxcc.streaming.attention import Attending
 from onnxcc.streaming.bands import Range, Ranges
-from onnxcc.streaming.layers import Barrier, Cut, Describer, Layer, substituted
+from onnxcc.streaming.layers import Barrier, Cut, Describer, Layer
 from onnxcc.streaming.planning import Item, homes, plan
 from onnxcc.streaming.regions import Region
 from onnxcc.streaming.rounds import Rounds
@@ -34,7 +31,7 @@ def lower_for_memory(facts: Facts, target: Target) -> Program:
     return dataclasses.replace(_Streaming(facts, small).program(), target=target)
 
 
-class _Streaming(Lowering):
+class _Streaming(Attending):
     def _steps(self, block: Block) -> Iterator[Step]:
         scope, steps = self._facts.scope, list[Step]()
         outputs = [self._layout.view(tensor).buffer for tensor in self._work.outputs]
@@ -66,6 +63,7 @@ class _Streaming(Lowering):
         """Whether it has a step, and one that writes no state of a loop or a branch."""
         part = self._work.parts.get(tensor)
         stored = tensor in self._values and tensor not in self._layout.elided
+        stored &= tensor not in self._chains
         return stored and 0 not in tensor.shape and not (part and part.axis is None)
 
     def _copied(self, stage: Stage) -> int:
@@ -88,7 +86,7 @@ class _Streaming(Lowering):
         for member in region.members:
             layer, cut, rows = member.layer, member.cut, rounds.rows(member)
             if cut.axis is not None:
-                body += self._band(layer, {**rounds.image(), cut.axis: rows})
+                body += self._band(layer.stage, {**rounds.image(), cut.axis: rows})
                 if layer.stage.claimed and isinstance(call := body[-1], Call):
                     call.flops = rounds.share_of(self._work.kernels[layer.stage.claimed[0]].flops)
             else:
@@ -109,48 +107,6 @@ class _Streaming(Lowering):
         start, rest = out.pointer(view.buffer, write=True), out.pointer(view.buffer, gone)
         out.line(f"memmove({start}, {rest}, (size_t)({out.dim(kept * tensor.dtype.itemsize)}));")
         return self._call(out, tensor.origin, "slide", repr(tensor))
-
-    def _new_stage(self, like: Tensor, shape: Shape, view: View) -> Stage:
-        """One that goes under the name of a tensor of the model."""
-        tensor = Tensor(shape, view.buffer.dtype)
-        tensor.name, tensor.origin = like.name, like.origin
-        tensor.index = tuple(0 if size == 1 else Counter(size).expr for size in tensor.shape)
-        self._layout.move(tensor, view)
-        return Stage(tensor)
-
-    def _piece(self, tensor: Tensor, ranges: Ranges) -> tuple[Stage, Index]:
-        """A stage that writes some ranges of a tensor, and the index that it has in that tensor."""
-        view = bands.view_of(self._layout.view(tensor), ranges)
-        stage = self._new_stage(tensor, bands.narrowed(tensor.shape, ranges), view)
-        return stage, bands.shifted(stage.tensor.index, ranges)
-
-    def _computed(self, stage: Stage, value: Scalar) -> list[Call]:
-        self._values[stage.tensor] = value
-        return list(self._stage(stage))
-
-    def _band(self, layer: Layer, ranges: Ranges) -> list[Call]:
-        tensor = layer.stage.tensor
-        stage, index = self._piece(tensor, ranges)
-        rewriter = Rewriter(tensor.bindings(index))
-        if not layer.stage.claimed:
-            return self._computed(stage, rewriter(layer.value))
-        claimed, place = layer.stage.claimed
-        band = self._claimed(claimed, {place.index(tensor.index[k]): r for k, r in ranges.items()})
-        stage.claimed = band, substituted(place, tensor.index, stage.tensor.index)
-        rewriter.replace(claimed[place], band[stage.claimed[1]])
-        return self._computed(stage, rewriter(layer.value))
-
-    def _claimed(self, tensor: Tensor, ranges: Ranges) -> Tensor:
-        """A band of a kernel's tensor, with a kernel of its own that reads the same memory."""
-        band, read = bands.structured(tensor, ranges)
-        kernel = choose_kernel(band, self._work.traffic)
-        assert kernel is not None
-        self._work.kernels[band] = kernel
-        (whole,), (piece,) = self._work.kernels[tensor].operands, kernel.operands
-        source, index = self._fusion.sources[whole], source_of(piece.tensor).index
-        place = substituted(source.place, source.index, bands.shifted(index, read))
-        self._fusion.sources[piece] = Source(index, source.base, place)
-        return band
 
     def _running(self, layer: Layer, cut: Cut, image: Ranges, rows: Range) -> list[list[Call]]:
         """A reduction over the rows: the steps that start its total, add a band, and finish."""
