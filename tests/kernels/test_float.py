@@ -33,8 +33,13 @@ CONVOLUTIONS = [
     (1, 16, 2, 90, 16, (1, 41), {"group": 16, "pads": [0, 20, 0, 20]}),
     (2, 37, 13, 17, 37, (3, 3), {"group": 37, "pads": [1, 1, 1, 1]}),
     (1, 32, 19, 23, 32, (5, 5), {"group": 32, "strides": [2, 2], "dilations": [2, 2]}),
+    (1, 8, 13, 17, 8, (3, 3), {"group": 8, "pads": [1, 1, 1, 1]}),
+    (1, 21, 9, 14, 19, (3, 3), {"dilations": [9, 13], "pads": [9, 13, 9, 13]}),
+    (2, 20, 2, 1, 17, (3, 5), {"strides": [2, 2], "pads": [1, 2, 1, 2]}),
+    (2, 17, 13, 21, 3, (7, 9), {"strides": [2, 1], "dilations": [1, 2], "pads": [3, 8, 2, 5]}),
+    (1, 300, 11, 9, 20, (3, 3), {"strides": [3, 3], "pads": [1, 1, 1, 1]}),
 ]
-PRODUCTS = [((1, 257), 131), ((3, 37, 101), 67), ((61, 98), 160), ((5, 3), 2)]
+PRODUCTS = [((1, 257), 131), ((3, 37, 101), 67), ((61, 98), 160), ((5, 3), 2), ((2, 19, 2311), 37)]
 
 
 @cache
@@ -94,6 +99,16 @@ def test_the_network_reaches_every_kernel():
     plain = ("pointwise", "matmul", "winograd", "windows", "stem", "depthwise")
     assert kinds >= {(name, False) for name in plain}
     assert kinds >= {(name, True) for name in ("pointwise", "matmul", "winograd", "direct")}
+
+
+def test_taps_that_meet_only_padding_take_no_room():
+    def weight_bytes(side):
+        net = Layers()
+        x, weights = net.input(net.normal(1, 64, side, side)), net.normal(64, 64, 3, 3)
+        net.output(net.node("Conv", x, weights, dilations=[12, 12], pads=[12] * 4))
+        return onnxcc.inspect(net.model()).memory.weights
+
+    assert 8 * weight_bytes(12) < weight_bytes(13)
 
 
 def test_results_do_not_depend_on_the_threads(tmp_path):

@@ -93,7 +93,7 @@ def _for_convolution(tensor: Tensor, form: Convolution, traffic: Traffic) -> Ker
         return None
     conv = Planar.of(tensor, form)
     if conv.groups > 1 and conv.filters == conv.channels == 1:
-        fits = 2 * conv.groups > target.lanes and conv.x.kernel <= 4 * _WIDEST
+        fits = 2 * conv.groups >= target.lanes and conv.x.kernel <= 4 * _WIDEST
         return Depthwise(target, conv) if fits and Depthwise.is_exact(conv) else None
     arithmetics = _arithmetics(target, x, form.zero, weights)
     direct = min(_direct(arithmetics, conv), key=lambda kernel: kernel.cycles, default=None)

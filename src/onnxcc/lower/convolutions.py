@@ -1,9 +1,11 @@
-"""Recasts the convolutions that suit no kernel as ones that do, at the price of a larger input."""
+"""Recasts the convolutions that suit no kernel, or would waste one, as others that suit it."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -25,26 +27,54 @@ from onnxcc.ops.convolution import convolved
 from onnxcc.ops.linear import multiplied
 from onnxcc.ops.movement import inside
 from onnxcc.ops.windows import Window
-from onnxcc.symbolic import nominal
+from onnxcc.symbolic import Dim, nominal, proved
 from onnxcc.target import Target
 
 Element = Callable[[Index], Scalar]
+Recast = Callable[[Tensor, Convolution, Target], Element | None]
+
+_WIDE = 5  # taps across, from which few filters are better off side by side with them
 
 
 def recast_convolutions(scope: Scope, target: Target) -> None:
-    def visit(tensor: Tensor) -> None:
+    def visit(recast: Recast, tensor: Tensor) -> None:
         form = tensor.structure
-        if isinstance(form, Convolution) and (element := _recast(tensor, form, target)):
+        if isinstance(form, Convolution) and (element := recast(tensor, form, target)):
             redefine(tensor, element)
 
-    if not target.lean:
-        revise(scope, scope.root, visit)
+    for recast in () if target.lean else (_trimmed, _recast):
+        revise(scope, scope.root, partial(visit, recast))
 
 
 def windows_of(tensor: Tensor, form: Convolution) -> list[Window]:
     kernel = map(nominal, form.weights.shape[2:])
     fields = zip(form.input.shape[2:], kernel, form.strides, form.dilations, form.pads)
     return [Window(*each, 0, count) for each, count in zip(fields, tensor.shape[2:])]
+
+
+def _trimmed(tensor: Tensor, form: Convolution, _: Target) -> Element | None:
+    """Without the taps that only ever meet padding, as with a wide dilation on a small map."""
+    if not form.weights.foldable:
+        return None
+    weights, geometry = form.weights.numpy(), windows_of(tensor, form)
+    for axis, window in enumerate(geometry):
+        last = window.count - 1
+        outside = (
+            proved(window.source(last, tap) < 0) or proved(window.source(0, tap) >= window.size)
+            for tap in range(window.kernel if window.before != 0 else 0)
+        )
+        if taps := [tap for tap, idle in enumerate(outside) if not idle]:
+            before = window.before - taps[0] * window.dilation
+            dilation = window.dilation if len(taps) > 1 else 1
+            if len(taps) < window.kernel and proved(before >= 0):
+                weights = weights.take(taps, axis + 2)
+                changes = {"kernel": len(taps), "dilation": dilation}
+                geometry[axis] = dataclasses.replace(window, before=before, **changes)
+    if weights.shape == form.weights.shape or not np.isfinite(form.weights.numpy()).all():
+        return None
+    return convolved(
+        form.input, Tensor.constant(weights), geometry, form.groups, form.zero
+    ).__getitem__
 
 
 def _recast(tensor: Tensor, form: Convolution, target: Target) -> Element | None:
@@ -56,6 +86,9 @@ def _recast(tensor: Tensor, form: Convolution, target: Target) -> Element | None
         return _as_product(form, geometry) if form.groups == 1 and tensor.dtype == FLOAT32 else None
     if tensor.rank == 5 and math.prod(kernel) * math.prod(form.strides) > 1:
         return _as_planes(form, geometry)
+    few = 2 * filters <= target.lanes <= 2 * channels and form.groups == 1
+    if few and kernel[-1] >= _WIDE and form.strides[-1] == 1 and tensor.dtype == FLOAT32:
+        return _as_columns(form, geometry)
     narrow = 4 * max(each, channels) <= target.lanes <= filters and each * channels > 1
     return _as_depthwise(form, geometry) if narrow and tensor.rank < 5 else None
 
@@ -95,6 +128,22 @@ def _as_planes(form: Convolution, geometry: list[Window]) -> Element:
     merged = weights.swapaxes(1, 2).reshape(len(weights), -1, *weights.shape[3:])
     sums = convolved(stack, Tensor.constant(merged), flat, form.groups, form.zero)
     return lambda i: sums[(flatten_index((i[0], i[2]), images), i[1], *i[3:])]
+
+
+def _as_columns(form: Convolution, geometry: list[Window]) -> Element | None:
+    """For too few filters to fill a vector: each column of each is a filter, and they add up."""
+    x, weights, (*others, across) = form.input, form.weights.numpy(), geometry
+    if not np.isfinite(weights).all():  # padding would then count
+        return None
+    columns = Tensor.constant(np.moveaxis(weights, -1, 0).reshape(-1, *weights.shape[1:-1], 1))
+    sums = convolved(x, columns, [*others, Window(across.size, 1, 1, 1, 0, 0, across.size)], 1)
+
+    def term(i: Index, tap: Dim) -> Scalar:
+        place = across.source(i[-1], tap)
+        value = sums[(i[0], tap * len(weights) + i[1], *i[2:-1], place)]
+        return where(inside([place], [across.size]), value, 0)
+
+    return lambda i: fold("add", [across.kernel], lambda k: term(i, k[0]))
 
 
 def _as_depthwise(form: Convolution, geometry: list[Window]) -> Element:

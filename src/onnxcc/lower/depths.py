@@ -1,0 +1,51 @@
+"""Cuts very long sums into parts, whose rows and weights then stay in the cache together."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+from onnxcc.dtypes import FLOAT32
+from onnxcc.kernels.interface import round_up, typical
+from onnxcc.loops import Convolution, Product, Tensor
+from onnxcc.lower.blocks import redefine
+from onnxcc.lower.convolutions import windows_of
+from onnxcc.ops.convolution import convolved
+from onnxcc.ops.linear import multiplied
+from onnxcc.ops.movement import narrowed
+from onnxcc.target import Target
+
+_LINES = 256  # of the full depth that must fit: a block of rows, two panels, and room to spare
+_FEWEST_ROWS = 16  # with fewer, the time goes on fetching each weight once in any case
+
+
+def cut_depth(tensor: Tensor, target: Target) -> list[Tensor]:
+    """Redefine a product by constants as the sum of shorter ones and return those, if it pays."""
+    form = tensor.structure
+    if tensor.dtype != FLOAT32 or target.lean:
+        return []
+    if isinstance(form, Product) and form.right.foldable and form.right.rank == 2:
+        depth, columns = map(typical, form.right.shape)
+        channels = depth
+    elif isinstance(form, Convolution) and form.groups == 1:
+        columns, channels = map(typical, form.weights.shape[:2])
+        depth = form.weights.nominal_size // columns
+    else:
+        return []
+    step = round_up(-(-channels // -(-4 * depth * _LINES // target.l2)), 4 * target.lanes)
+    if step >= channels or tensor.nominal_size < _FEWEST_ROWS * columns:
+        return []
+
+    def part(start: int, length: int) -> Tensor:
+        if isinstance(form, Product):
+            left = narrowed(form.left, form.left.rank - 1, start, length)
+            return multiplied(left, Tensor.constant(form.right.numpy()[start:][:length]), length)
+        weights = Tensor.constant(form.weights.numpy()[:, start : start + length])
+        return convolved(
+            narrowed(form.input, 1, start, length), weights, windows_of(tensor, form), 1
+        )
+
+    first, *others = parts = [
+        part(a, b - a) for a, b in pairwise([*range(0, channels, step), channels])
+    ]
+    redefine(tensor, lambda i: sum((each[i] for each in others), first[i]))
+    return parts
