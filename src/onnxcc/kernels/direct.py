@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 from typing import Self
 
@@ -38,6 +40,7 @@ _FEW = 4  # channels, up to which the input is taken in whatever layout it has
 class _Direct:
     folds = True
     operands: Sequence[Operand]
+    cycles: float
 
     def __init__(
         self, name: str, arithmetic: Arithmetic, conv: Planar, channels: int, highest: int = 8
@@ -78,6 +81,17 @@ class _Direct:
             pointers = weights.panel(out, group, panel.start), weights.bias(out, group, panel.start)
             multiplier.multiply(panel, *pointers, weights.words, index)
 
+    @contextmanager
+    def _blocks(self, out: Function, most: int) -> Iterator[Block]:
+        """Pixels of one group. Groups share cache lines, so each row of a map goes through all."""
+        conv, panels = self._conv, self._panels
+        lines, width = conv.batch * conv.y.count, conv.x.count
+        if conv.groups == 1 or typical(width) < panels.rows:
+            lines, width = 1, self._pixels
+        with blocks(out, [lines, conv.groups], width, panels, most, self.cycles) as block:
+            line, group = block.outer
+            yield replace(block, outer=(group,), first=out.let(line * width + block.first))
+
     def _by_pixel(self, first: Dim) -> Place:
         def place(row: Dim, channel: Dim) -> Index:
             image, y, x = unflatten_index(first + row, self._shape)
@@ -97,12 +111,11 @@ class PatchConvolution(_Direct):
         self.cycles = self._products + typical(conv.groups, self._pixels) * each
 
     def emit(self, out: Function, views: Sequence[View], output: Output) -> None:
-        conv, panels, (view,) = self._conv, self._panels, views
-        most = block_rows(panels, self._pixels, self._depth)
+        (view,), most = views, block_rows(self._panels, self._pixels, self._depth)
         line = 64 // view.buffer.dtype.itemsize
         pitch = self._depth if self._target.bare else round_up(self._depth, line) | line
         patches = out.scratch("patches", most * pitch, view.buffer.dtype)
-        with blocks(out, [conv.groups], self._pixels, panels, most, self.cycles) as block:
+        with self._blocks(out, most) as block:
             with out.count(block.count, "row") as row:
                 pixel = [out.let(i) for i in unflatten_index(block.first + row, self._shape)]
                 self._gather(out, view, (*block.outer, *pixel), patches, row * pitch)
@@ -195,7 +208,7 @@ class WindowConvolution(_Direct):
         starts = out.scratch("starts", most, INT64)
         pointer = f"(const void *)({out.pointer(view.buffer, view.offset)})"
         source, length = out.alias(self._arithmetic.left, pointer), joined * self._channels
-        with blocks(out, [conv.groups], self._pixels, panels, most, self.cycles) as block:
+        with self._blocks(out, most) as block:
             steps = (batch, y * conv.y.stride, x * conv.x.stride)
             listed = ", ".join(map(out.dim, (block.first, block.count, *self._shape[1:], *steps)))
             out.line(f"{out.share('locate_windows', lambda: _LOCATE)}({starts.name}, {listed});")

@@ -18,6 +18,7 @@ from onnxcc.symbolic import Dim
 from onnxcc.target import Target
 
 _LONG = 4  # vectors of rows, from which it pays to store them side by side
+_FETCHED = 24  # bytes of weights in a cycle, which is what a product of few rows waits for
 _ROWS = 24  # for which the panels of a computed matrix are chosen
 
 
@@ -69,7 +70,8 @@ class _Product:
         step = panels.lanes * bool(adjacent)
         most = block_rows(panels, total, self._depth, step)
         stride = merged_stride(left.strides, self._left.shape, merged)
-        cycles = self.cycles * typical(*shape[: self._batched])
+        fetching = typical(words) * 4 * panels.padded_columns / _FETCHED
+        cycles = max(self.cycles, fetching) * typical(*shape[: self._batched])
 
         def ordered(place: Index) -> Index:
             return tuple(place[self.order.index(axis)] for axis in range(len(place)))

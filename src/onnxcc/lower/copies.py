@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 from onnxcc.infer import Facts
 from onnxcc.kernels import Kernel, choose_kernel
 from onnxcc.kernels.traffic import Traffic
-from onnxcc.kernels.winograd import Winograd
 from onnxcc.loops import Concatenation, Tensor, replace
 from onnxcc.loops.control import Assign
 from onnxcc.loops.scope import Block, is_early
 from onnxcc.loops.tensor import SMALL
 from onnxcc.lower.blocks import blocks_of, follow, items_of
 from onnxcc.lower.convolutions import recast_convolutions
-from onnxcc.lower.depths import cut_depth
+from onnxcc.lower.depths import cut_depths
 from onnxcc.lower.integers import use_integers
 from onnxcc.lower.movement import source_of
 from onnxcc.symbolic import Dim
@@ -57,6 +56,7 @@ def prepare_work(facts: Facts, target: Target) -> Work:
     with scope.active():
         use_integers(scope)
         recast_convolutions(scope, target)
+        cut_depths(scope, work.traffic)
         _Preparer(facts, work).rewrite(scope.root)
     return work
 
@@ -98,19 +98,9 @@ class _Preparer:
             self._work.movable.add(copy)
         return copy
 
-    def _claim(self, tensor: Tensor, kernel: Kernel) -> None:
-        traffic = self._work.traffic
-        # Winograd would repeat its transforms for each part.
-        parts = [] if isinstance(kernel, Winograd) else cut_depth(tensor, traffic.target)
-        if not parts:
-            self._work.kernels[tensor] = kernel
-        for part in parts:
-            if own := choose_kernel(part, traffic):
-                self._work.kernels[part] = own
-
     def _tensor(self, tensor: Tensor) -> None:
         if kernel := choose_kernel(tensor, self._work.traffic):
-            self._claim(tensor, kernel)
+            self._work.kernels[tensor] = kernel
         form = tensor.structure
         small = tensor.static_shape is not None and tensor.nominal_size <= SMALL
         if not isinstance(form, Concatenation) or tensor.is_constant or small or not tensor.sources:
