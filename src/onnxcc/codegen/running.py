@@ -76,7 +76,8 @@ class Runner:
     def _call(self, out: Driver, call: Call) -> None:
         label = identifier(call.origin.name) or identifier(call.origin.op_type)
         function = self._functions.setdefault(call.body, f"step{len(self._functions)}_{label}")
-        pointers = f"(void *const[]){{{', '.join(map(out.address, call.buffers))}}}"
+        addresses = (out.address(buffer, call.offsets.get(buffer, 0)) for buffer in call.buffers)
+        pointers = f"(void *const[]){{{', '.join(addresses)}}}"
         room = call.scratch
         scratch = f"{out.offset(room)}, {out.dim(room.shape[1])}" if room else "0, 0"
         work = f"{out.dim(call.work)}, {out.dim(call.grain)}, {round(call.unit_cycles)}"

@@ -62,8 +62,10 @@ class Driver(Writer):
     def is_plain(self, division: Apply) -> bool:
         return False  # the checks that would make it so may be yet to come
 
-    def address(self, buffer: Buffer) -> str:
+    def address(self, buffer: Buffer, skipped: Dim = 0) -> str:
         tables = self.tables
+        if skipped != 0:
+            return f"(char *){self.address(buffer)} + ({self.dim(skipped * buffer.dtype.itemsize)})"
         if buffer.space is Space.WEIGHTS:
             return f"(void *)(s->weights + {tables.weight_offset(buffer)})"
         if buffer.space is not Space.ARENA:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from onnxcc.emit import Buffer
@@ -31,6 +31,8 @@ class Call:
     scratch: Buffer | None
     flops: Dim = 0
     grows: bool = False  # it adds a row to its result, whose earlier rows must be kept
+    batch: Size | None = None  # a first size along which each place is worked out on its own
+    offsets: dict[Buffer, Dim] = field(default_factory=dict)  # the elements that it is to skip
 
 
 @dataclass(eq=False)

@@ -13,7 +13,8 @@ from onnxcc.infer import Facts
 from onnxcc.kernels import Operand, Output
 from onnxcc.loops import Index, Routine, Scalar, Tensor, control
 from onnxcc.loops.rewrite import Load, Rewriter
-from onnxcc.loops.scope import Block, Check, Define, Origin
+from onnxcc.loops.scope import Block, Check, Define, Origin, Size
+from onnxcc.lower.batches import Separation, batch_of, image_by_image
 from onnxcc.lower.copies import prepare_work
 from onnxcc.lower.epilogue import Peeled, peel
 from onnxcc.lower.fusion import Stage, fuse
@@ -78,6 +79,7 @@ class Lowering:
         steps = list(self._steps(facts.scope.root))
         if not self._target.lean:
             _share_scratch(steps)
+            steps = image_by_image(steps, outputs, facts.scope)
         return Program(self._target, inputs, outputs, self._threads, early, steps, self._shared)
 
     def _reader(self, stage: Tensor | None = None) -> Load:
@@ -113,7 +115,11 @@ class Lowering:
             match item:
                 case Tensor() if item in self._values and item not in self._layout.elided:
                     if 0 not in item.shape:
-                        yield from self._stage(self._fusion.stages[item])
+                        stage = self._fusion.stages[item]
+                        batch = self._batch(stage)
+                        for call in self._stage(stage):
+                            call.batch = batch
+                            yield call
                 case Routine():
                     out = self._function()
                     for tensor in item.tensors:
@@ -129,6 +135,23 @@ class Lowering:
                 case control.Repeat(counter, trips, going, body):
                     test = None if going is None else self._lowered(going)
                     yield Repeat(counter, trips, test, list(self._steps(body)))
+
+    def _batch(self, stage: Stage) -> Size | None:
+        """The stage's first size, if nothing crosses from one place along it to another."""
+        tensor, (claimed, place) = stage.tensor, stage.claimed or (None, ())
+        if (batch := batch_of(tensor)) is None:
+            return None
+        test = Separation(batch, tensor.index[0], self._layout.view)
+        holds = test.holds_for_access(tensor, tensor.index)
+        holds = holds and test.holds_for_value(self._values[tensor], claimed)
+        for operand in self._work.kernels[claimed].operands if claimed else ():
+            source = self._fusion.sources[operand]
+            # A kernel's operands have the batch axes of its result, but for a plain matrix.
+            holds = holds and operand.tensor.shape[0] == batch.expr and len(place) > 2
+            own = Separation(batch, source.index[0], self._layout.view)
+            holds = holds and own.holds_for_index(operand.tensor, source.index)
+            holds = holds and own.holds_for_access(source.base, source.place)
+        return batch if holds else None
 
     def _function(self) -> Function:
         return Function(self._target, self._shared, self._team)

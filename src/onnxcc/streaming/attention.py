@@ -49,6 +49,10 @@ class Attending(Piecewise):
                 call = self._chain(self._chains[stage.tensor])
             yield call
 
+    def _batch(self, stage: Stage) -> Size | None:
+        first, *others = map(super()._batch, self._chains.get(stage.tensor, [stage]))
+        return first if all(other is first for other in others) else None
+
     def _chain(self, chain: Sequence[Stage]) -> Call:
         *outer, height, _ = chain[0].tensor.shape
         matrix = [self._size("matrix", 0, extent - 1) for extent in outer]
