@@ -4,7 +4,8 @@ Buffers are taken in turn, those that are alive when memory is fullest first and
 longest-lived, and each drops into the lowest gap that holds it. While the result is above the lower
 bound, those that stuck out go first and it is tried again. That soon goes round in circles, so
 every few attempts start afresh, from an order by size and length of life, shaken by a fixed seed.
-Last, if the stack is too tall at some other sizes, buffers of its tallest pile are moved about.
+Symbolic sizes give several cases, which propose orders in turn. Last, if the stack is still too
+tall in one, buffers of its tallest pile are moved about.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ Key = TypeVar("Key")
 Spans = Mapping[Key, Lifetime]
 
 _ATTEMPTS = 300  # reorderings tried while the arena is above its lower bound
-_MOVES = 100  # of single buffers, while it is above that bound at other sizes
+_MOVES = 100  # of single buffers, while it is still above that bound
 _NEAR = 1.01
 _AFRESH = 4  # attempts from one fresh start to the next
 _EFFORT = 500_000  # pairs of live buffers that all the attempts together may look at
@@ -117,7 +118,7 @@ def _tallest_pile(below: Mapping[Key, list[Key]], sizes: Mapping[Key, int]) -> l
 
 
 def _packed(spans: Spans[Key], cases: Sequence[Mapping[Key, int]], attempts: int) -> list[Key]:
-    """The buffers from the bottom up. The first case of sizes counts before all the others."""
+    """The buffers from the bottom up. The case of sizes that fits worst counts most."""
     bounds, chance = [max(1, *load(spans, sizes)) for sizes in cases], random.Random(0)
 
     def judged(order: list[Key]) -> tuple[tuple[float, float], list[Key], list[Key]]:
@@ -126,9 +127,10 @@ def _packed(spans: Spans[Key], cases: Sequence[Mapping[Key, int]], attempts: int
         piles = [_tallest_pile(below, sizes) for sizes in cases]
         heights = (sum(map(sizes.__getitem__, pile)) for pile, sizes in zip(piles, cases))
         excess = [max(height / bound - _NEAR, 0) for height, bound in zip(heights, bounds)]
-        return (excess[0], sum(excess)), order, piles[excess.index(max(excess))]
+        return (max(excess), sum(excess)), order, piles[excess.index(max(excess))]
 
-    orders = map(judged, _orders(spans, cases[0]))
+    in_turn = zip(*(_orders(spans, sizes) for sizes in cases))
+    orders = map(judged, itertools.chain.from_iterable(in_turn))
     score, order, pile = next(orders)
     for _ in range(attempts):
         if score[0]:
@@ -170,7 +172,7 @@ def stack(
 ) -> dict[Key, list[Key]]:
     """For each buffer those that it lies on, which come before it.
 
-    Among the ways that suit `sizes`, it prefers one that suits the `other_sizes` too.
+    The stack is to be low at `sizes` and at all the `other_sizes`.
     """
     alive = load(spans, dict.fromkeys(spans, 1))
     pairs = sum(alive[span.first] for span in spans.values())
