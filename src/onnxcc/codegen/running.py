@@ -31,10 +31,6 @@ class Runner:
                 out.line(f"outputs[{position}].data = {out.address(buffer)};")
                 for axis, dim in enumerate(buffer.shape):
                     out.line(f"outputs[{position}].shape[{axis}] = {out.dim(dim)};")
-        functions = [
-            f"KERNEL void {function}({PARAMETERS}) {body}"
-            for body, function in self._functions.items()
-        ]
         run = filled(
             "run.c",
             tables.name,
@@ -42,7 +38,13 @@ class Runner:
             small_arena=SMALL_ARENA,
             has_weights=int(tables.weight_bytes > 0),
         )
-        return "\n".join([*functions, *self._parts, run])
+        return "\n".join([*self._parts, run])
+
+    def functions(self) -> list[str]:
+        """Those of the steps, which `text` has to have been through."""
+        return [
+            f"KERNEL void {name}({PARAMETERS}) {body}" for body, name in self._functions.items()
+        ]
 
     def _sequence(self, out: Driver, steps: Sequence[Step]) -> None:
         for start in range(0, len(steps), _CHUNK):

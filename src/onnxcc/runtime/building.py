@@ -22,6 +22,7 @@ from onnxcc.runtime import cache, describing
 from onnxcc.runtime.describing import port as port
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
 from onnxcc.runtime.toolchain import build_library
+from onnxcc.runtime.units import units
 from onnxcc.sources import Source
 from onnxcc.variant import Variant
 
@@ -76,11 +77,15 @@ class Draft:
         (folder / MANIFEST).write_text(self.manifest.text())
 
     def _build(self, generated: Generated, folder: Path) -> None:
-        code, cpu = folder / "model.c", generated.tables.program.target.cpu
+        cpu = generated.tables.program.target.cpu
         (folder / "model.h").write_text(generated.header, "utf-8")
-        code.write_text(generated.source, "utf-8")
+        # A user's C may define what two units cannot both have.
+        texts = [generated.source] if self.c_calls else units(generated.kernels, generated.driver)
+        sources = [folder / f"model{k or ''}.c" for k in range(len(texts))]
+        for path, text in zip(sources, texts):
+            path.write_text(text, "utf-8")
         with ThreadPoolExecutor(1) as beside, (folder / WEIGHTS).open("wb") as weights:
-            compiled = beside.submit(build_library, [code], folder / LIBRARY, cpu)
+            compiled = beside.submit(build_library, sources, folder / LIBRARY, cpu)
             generated.tables.write_weights(weights)
             if compiled.exception():
                 self._blame(folder / "operator.c", cpu)

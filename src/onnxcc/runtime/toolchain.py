@@ -7,6 +7,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from onnxcc.errors import UsageError
@@ -47,7 +48,8 @@ def build_library(sources: Sequence[Path], library: Path, cpu: str = "baseline")
     """
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         objects = [Path(scratch, f"{source.stem}.o") for source in sources]
-        for source, result in zip(sources, objects):
-            options = (*_FLAGS, f"-mcpu={cpu}", "-fPIC", f"-I{library.parent}")
-            _run([*options, "-c", source, "-o", result], scratch)
+        options = (*_FLAGS, f"-mcpu={cpu}", "-fPIC", f"-I{library.parent}", "-c")
+        commands = [[*options, source, "-o", result] for source, result in zip(sources, objects)]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(_run, commands, [scratch] * len(commands)))
         _run(["-shared", "-nostdlib", *objects, "-o", library], scratch)
