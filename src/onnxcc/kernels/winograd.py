@@ -2,11 +2,16 @@
 
 A block of input tiles is transformed once. Each panel of filters then takes one matrix product for
 every point of the transformed tile, and a transform back that ends in the epilogue.
+
+A tile is done by the plain definition instead if its outputs are not finite, since the transforms
+would spread one NaN over all of it and turn an infinity into NaN. So is a map that turns out to be
+tiny, for which fetching the transformed weights would take longer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import accumulate
 
@@ -35,6 +40,8 @@ from onnxcc.kernels.tiling import Tiling
 from onnxcc.kernels.transforms import Algorithm
 from onnxcc.loops import Index, Scalar, unflatten_index
 from onnxcc.symbolic import Dim
+
+_TINY = 12  # pixels
 
 
 class Winograd:
@@ -87,6 +94,8 @@ class _Emitter:
             symbolic.ceil_div(conv.y.count, down.outputs * conv.y.dilation),
             symbolic.ceil_div(conv.x.count, across.outputs * conv.x.dilation),
         )
+        pixels = conv.batch * conv.y.count * conv.x.count
+        self._tiny = out.let(pixels <= _TINY, "tiny") if typical(pixels) > _TINY else 0
         self._weights = Weights(
             panels,
             output,
@@ -110,9 +119,9 @@ class _Emitter:
         self._rows = out.scratch("rows", tiling.most * self._pitch)
         self._tile = out.scratch("tile", down.outputs * across.outputs * panels.width)
 
-    def _shared(self, kind: str, source: Callable[..., str], *options: bool) -> str:
+    def _shared(self, kind: str, source: Callable[..., str], *options: int) -> str:
         down, across = self._tiling.down, self._tiling.across
-        name = f"winograd_{kind}_{down.name}_{across.name}" + "_masked" * any(options)
+        name = "_".join(["winograd", kind, down.name, across.name, *(f"{n:d}" for n in options)])
         lanes = self._out.target.lanes
         return self._out.share(name, lambda: source(name, down, across, lanes, *options))
 
@@ -122,17 +131,25 @@ class _Emitter:
         forth = self._shared("in", winograd_source.input_source, masked)
         with blocks(out, [tiling.conv.groups], tiles, panels, tiling.most, tiling.cycles) as block:
             (group,) = block.outer
-            with out.count(block.count, "t") as t:
+            with self._unless_tiny(), out.count(block.count, "t") as t:
                 place = out.pointer(self._rows, t * self._pitch + self._products_at)
                 tile = self._input(group, self._corner(block.first + t))
                 out.line(f"{forth}({tile}, {place}, {tiling.pitch});")
             with out.pieces(block.run, tiling.together) as (done, run):
                 part = replace(block, position=block.position + done, run=run)
-                self._multiply(part)
+                with self._unless_tiny():
+                    self._multiply(part)
                 with out.count(block.count, "t") as t:
                     corner = self._corner(block.first + t)
                     for p, panel in part.each_panel(out, panels):
                         self._finish(group, corner, panel, t * self._pitch + p * panels.width)
+
+    def _unless_tiny(self) -> AbstractContextManager[None]:
+        return (
+            self._out.block(f"if (!{self._out.dim(self._tiny)})")
+            if self._tiny != 0
+            else nullcontext()
+        )
 
     def _corner(self, number: Dim) -> Index:
         """The image, row and column of a tile's first output."""
@@ -226,10 +243,13 @@ class _Emitter:
             panel.columns,
         )
         back = self._shared("out", winograd_source.output_source)
-        plain = self._shared("plain", winograd_source.plain_source)
+        plain = self._shared("plain", winograd_source.plain_source, panel.vectors)
         step = typical(*self._plain.shape) // conv.groups
         weights = out.pointer(self._plain, group * step + panel.start)
-        rest = f"{width}, {bias}, {tile.name}"
-        with out.block(f"if (!{back}({out.pointer(self._rows, sums)}, {self._columns}, {rest}))"):
-            out.line(f"{plain}({self._input(group, corner)}, {weights}, {filters}, {rest});")
+        rest, sizes = f"{bias}, {tile.name}", ", ".join(map(out.dim, extents[:2]))
+        failed = f"!{back}({out.pointer(self._rows, sums)}, {self._columns}, {width}, {rest})"
+        with out.block(f"if ({f'{out.dim(self._tiny)} || ' * (self._tiny != 0)}{failed})"):
+            out.line(
+                f"{plain}({self._input(group, corner)}, {sizes}, {weights}, {filters}, {rest});"
+            )
         self._output.finish(out, extents, element)

@@ -83,27 +83,28 @@ def output_source(name: str, down: Algorithm, across: Algorithm, lanes: int) -> 
     return function(f"int {name}(\n        {parameters})", body)
 
 
-def plain_source(name: str, down: Algorithm, across: Algorithm, lanes: int) -> str:
-    """The same tile by the definition, from weights as [taps, channels, `filters`].
-
-    The transforms would spread one NaN over the whole tile, and turn an infinity into NaN.
-    """
+def plain_source(name: str, down: Algorithm, across: Algorithm, lanes: int, vectors: int) -> str:
+    """The tile's first `rows` and `columns` by the definition, from [taps, channels, `filters`]."""
+    each, width = range(vectors), vectors * lanes
     taps = [
-        f"const int64_t y = i / {across.outputs} * {down.stride} + tap / {across.taps};",
-        f"const int64_t x = i % {across.outputs} * {across.stride} + tap % {across.taps};",
+        f"const int64_t y = i * {down.stride} + tap / {across.taps};",
+        f"const int64_t x = j * {across.stride} + tap % {across.taps};",
         "if (y < top || y >= bottom || x < left || x >= right) continue;",
         "const float *pixel = map + (corner + y * y_step + x * x_step);",
+        "const float *w = weights + tap * channels * filters;",
         *loop(
-            "int64_t k = 0; k < channels; k++",
-            ["sums += vload(weights + (tap * channels + k) * filters + c) * pixel[k];"],
+            "int64_t k = 0; k < channels; k++, w += filters",
+            [f"s{v} += vload(w + {v * lanes}) * pixel[k];" for v in each],
         ),
     ]
-    vector = [
-        "vf sums = bias ? vload(bias + c) : vsplat(0);",
+    pixel = [
+        *(f"vf s{v} = bias ? vload(bias + {v * lanes}) : vsplat(0);" for v in each),
         *loop(f"int64_t tap = 0; tap < {down.taps * across.taps}; tap++", taps),
-        "vstore(tile + i * width + c, sums);",
+        *(
+            f"vstore(tile + (i * {across.outputs} + j) * {width} + {v * lanes}, s{v});"
+            for v in each
+        ),
     ]
-    pixel = loop(f"int64_t c = 0; c < width; c += {lanes}", vector)
-    rest = "const float *weights, int64_t filters, int64_t width, const float *bias, float *tile"
-    body = loop(f"int64_t i = 0; i < {down.outputs * across.outputs}; i++", pixel)
-    return function(f"void {name}({_TILE},\n        {rest})", body)
+    body = loop("int64_t i = 0; i < rows; i++", loop("int64_t j = 0; j < columns; j++", pixel))
+    rest = "const float *weights, int64_t filters, const float *bias, float *tile"
+    return function(f"void {name}({_TILE},\n        int64_t rows, int64_t columns, {rest})", body)

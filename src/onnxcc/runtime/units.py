@@ -6,7 +6,7 @@ import re
 
 _FUNCTION = re.compile(r"^KERNEL (void [^{]*) (\{\n.*?^\})$", re.MULTILINE | re.DOTALL)
 _LINKED = '__attribute__((noinline, visibility("hidden"), min_vector_width(512)))'
-_SMALLEST = 60_000  # characters that pay for starting another compiler
+_SMALLEST = 80_000  # characters that pay for starting another compiler
 _MOST = 4
 
 
