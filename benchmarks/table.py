@@ -45,6 +45,8 @@ def main():
     )
     parser.add_argument("models", nargs="+", type=Path, help=".onnx files, or folders of them")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--target", default="host")
+    parser.add_argument("--precision", default="f32")
     parser.add_argument("--against", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--seconds", type=float, default=1, help="for each engine and model")
     settings = vars(parser.parse_args())

@@ -114,7 +114,10 @@ def bench(
 
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             probe = Probe(source, options, folder)
-            plain = probe.giving(probe.outputs), Options(threads=model.threads)
+            plain = (
+                probe.giving(probe.outputs),
+                Options(threads=model.threads, precision=options.precision),
+            )
             files |= dict.fromkeys(against, plain)
         workers, outputs = {engine: Worker(engine, stack) for engine in files}, {}
         for engine, worker in workers.items():

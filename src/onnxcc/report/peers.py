@@ -1,4 +1,4 @@
-"""The engines that onnxcc is compared with. They run in float32, with telemetry off."""
+"""The engines that onnxcc is compared with. Their telemetry is off."""
 
 from __future__ import annotations
 
@@ -43,11 +43,11 @@ def load_onnxruntime(path: Path | None, threads: int, optimize: bool = True) -> 
     return run
 
 
-def load_openvino(path: Path | None, threads: int, feed: Feed) -> Run:
+def load_openvino(path: Path | None, threads: int, feed: Feed, precision: str) -> Run:
     """It is compiled for the shapes of `feed` alone, which is its fastest case."""
     core = import_openvino().Core()
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
