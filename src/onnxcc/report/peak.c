@@ -1,6 +1,7 @@
 /* Multiply-adds on registers alone, in enough independent chains to keep every unit busy. */
 typedef float vector __attribute__((vector_size(4 * LANES)));
 
+__attribute__((min_vector_width(32 * LANES))) /* or Clang may split each vector in two */
 float multiply_adds(long rounds, float factor, float term) {
     vector sums[CHAINS], total = {0};
     for (int k = 0; k < CHAINS; k++) sums[k] = total + (float)k;

@@ -29,6 +29,8 @@ class Chains:
 
     def __init__(self, work: Work, fusion: Fusion, values: Mapping[Tensor, Scalar]) -> None:
         self._work, self._fusion, self._values = work, fusion, values
+        lists = (block.items for block in {tensor.block for tensor in values})
+        self._positions = {id(item): k for items in lists for k, item in enumerate(items)}
         self._readers: dict[Tensor, set[Tensor]] = {}
         for tensor in values:
             for source, _ in self._reads(fusion.stages[tensor]):
@@ -55,7 +57,8 @@ class Chains:
             return []
         items, chain = first.block.items, [self._fusion.stages[first]]
         # The chain is done in the place of its last stage, so it must not pass a write of state.
-        later = takewhile(self._is_passable, items[items.index(first) + 1 :])
+        following = (items[k] for k in range(self._positions[id(first)] + 1, len(items)))
+        later = takewhile(self._is_passable, following)
         stored = (item for item in later if isinstance(item, Tensor) and item in self._values)
         for stage in map(self._fusion.stages.__getitem__, islice(stored, _FARTHEST)):
             if any(stage.tensor in self._readers.get(each.tensor, ()) for each in chain):
