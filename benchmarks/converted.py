@@ -30,9 +30,7 @@ def largest_error(model: Path, format: str, frozen: list[str], check: bool) -> f
         path = Path(folder, "model" + SUFFIXES[format])
         onnxcc.export(model, path, feed, check=check, input=",".join(inputs))
         run = (
-            peers.load_litert(path, 1)
-            if format == "litert"
-            else peers.load_openvino(path, 1, feed, "f32")
+            peers.load_litert(path, 1) if format == "litert" else peers.load_openvino(path, 1, feed)
         )
         actual = run(feed)
     return max(compare(name, actual[name], x, TOLERANCE).error for name, x in expected.items())

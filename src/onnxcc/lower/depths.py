@@ -18,6 +18,7 @@ from onnxcc.ops.linear import multiplied
 from onnxcc.ops.movement import narrowed
 
 _LINES = 256  # of the full depth that must fit: a block of rows, two panels, and room to spare
+_MOST_PARTS = 16  # each of which has its sums stored
 _FEWEST_ROWS = 16  # with fewer, the time goes on fetching each weight once in any case
 
 
@@ -40,7 +41,8 @@ def _cut(tensor: Tensor, traffic: Traffic) -> None:
         return
     if not depth:
         return
-    step = round_up(-(-channels // -(-4 * depth * _LINES // target.l2)), 4 * target.lanes)
+    parts = min(-(-4 * depth * _LINES // target.l2), _MOST_PARTS)
+    step = round_up(-(-channels // parts), 4 * target.lanes)
     if step >= channels or tensor.nominal_size < _FEWEST_ROWS * columns:
         return
     if channels < depth and isinstance(choose_kernel(tensor, traffic), Winograd):

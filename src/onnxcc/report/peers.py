@@ -43,7 +43,7 @@ def load_onnxruntime(path: Path | None, threads: int, optimize: bool = True) -> 
     return run
 
 
-def load_openvino(path: Path | None, threads: int, feed: Feed, precision: str) -> Run:
+def load_openvino(path: Path | None, threads: int, feed: Feed, precision: str = "f32") -> Run:
     """It is compiled for the shapes of `feed` alone, which is its fastest case."""
     core = import_openvino().Core()
     settings = {
