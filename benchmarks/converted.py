@@ -20,7 +20,7 @@ TOLERANCE = 3e-4
 
 def largest_error(model: Path, format: str, frozen: list[str], check: bool) -> float:
     sample = dict(np.load(model.with_suffix(".npz")))
-    expected = peers.load_onnxruntime(model, 1, optimize=False)(sample)
+    expected = peers.load_reference(model)(sample)
     feed = {name: x for name, x in sample.items() if name not in frozen}
     inputs = [
         f"{name}{list(x.shape)}" if name in feed else f"{name}->{x.tolist()}"

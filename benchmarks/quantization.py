@@ -21,7 +21,7 @@ import onnx
 from PIL import Image, ImageDraw, ImageFont
 
 import onnxcc
-from onnxcc.extras import import_onnxruntime
+from onnxcc.backends.exact import reference_session
 
 LINES = [
     *("Invoice 7731 due", "Gate B12 closes", "Hello, world!", "Fresh milk $3.49"),
@@ -124,10 +124,7 @@ def quantize_with_onnxruntime(path, out, feeds):
 
 
 def results(path, feeds):
-    onnxruntime = import_onnxruntime()
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, settings)
+    session = reference_session(Path(path))
     return [session.run(None, feed)[0].astype(np.float64) for feed in feeds]
 
 

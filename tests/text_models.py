@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxcc import graph, sources
+from onnxcc.backends.exact import reference_session
 from onnxcc.options import Options
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -27,15 +28,9 @@ def prepare(model, describe=None, **options):
 
 
 def session(model):
-    import onnxruntime
-
     if isinstance(model, graph.Prepared):
         model = ir.to_proto(model.model)
-    settings = onnxruntime.SessionOptions()
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    settings.intra_op_num_threads = 1
-    settings.log_severity_level = 4  # a failure is raised, and need not be logged as well
-    return onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return reference_session(model)
 
 
 def run(model, **feed):

@@ -28,8 +28,8 @@ def u8(*shape):
     return whole(np.uint8, *shape)
 
 
-def i8(*shape):  # seven bits, since onnxruntime's products saturate on some processors
-    return whole(np.int8, *shape, low=-63, high=63)
+def i8(*shape):
+    return whole(np.int8, *shape)
 
 
 def ids(count, *shape):

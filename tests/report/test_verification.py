@@ -43,7 +43,7 @@ def test_a_fault_that_only_fusion_shows_is_found_by_bisection(tmp_path):
 
     def build(copy, _):
         """An engine that gets c and all after it wrong, unless b is stored."""
-        right = verification.load_onnxruntime(copy.path, 1)
+        right = verification.load_reference(copy.path)
 
         def run(feed):
             results = right(feed)

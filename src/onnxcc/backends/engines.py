@@ -14,13 +14,13 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxcc.backends.exact import CPU, exact_session, saturates
 from onnxcc.backends.interface import Backend, Run, alone, cause_of, failures
 from onnxcc.errors import UsageError, quote
 from onnxcc.extras import import_onnxruntime, import_openvino
 from onnxcc.rewrite.knowledge import reads
 
 _SUFFIX = "ExecutionProvider"
-_CPU = f"CPU{_SUFFIX}"
 
 
 @dataclass
@@ -30,7 +30,7 @@ class OnnxRuntime(Backend):
     `libraries` are the files of a vendor's custom operators.
     """
 
-    provider: str = _CPU
+    provider: str = CPU
     options: Mapping[str, Any] = field(default_factory=dict)
     libraries: Sequence[str | os.PathLike[str]] = ()
 
@@ -49,7 +49,7 @@ class OnnxRuntime(Backend):
 
     @property
     def name(self) -> str:
-        return "onnxruntime" + f":{self.provider.removesuffix(_SUFFIX)}" * (self.provider != _CPU)
+        return "onnxruntime" + f":{self.provider.removesuffix(_SUFFIX)}" * (self.provider != CPU)
 
     def _settings(self, threads: int) -> Any:
         settings = import_onnxruntime().SessionOptions()
@@ -62,19 +62,20 @@ class OnnxRuntime(Backend):
 
     def _session(self, model: onnx.ModelProto, threads: int, provider: str) -> Any:
         options = dict(self.options) if provider == self.provider else {}
+        settings = self._settings(threads)
+        arguments = {"providers": [(provider, options)], "enable_fallback": False}
+        if provider == CPU and saturates():
+            return exact_session(model, settings, **arguments)
         return import_onnxruntime().InferenceSession(
-            model.SerializeToString(),
-            self._settings(threads),
-            providers=[(provider, options)],
-            enable_fallback=False,
+            model.SerializeToString(), settings, **arguments
         )
 
     def _trial(self, node: ir.Node) -> Any:
         """Other providers are slow to start, and hand what they lack to the CPU's in any case."""
         model = alone(node)
-        if self.provider != _CPU:
+        if self.provider != CPU:
             with suppress(Exception):
-                return self._session(model, 1, _CPU)
+                return self._session(model, 1, CPU)
         return self._session(model, 1, self.provider)
 
     def refusal(self, node: ir.Node) -> str | None:

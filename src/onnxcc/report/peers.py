@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnxcc.data.files import Feed
 from onnxcc.errors import Error, UnsupportedError, printable
@@ -25,15 +25,25 @@ def refusals(engine: str) -> Iterator[None]:
         raise UnsupportedError(f"{engine} cannot run this model: {cause}") from error
 
 
-def load_onnxruntime(path: Path | None, threads: int, optimize: bool = True) -> Run:
-    """Without `optimize` it runs the nodes as they are written, which suits a reference."""
+def load_onnxruntime(path: Path | None, threads: int) -> Run:
+    """As its users have it, for timing."""
     runtime = import_onnxruntime()
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 4
-    if not optimize:
-        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with refusals("onnxruntime"):
-        session = runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+        return _runner(runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"]))
+
+
+def load_reference(path: Path | None) -> Run:
+    """onnxruntime without its optimizations, and with exact integer products."""
+    from onnxcc.backends.exact import reference_session  # A timed process must not load onnx.
+
+    assert path is not None
+    with refusals("onnxruntime"):
+        return _runner(reference_session(path))
+
+
+def _runner(session: Any) -> Run:
     names = [output.name for output in session.get_outputs()]
 
     def run(feed: Feed) -> Feed:

@@ -17,7 +17,7 @@ from onnxcc.export import export_c
 from onnxcc.infer.tracer import origin_of, subgraphs
 from onnxcc.options import Options
 from onnxcc.report.comparing import Comparison, compare
-from onnxcc.report.peers import Run, load_onnxruntime
+from onnxcc.report.peers import Run, load_reference
 from onnxcc.report.probing import Probe
 from onnxcc.report.samples import Data, samples
 from onnxcc.report.tracing import declared_inputs
@@ -74,7 +74,7 @@ def verify(
             return lambda feed: project.run(feed, (runner or "").split())
 
         probe, run = Probe(source, options, Path(folder)), build(source, options)
-        reference = load_onnxruntime(probe.giving(probe.outputs).path, 1, optimize=False)
+        reference = load_reference(probe.giving(probe.outputs).path)
         worst: dict[str, Comparison] = {}
         count, ports = 0, declared_inputs(probe.prepared)
         for count, feed in enumerate(samples(source, options, data, ports), 1):
@@ -122,7 +122,7 @@ class _Search:
     def _differing(self, names: Sequence[str]) -> list[Comparison]:
         copy = self.probe.giving(names)
         actual = self.build(copy, self.options)(self.feed)
-        expected = load_onnxruntime(copy.path, 1, optimize=False)(self.feed)
+        expected = load_reference(copy.path)(self.feed)
         found = (compare(name, actual[name], expected[name], self.tolerance) for name in names)
         return [each for each in found if not each.agrees]
 
