@@ -83,11 +83,12 @@ class Layers:
 
 
 def errors(actual, expected):
-    """By output, the largest error over the largest value."""
+    """By output, the largest error over the largest value.
+
+    A NaN counts as an infinite error, because `max` and `>` would both pass over it.
+    """
     assert {name: x.shape for name, x in actual.items()} == {
         n: x.shape for n, x in expected.items()
     }
-    return {
-        name: float(np.abs(actual[name] - x).max() / np.abs(x).max())
-        for name, x in expected.items()
-    }
+    found = {name: np.abs(actual[name] - x).max() / np.abs(x).max() for name, x in expected.items()}
+    return {name: np.inf if np.isnan(error) else float(error) for name, error in found.items()}
