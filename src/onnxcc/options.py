@@ -82,6 +82,9 @@ class Options:
     threads: int | None = None
     """The number of threads to run on."""
 
+    seed: int | None = None
+    """Makes random operators draw the same series of numbers each time the model is loaded."""
+
     target: str = "host"
     """The processor to generate code for."""
 
@@ -145,7 +148,8 @@ class Options:
 
     def fingerprint(self) -> str:
         """A hash of every option that changes the compiled model."""
-        return hashlib.sha256(ascii(dataclasses.replace(self, threads=None)).encode()).hexdigest()
+        compiled = dataclasses.replace(self, threads=None, seed=None)
+        return hashlib.sha256(ascii(compiled).encode()).hexdigest()
 
     def for_prepared(self) -> Options:
         """The build options alone, for a model to which the others have been applied."""

@@ -326,3 +326,46 @@ def test_the_data_chooses_the_case_of_a_rank(tmp_path):
 )
 def test_unusual_signatures(text, tmp_path):
     assert onnxcc.export(parse(text), tmp_path).make(STRICT, "all", "check").endswith("passed\n")
+
+
+def test_random_numbers_are_new_on_each_run_and_a_seed_repeats_them(tmp_path):
+    model = parse("g () => (y) { y = RandomUniform<shape=[1]>() }")
+    project = onnxcc.export(model, tmp_path / "dice", name="dice")
+    assert "passed" in project.make("CC=gcc", STRICT, "all", "check")
+    program = """#include "dice.h"
+        static _Alignas(DICE_ALIGNMENT) char arena[DICE_MAX_ARENA_BYTES + 1];
+        int main(void) {
+            float y;
+            dice_tensor output = {&y};
+            dice_plan plan;
+            dice_fault fault;
+            dice_random stream = {5, 0};
+            dice_context context = {dice_weights, arena, sizeof arena};
+            if (dice_make_plan(&plan, 1, NULL, &output, &fault)) return 1;
+            for (int run = 0; run < 4; run++) {
+                context.random = run < 2 ? NULL : &stream;
+                if (dice_run(&plan, &context, NULL, &output, &fault)) return 1;
+                printf("%.9g\\n", y);
+            }
+        }"""
+    drawn = [np.float32(line) for line in printed_by(program, tmp_path, project)]
+    assert len(set(drawn)) == 4
+    seeded = onnxcc.compile(model, seed=5)
+    assert drawn[2:] == [seeded.run({})["y"][0] for _ in range(2)]
+
+
+def test_a_project_works_as_a_shared_library(sorter, tmp_path):
+    folder, library = sorter.folder, tmp_path / "libsorter.so"
+    output_of(
+        "gcc",
+        "-fPIC",
+        "-shared",
+        "-march=native",
+        "sorter.c",
+        "sorter_weights.c",
+        "-o",
+        library,
+        cwd=folder,
+    )
+    output_of("gcc", "selftest.c", library, "-lm", "-o", tmp_path / "selftest", cwd=folder)
+    assert "passed" in output_of(tmp_path / "selftest")

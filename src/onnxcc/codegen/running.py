@@ -12,7 +12,6 @@ from onnxcc.emit.function import PARAMETERS
 from onnxcc.lower.program import Branch, Call, Repeat, Step
 
 _CHUNK = 48  # steps in one C function; the time to compile one grows faster than its length
-_POLL = 64  # iterations between asking whether to stop
 
 
 class Runner:
@@ -34,7 +33,9 @@ class Runner:
         run = filled(
             "run.c",
             tables.name,
-            body=out.text(),
+            body=filled("random.c", tables.name, body=out.text())
+            if tables.draws_random
+            else out.text(),
             small_arena=SMALL_ARENA,
             has_weights=int(tables.weight_bytes > 0),
         )
@@ -68,9 +69,7 @@ class Runner:
             with out.block(f"for ({counter} = 0; {test}; {counter}++)"):
                 if step.condition is not None:
                     out.line(f"if (!{out.scalar(step.condition)}) break;")
-                asks = f"++s->iterations % {_POLL} == 0 && s->context->interrupted"
-                with out.block(f"if ({asks} && s->context->interrupted(s->context->user))"):
-                    out.line(out.fail("INTERRUPTED", "the run was interrupted"))
+                out.line("if ((status = poll_interrupt(s, 0))) return status;")
                 self._sequence(out, step.body)
         else:
             out.settle(step)
@@ -83,13 +82,14 @@ class Runner:
         room = call.scratch
         scratch = f"{out.offset(room)}, {out.dim(room.shape[1])}" if room else "0, 0"
         work = f"{out.dim(call.work)}, {out.dim(call.grain)}, {round(call.unit_cycles)}"
+        work += f", {0 if isinstance(call.flops, int) else out.dim(call.flops)}"
         out.line(comment(f"{call.origin}: {call.kind}, {call.summary}"))
         with out.block():  # so that the calls' arrays share their place on the stack
             for buffer in call.buffers:
                 if buffer in call.written:
                     self._reserve(out, buffer, call.grows)
-            out.line(f"launch(s, {len(self.calls)}, {function}, {pointers},")
-            out.line(f"        {out.listed(call.sizes)}, {work}, {scratch});")
+            out.line(f"if ((status = launch(s, {len(self.calls)}, {function}, {pointers},")
+            out.line(f"        {out.listed(call.sizes)}, {work}, {scratch}))) return status;")
         self.calls.append(call)
 
     def _reserve(self, out: Driver, buffer: Buffer, keep: bool) -> None:

@@ -43,5 +43,8 @@ def support(tables: Tables, driver: str) -> str:
         "too_large": TOO_LARGE,
         "small_arena": SMALL_ARENA,
     }
-    called = (part for part in ("bytes_of", "reserve", "launch") if f"{part}(" in driver)
-    return "\n".join(filled(f"{part}.c", tables.name, **values) for part in ("state", *called))
+    text = ""
+    for part in ("launch", "poll_interrupt", "reserve", "bytes_of"):  # each before what it calls
+        if f"{part}(" in driver + text:
+            text = f"\n{filled(f'{part}.c', tables.name, **values)}{text}"
+    return filled("state.c", tables.name, **values) + text

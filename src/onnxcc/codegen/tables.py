@@ -25,6 +25,7 @@ class Tables:
         self.checks: list[Check] = []
         self.weights: dict[Buffer, int] = {}
         self.weight_bytes = 0
+        self.draws_random = False
         # Kernels may read a vector past the end of the last buffer.
         self.slack = aligned(4 * program.target.lanes) if program.target.lanes > 1 else 0
 
@@ -68,6 +69,9 @@ class Driver(Writer):
             return f"(char *){self.address(buffer)} + ({self.dim(skipped * buffer.dtype.itemsize)})"
         if buffer.space is Space.WEIGHTS:
             return f"(void *)(s->weights + {tables.weight_offset(buffer)})"
+        if buffer.space is Space.RANDOM:
+            tables.draws_random = True
+            return "s->random"
         if buffer.space is not Space.ARENA:
             side = "inputs" if buffer.space is Space.INPUT else "s->outputs"
             return f"{side}[{buffer.position}].data"

@@ -17,6 +17,7 @@ class Space(Enum):
     INPUT = "input"
     OUTPUT = "output"
     WEIGHTS = "weights"
+    RANDOM = "random"  # the seed and the run's number, from the caller's context
     LOCAL = "local"  # declared inside one function, under the buffer's name
 
 

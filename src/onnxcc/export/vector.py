@@ -52,7 +52,7 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
 
 def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]) -> Vector:
     """Call this before lowering."""
-    model = Model(source, replace(options, target="host", precision="f32", threads=1))
+    model = Model(source, replace(options, target="host", precision="f32", threads=1, seed=0))
     build, outputs = model.execute(feed)
     flipped = frozenset(build.manifest.flipped)
     return Vector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))

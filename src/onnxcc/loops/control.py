@@ -156,6 +156,7 @@ def repeat(
         ]
         state = [_like(x, sizes) for x, sizes in zip(initial, owned)]
         with scope.nested() as body:
+            body.iteration = counter
             following, rows = step(counter.expr, state)
         scope.origin = origin
         changed = _changed_sizes(state, following)

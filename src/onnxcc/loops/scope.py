@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from onnxcc import limits, symbolic
 from onnxcc.errors import ModelError, UnsupportedError, quote
 from onnxcc.loops.scalar import Scalar
 from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
+
+if TYPE_CHECKING:
+    from onnxcc.loops.tensor import Tensor
 
 _SCAN = 512  # how far above its bound to look for the least size that meets a requirement
 _DEEPEST_BOUND = 16  # past this many sizes that bound each other, a bound is a number
@@ -68,6 +71,7 @@ class Block:
     parent: Block | None = None
     items: list[object] = field(default_factory=list)
     known: dict[Hashable, Dim] = field(default_factory=dict)  # conditions checked, sizes defined
+    iteration: Size | None = None  # the counter of the loop whose body this is
 
     def recall(self, key: Hashable) -> Dim | None:
         block: Block | None = self
@@ -94,6 +98,7 @@ class Scope:
         self.flipped = flipped
         self.cautious = False
         self.choices: list[str] = []
+        self.random: Tensor | None = None  # the seed and the run's number, if a node reads them
         # What tracing a loop has shown, so that tracing it again within another starts from there.
         self.varying: dict[tuple[Origin, bool], set[tuple[int, int]]] = {}
         self.stopping: set[Origin] = set()

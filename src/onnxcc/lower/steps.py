@@ -70,6 +70,8 @@ class Lowering:
         for position, (name, tensor) in enumerate(facts.inputs.items()):
             inputs.append(Buffer(name, tensor.dtype, facts.declared[name], Space.INPUT, position))
             self._layout.place(tensor, inputs[-1])
+        if (random := facts.scope.random) is not None:
+            self._layout.place(random, Buffer("random", random.dtype, random.shape, Space.RANDOM))
         early = [
             self._define(item) if isinstance(item, Define) else item for item in facts.scope.early
         ]

@@ -1,7 +1,7 @@
 """Random operators and Dropout.
 
-Generated code keeps no state, so a number is a hash of the node's seed and the element's position,
-and every run draws the same ones.
+The generator is counter-based: a number is a hash of a seed, the number of the run, the iteration
+of each loop around the node, and the element's position. So threads and targets draw alike.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxcc.dtypes import BOOL, FLOAT64, INT64, UINT64
@@ -20,11 +21,13 @@ from onnxcc.loops import (
     Tensor,
     apply,
     cast,
+    const,
     flatten_index,
     require,
     to_size,
 )
-from onnxcc.loops.scope import current_scope
+from onnxcc.loops.control import Assign
+from onnxcc.loops.scope import Block, current_scope
 from onnxcc.ops.arguments import dtype_of, expect_rank
 from onnxcc.ops.movement import reshaped
 from onnxcc.ops.reduction import arg_extreme
@@ -34,21 +37,48 @@ from onnxcc.symbolic import Dim, equal
 _MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64's
 
 
-def _uniform(shape: Sequence[Dim], seed: float | None) -> Callable[[Index], Scalar]:
-    """For each index a float64 strictly between zero and one."""
+def _hashed(key: Scalar, counter: Scalar | Dim) -> Scalar:
+    """The output number `counter` of a SplitMix64 generator that starts from `key`."""
+    word = counter if isinstance(counter, Scalar) else cast(counter, INT64).cast(UINT64)
+    bits = word * 0x9E3779B97F4A7C15 + key
+    for shift, factor in _MIXING:
+        bits = (bits ^ apply("shr", bits, shift)) * factor
+    return bits
+
+
+def _drawn_once(tensor: Tensor) -> Tensor:
+    """The tensor in memory, where no reader can fold it or compute it again."""
+    stored = Tensor(tensor.shape, tensor.dtype)
+    current_scope().block.items.append(Assign(stored, tensor))
+    return stored
+
+
+def _key(seed: float | None) -> Scalar:
+    """What sets this evaluation of a node apart from all others. A node's `seed` comes first."""
     scope = current_scope()
-    if scope.block is not scope.root:
-        raise UnsupportedError(
-            "draws random numbers inside a Loop or an If; pass them to the model as an input"
-        )
+    if scope.random is None:
+        with scope.nested(scope.root):
+            scope.random = Tensor([2], UINT64)
     name = scope.origin if seed is None else seed
     stream = repr((name, scope.count(("random", scope.origin)))).encode()
-    key = int.from_bytes(hashlib.blake2b(stream, digest_size=8).digest(), "little")
+    key = const(int.from_bytes(hashlib.blake2b(stream, digest_size=8).digest(), "little"), UINT64)
+    if seed is None:
+        key = _hashed(key, scope.random[0])
+    key = _hashed(key, scope.random[1])
+    block: Block | None = scope.block
+    while block is not None:
+        if block.iteration is not None:
+            key = _hashed(key, block.iteration.expr)
+        block = block.parent
+    return _drawn_once(Tensor((), UINT64, lambda _: key))[()]
+
+
+def _uniform(shape: Sequence[Dim], seed: float | None) -> Callable[[Index], Scalar]:
+    """For each index a float64 strictly between zero and one."""
+    key = _key(seed)
 
     def draw(i: Index) -> Scalar:
-        bits = cast(flatten_index(i, shape), INT64).cast(UINT64) * 0x9E3779B97F4A7C15 + key
-        for shift, factor in _MIXING:
-            bits = (bits ^ apply("shr", bits, shift)) * factor
+        bits = _hashed(key, flatten_index(i, shape))
         return (apply("shr", bits, 12).cast(FLOAT64) + 0.5) * 2.0**-52
 
     return draw
@@ -63,8 +93,12 @@ def random_uniform(
     low: float = 0.0,
     seed: float | None = None,
 ) -> Tensor:
-    draw = _uniform(shape, seed)
-    return Tensor(shape, dtype_of(dtype), lambda i: draw(i) * (high - low) + low)
+    draw, kind = _uniform(shape, seed), dtype_of(dtype)
+    # Rounding to the result's type must not reach `high`, which the range leaves out.
+    top = float(np.nextafter(kind.type(high), kind.type(low))) if low < high else low
+    return _drawn_once(
+        Tensor(shape, kind, lambda i: apply("min", draw(i) * (high - low) + low, top))
+    )
 
 
 @op("RandomNormal")
@@ -82,7 +116,7 @@ def random_normal(
         radius = apply("sqrt", apply("log", draw((*i, 0))) * -2)
         return radius * apply("cos", draw((*i, 1)) * (2 * math.pi)) * scale + mean
 
-    return Tensor(shape, dtype_of(dtype), element)
+    return _drawn_once(Tensor(shape, dtype_of(dtype), element))
 
 
 def _like(definition: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -102,7 +136,7 @@ op("RandomNormalLike")(_like(random_normal))
 def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
     draw = _uniform(x.shape, seed)
     kind = dtype_of(dtype) if dtype else x.dtype
-    return Tensor(x.shape, kind, lambda i: draw(i) < x[i].cast(FLOAT64))
+    return _drawn_once(Tensor(x.shape, kind, lambda i: draw(i) < x[i].cast(FLOAT64)))
 
 
 @op("Multinomial")
@@ -116,7 +150,7 @@ def multinomial(
     noisy = Tensor(
         shape, FLOAT64, lambda i: x[i[0], i[2]].cast(FLOAT64) - apply("log", -apply("log", draw(i)))
     )
-    return reshaped(arg_extreme(noisy, "max", 2), shape[:2]).cast(dtype_of(dtype))
+    return _drawn_once(reshaped(arg_extreme(noisy, "max", 2), shape[:2]).cast(dtype_of(dtype)))
 
 
 @op("Dropout", since=10)

@@ -114,4 +114,5 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
         for c in generated.calls
     ]
     manifest.plan_words = generated.plan_words
+    manifest.draws_random = generated.tables.draws_random
     return manifest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 _PLANS = 256  # sets of sizes whose plans are kept
 _SPARE = 1 << 22  # arena for the buffers whose sizes hang on data, to begin with
+
+
+class Stream(NamedTuple):
+    """What decides the numbers that random operators draw in one run."""
+
+    seed: int
+    runs: int  # how many came before this one
 
 
 class WrongAssumption(Exception):
@@ -54,19 +61,24 @@ class Executable:
             raise self._error(outcome, arrays)
         return outcome
 
-    def run(self, arrays: list[Array], seconds: Array | None = None) -> list[Array]:
+    def run(
+        self, arrays: list[Array], seconds: Array | None = None, stream: Stream | None = None
+    ) -> list[Array]:
         """`seconds`, if given, has each step's time added to it."""
         if not self._python_calls:
-            return self._run(arrays, seconds)
+            return self._run(arrays, seconds, stream)
         callbacks = [call.callback() for call in self._python_calls]
         try:
-            return self._run([*arrays, *(callback.address for callback in callbacks)], seconds)
+            addresses = [callback.address for callback in callbacks]
+            return self._run(arrays + addresses, seconds, stream)
         except InputError:
             if not (raised := [each.raised for each in callbacks if each.raised]):
                 raise
         raise raised.pop()
 
-    def _run(self, arrays: list[Array], seconds: Array | None) -> list[Array]:
+    def _run(
+        self, arrays: list[Array], seconds: Array | None, stream: Stream | None
+    ) -> list[Array]:
         plan = self.plan(arrays)
         try:
             results = [
@@ -84,6 +96,8 @@ class Executable:
             if self._threads > 1 and space.process != os.getpid():
                 space.session.pool, space.process = native.pool(self._threads), os.getpid()
             space.session.seconds = None if seconds is None else seconds.ctypes.data
+            if stream:
+                space.session.stream[:] = stream
             while status := self._call(space.address, plan.address, arrays + results):
                 if status != Status.SMALL_ARENA:
                     raise self._error(Fault.from_buffer_copy(space.session.fault), arrays)

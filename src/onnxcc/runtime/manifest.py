@@ -56,6 +56,7 @@ class Manifest:
     requirements: list[Requirement] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     plan_words: int = 0
+    draws_random: bool = False
     external: dict[str, str] = field(default_factory=dict)  # stamps of the weights' files
     declared_inputs: list[Declared] = field(default_factory=list)
     declared_outputs: list[Declared] = field(default_factory=list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from onnxcc.data.arrays import Port, coerce
 from onnxcc.errors import InputError, ModelError, UnsupportedError, UsageError, quote
 from onnxcc.options import NATIVE, Options
 from onnxcc.runtime import explain
-from onnxcc.runtime.executable import Executable, WrongAssumption
+from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
 from onnxcc.runtime.loading import check_declared, load
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.pinning import changed, pin
@@ -58,6 +59,7 @@ class Model:
         self._start = Variant(), first
         self.manifest = first if isinstance(first, Manifest) else first.manifest
         self._inputs = first.inputs
+        self._runs = itertools.count()
 
     def _native(self) -> Executable | Manifest | Chain:
         try:
@@ -117,6 +119,7 @@ class Model:
         arrays = self.arrays(feed)
         variant, build = self._start
         tried: list[Variant] = []
+        stream = None  # one for all attempts, since what is drawn may decide which build suits
         while True:
             tried.append(variant)
             if isinstance(build, Manifest):
@@ -124,6 +127,9 @@ class Model:
                 reason = "no build suits them"
             else:
                 try:
+                    if build.manifest.draws_random and isinstance(build, Executable):
+                        stream = stream or self._next_stream()
+                        return build, build.run(arrays, stream=stream)
                     return build, build.run(arrays)
                 except WrongAssumption as wrong:
                     flipped = frozenset(build.manifest.flipped) ^ {wrong.choice}
@@ -136,6 +142,11 @@ class Model:
             build = self._build(variant)
             if variant == Variant(results=variant.results):  # likely to hold for the next run too
                 self._start = variant, build
+
+    def _next_stream(self) -> Stream:
+        """Without the caller's seed each run gets a new one, so that forked processes differ."""
+        seed = self._options.seed
+        return Stream(int.from_bytes(os.urandom(8)) if seed is None else seed, next(self._runs))
 
     def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:
         check_declared(manifest.inputs, arrays)  # a build for the given shape would take any

@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -52,9 +52,11 @@ class Session(ctypes.Structure):
     _fields_ = (
         *(("weights", c_void_p), ("arena", c_void_p), ("arena_bytes", c_int64)),
         *((name, c_void_p) for name in ("parallel", "pool", "interrupted", "finished", "user")),
+        *(("random", c_void_p), ("stream", c_uint64 * 2)),
         *(("fault", Fault), ("run", c_void_p), ("tensors", c_void_p)),
         *((name, c_int64) for name in ("inputs", "arrays", "data_offset")),
-        *(("seconds", c_void_p), ("clock", c_double), ("thread", c_void_p)),
+        *(("seconds", c_void_p), ("clock", c_double), ("next_poll", c_double)),
+        ("thread", c_void_p),
     )
 
 

@@ -14,6 +14,7 @@ void *PyList_GetItem(void *, ptrdiff_t);
 /* `native.Session` has the same fields. */
 typedef struct {
     model_context context;
+    model_random stream;
     model_fault fault;
     model_status (*run)(const model_plan *, const model_context *, const model_tensor *,
             model_tensor *, model_fault *);
@@ -21,7 +22,8 @@ typedef struct {
     int64_t inputs, arrays;
     int64_t data_offset; /* of the data pointer in an array object, its first field */
     double *seconds;     /* for each step, when profiling */
-    double clock;
+    double clock;        /* when the last step ended */
+    double next_poll;    /* when to look for signals again */
     void *thread;
 } session;
 
@@ -40,14 +42,16 @@ static void finished(void *user, int step) {
     s->clock = time;
 }
 
-/* Lets Python run its signal handlers, rarely enough not to compete for the GIL. */
+/* Lets Python run its signal handlers, twenty times a second. That takes the GIL, so where other
+ * threads make it wait it is done more rarely, and the waits stay near 1% of the run. */
 static int interrupted(void *user) {
     session *s = user;
     const double time = now();
-    if (s->clock == 0) s->clock = time;
-    if (time - s->clock < 0.05 && !s->seconds) return 0;
-    if (!s->seconds) s->clock = time;
+    if (s->next_poll == 0) s->next_poll = time + 0.05;
+    if (time < s->next_poll) return 0;
     PyEval_RestoreThread(s->thread);
+    const double pause = 100 * (now() - time);
+    s->next_poll = time + (pause < 0.05 ? 0.05 : pause > 0.5 ? 0.5 : pause);
     const int raised = PyErr_CheckSignals();
     s->thread = PyEval_SaveThread();
     return raised;
@@ -60,6 +64,8 @@ int onnxcc_call(session *s, const model_plan *plan, void *arrays) {
     s->context.interrupted = interrupted;
     s->context.finished = s->seconds ? finished : NULL;
     s->context.user = s;
+    s->context.random = &s->stream;
+    s->next_poll = 0;
     s->thread = PyEval_SaveThread();
     s->clock = s->seconds ? now() : 0;
     const model_status status = s->run(plan, &s->context, s->tensors, s->tensors + s->inputs, &s->fault);

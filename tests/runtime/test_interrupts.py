@@ -1,0 +1,43 @@
+"""A signal's handler runs in the middle of a run, and the model stays usable."""
+
+import signal
+
+import numpy as np
+import pytest
+from text_models import floats, parse
+
+import onnxcc
+
+PRODUCT = "g (float[n, k] a, float[k, m] b) => (y) { y = MatMul(a, b) }"
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_one_long_step_is_interrupted(threads):
+    model = onnxcc.compile(parse(PRODUCT), threads=threads)
+    large = np.zeros((8192, 8192), np.float32)
+    build, _ = model.execute({"a": large[:1], "b": large[:, :1]})
+    seconds = np.zeros(len(build.manifest.layers))  # a step gets its time when it ends
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            build.run([large, large], seconds)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert seconds[-1] == 0
+    a, b = floats(5, 7), floats(7, 3)
+    np.testing.assert_allclose(model.run({"a": a, "b": b})["y"], a @ b, atol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_step_that_is_done_in_rounds_is_done_whole(threads):
+    model = onnxcc.compile(parse(PRODUCT), threads=threads)
+    a, b = floats(3001, 2500), floats(2500, 2403, seed=1)
+    probe = floats(2403, seed=2).astype(np.float64)
+    expected = a @ (b @ probe)
+    actual = model.run({"a": a, "b": b})["y"] @ probe
+    np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
