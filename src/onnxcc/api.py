@@ -9,9 +9,10 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from onnxcc import sources
+from onnxcc import files, sources
 from onnxcc.errors import UsageError, quote
 from onnxcc.options import Options
 
@@ -85,9 +86,9 @@ def run_each(
     """Like `run`, but holding one sample at a time, however large the folder."""
     from onnxcc.report.running import results
 
-    source, settings = sources.resolve(model), Options.of(**options)
-    _keep(source, data, out)
-    return results(source, settings, data, _listed(dump), state or {}, out)
+    source, settings = _resolved(model, options, data)
+    with _keeping_inputs(source, settings, data, out):
+        return results(source, settings, data, _listed(dump), state or {}, out)
 
 
 def inspect(
@@ -106,20 +107,21 @@ def inspect(
         report = onnxcc.inspect("detector.onnx", input_shape="[1,3,320,320]")
         print(report.memory.arena, report.why("boxes"))
     """
-    from onnxcc.files import atomic_write
     from onnxcc.report import diagram, inspection, page
 
     if time and shapes_only:
         raise UsageError("--time runs the model, which --shapes_only rules out. Give only one.")
-    source, settings = sources.resolve(model), Options.of(**options)
-    _keep(source, data, html, mermaid)
-    report = inspection.inspect(source, settings, data, shapes_only)
-    if time and not report.problem:
-        inspection.add_times(report, source, settings, data, SECONDS)
-    for path, text in ((html, page.page), (mermaid, diagram.mermaid)):
-        if path is not None:
-            with atomic_write(path) as file:
-                file.write(text(report).encode())
+    source, settings = _resolved(model, options, data)
+    if html and mermaid and os.path.realpath(html) == os.path.realpath(mermaid):
+        raise UsageError(f"--html and --mermaid both name {quote(html)}. Give each its own file.")
+    with _keeping_inputs(source, settings, data, html, mermaid):
+        report = inspection.inspect(source, settings, data, shapes_only)
+        if time and not report.problem:
+            inspection.add_times(report, source, settings, data, SECONDS)
+        for path, text in ((html, page.page), (mermaid, diagram.mermaid)):
+            if path is not None:
+                with files.atomic_write(path) as file:
+                    file.write(text(report).encode())
     return report
 
 
@@ -137,7 +139,7 @@ def verify(
     """
     from onnxcc.report import verification
 
-    source, settings = sources.resolve(model), Options.of(**options)
+    source, settings = _resolved(model, options, data)
     return verification.verify(source, settings, data, tolerance, exported, runner)
 
 
@@ -153,7 +155,7 @@ def bench(
     from onnxcc.convert import litert_for
     from onnxcc.report import benchmark
 
-    source, settings = sources.resolve(model), Options.of(**options)
+    source, settings = _resolved(model, options, data)
     return benchmark.bench(source, settings, data, layers, _listed(against), seconds, litert_for)
 
 
@@ -164,10 +166,10 @@ def simplify(
     from onnxcc import editing
 
     source, settings = sources.resolve(model), Options.of(**options)
-    _keep(source, (), out)
-    result = editing.simplified(source, settings, avoid)
-    if out is not None:
-        result.graph.save(out)
+    with _keeping_inputs(source, settings, (), out):
+        result = editing.simplified(source, settings, avoid)
+        if out is not None:
+            result.graph.save(out)
     return result
 
 
@@ -183,10 +185,10 @@ def quantize(
 
     names = {field.name for field in dataclasses.fields(Recipe)} & options.keys()
     recipe = Recipe(**{name: options.pop(name) for name in names})
-    source, settings = sources.resolve(model), Options.of(**options)
     apart = [validation] if isinstance(validation, str | os.PathLike | Mapping) else validation
-    _keep(source, [*data, *apart], out)
-    return quantizing.quantize(source, settings, out, data, apart, recipe)
+    source, settings = _resolved(model, options, [*data, *apart])
+    with _keeping_inputs(source, settings, [*data, *apart], out):
+        return quantizing.quantize(source, settings, out, data, apart, recipe)
 
 
 def export(
@@ -209,19 +211,23 @@ def export(
     from onnxcc.export import export_c
     from onnxcc.report.samples import first_sample
 
-    source, settings = sources.resolve(model), Options.of(**options)
+    source, settings = _resolved(model, options, data)
     named = (kind for kind, suffix in convert.SUFFIXES.items() if os.fspath(out).endswith(suffix))
     kind: str = format or next(named, "c")
     if kind in convert.SUFFIXES:
         if name or library:
             raise UsageError("--name and --library are for a C project. Leave them out.")
-        return convert.convert(source, settings, out, kind, data, check, tolerance)
+        if data and not check:  # Nothing else would read it, and it may be a mistyped option.
+            first_sample(source, settings, data)
+        with _keeping_inputs(source, settings, data):
+            return convert.convert(source, settings, out, kind, data, check, tolerance)
     if kind != "c":
         raise UsageError(f"--format is {quote(kind)}. Give c, litert or openvino.")
     if tolerance is not None:
         raise UsageError("--tolerance is for --format litert and openvino. Leave it out.")
     feed = first_sample(source, settings, data) if data else None
-    return export_c(source, settings, out, name, feed=feed, check=check, library=library)
+    with _keeping_inputs(source, settings, data):
+        return export_c(source, settings, out, name, feed=feed, check=check, library=library)
 
 
 def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
@@ -232,13 +238,34 @@ def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
     return catalog.supported(pipeline.registry(Options(plugin=plugin)))
 
 
-def _keep(source: sources.Source, data: Sequence[Data], *outputs: Output | None) -> None:
-    """Refuse to write a report or results over the files that they come from."""
-    given = [source.path, *(item for item in data if isinstance(item, str | os.PathLike))]
-    read = {os.path.realpath(path) for path in given if path}
-    for path in outputs:
-        if path is not None and os.path.realpath(path) in read:
-            raise UsageError(f"{quote(path)} is an input of this command. Write to another file.")
+def _resolved(
+    model: object, options: Mapping[str, Any], data: Sequence[Data]
+) -> tuple[sources.Source, Options]:
+    from onnxcc.report.samples import overriding
+
+    source = sources.resolve(model)
+    return source, overriding(source, Options.of(**options), data)
+
+
+@contextmanager
+def _keeping_inputs(
+    source: sources.Source, options: Options, data: Sequence[Data], *outputs: Output | None
+) -> Iterator[None]:
+    """Refuse to write over any file that a call reads. `outputs` are checked before the work."""
+    from onnxcc.data.files import files_of
+
+    def inputs() -> Iterator[Output]:
+        yield from source.files()
+        scripts = (*options.plugin, *(e for e in options.backends if str(e).endswith(".py")))
+        yield from (os.path.expanduser(each) for each in scripts if isinstance(each, str))
+        for item in data:
+            if isinstance(item, str | os.PathLike):
+                yield from (path for _, path in files_of(item))
+
+    with files.protecting(inputs):
+        for path in filter(None, outputs):
+            files.refuse_input(path)
+        yield
 
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:

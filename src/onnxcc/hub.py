@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import mmap
-import re
 from pathlib import Path, PurePosixPath
 
+from onnxcc import wire
 from onnxcc.errors import UsageError, printable, quote
 from onnxcc.extras import require_extra
 
 SCHEME = "hf://"
-
-# An external_data entry on the wire: the key "location", then the value's tag and its length.
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 
 
 def fetch(address: str) -> Path:
@@ -27,7 +23,7 @@ def fetch(address: str) -> Path:
     path = _download(repository, revision, name)
     # The snapshot's folder is named for its commit, and the weights must be of the same one.
     commit = path.parents[len(name.parts) - 1].name
-    for location in filter(_stays_inside, _external_locations(path)):
+    for location in filter(_stays_inside, wire.external_locations(wire.mapped(path))):
         _download(repository, commit, name.parent / location)
     return path
 
@@ -59,19 +55,3 @@ def _download(repository: str, revision: str | None, name: PurePosixPath) -> Pat
         raise UsageError(
             f"cannot fetch {quote(f'{SCHEME}{repository}/{name}')}: {cause}"
         ) from error
-
-
-def _external_locations(path: Path) -> list[str]:
-    """The files that a model's tensors name, found without the cost of importing onnx."""
-    if not path.stat().st_size:
-        return []
-    locations = set()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for match in _LOCATION.finditer(data):
-            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
-            entry_bytes = len(match[0]) + length
-            # TensorProto's field 13 (tag 0x6A) tells it from metadata that has the same key.
-            tag = match.start() - (2 if entry_bytes < 0x80 else 3)
-            if data[tag : tag + 1] == b"\x6a":
-                locations.add(data[match.end() : match.end() + length].decode(errors="replace"))
-    return sorted(locations)

@@ -23,6 +23,11 @@ def _plugins(value: object) -> tuple[object, ...]:
     return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in given)
 
 
+def _names(value: object) -> tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return tuple(sorted(set(map(str, given))))
+
+
 def _backends(value: object) -> tuple[object, ...]:
     """One entry for each backend. They are checked where they are looked up."""
     entries: list[object] = []
@@ -74,6 +79,9 @@ class Options:
     freeze_placeholder_with_value: str | None = None
     """Replace inputs by constants: `name->value,...`."""
 
+    override: Sequence[str] = ()
+    """Make this input, which has a default, one to feed. Data that names it does so too."""
+
     compress_to_fp16: bool = False
     """Store weights as float16."""
 
@@ -115,6 +123,7 @@ class Options:
             raise syntax.syntax_error("--precision", self.precision, "Give f32 or bf16.")
         # A tuple of texts, however the paths were given, so that equal options hash alike.
         object.__setattr__(self, "plugin", _plugins(self.plugin))
+        object.__setattr__(self, "override", _names(self.override))
         object.__setattr__(self, "backends", _backends(self.backends))
         self.input_specs()
         self.input_shapes()

@@ -139,7 +139,8 @@ class InferenceSession:
             )
         options.setdefault("threads", max(self._settings.intra_op_num_threads, 0) or None)
         self.set_providers(providers, provider_options)
-        self.model = Model(sources.resolve(path_or_bytes), Options.of(**options))
+        self._source, self._options = sources.resolve(path_or_bytes), Options.of(**options)
+        self.model = Model(self._source, self._options)
         names = [output.name for output in self.model.manifest.declared_outputs]
         self._positions = {name: position for position, name in enumerate(names)}
 
@@ -169,8 +170,14 @@ class InferenceSession:
         return [_argument(each) for each in self.model.manifest.declared_outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None, since weights are compiled in."""
-        return []
+        """The inputs that have a default. `run` takes values for them too."""
+        if not self.model.optional:
+            return []
+        from onnxcc import pipeline
+        from onnxcc.runtime.describing import declaration
+
+        defaults = pipeline.prepare(self._source, self._options).defaults
+        return [_argument(declaration(v)) for v in defaults if v.name in self.model.optional]
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(**copy.deepcopy(self.model.manifest.metadata))

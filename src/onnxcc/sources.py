@@ -7,7 +7,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from onnxcc import hub
+from onnxcc import hub, wire
 from onnxcc.errors import ModelError, UsageError, nearest, quote
 from onnxcc.limits import MAX_FILE_BYTES, MAX_NESTING
 
@@ -36,6 +36,20 @@ class Source:
             return self.path.read_bytes() if self.path else self.data or b""
         except OSError as error:
             raise _unreadable(self.label, error) from error
+
+    def encoded(self) -> wire.Encoded:
+        """The model's bytes, for a look at a small part of them."""
+        try:
+            return wire.mapped(self.path) if self.path else self.data or b""
+        except OSError as error:
+            raise _unreadable(self.label, error) from error
+
+    def files(self) -> list[Path]:
+        """The model's file and its weights files."""
+        if self.path is None:
+            return []
+        locations = wire.external_locations(self.encoded())
+        return [self.path, *(self.path.parent / location for location in locations)]
 
 
 def resolve(source: object) -> Source:

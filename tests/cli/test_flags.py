@@ -1,5 +1,6 @@
 """Each model flag, through the command line, against the same steps done in NumPy."""
 
+import os
 import random
 
 import numpy as np
@@ -60,6 +61,8 @@ CASES = {
     "--compress_to_fp16": (X, whole(X, np.float16)),
     "--compress_to_fp16=True": (X, whole(X, np.float16)),
     "--compress_to_fp16=False": (X, whole(X)),
+    "--compress_to_fp16 False": (X, whole(X)),
+    "--compress-to-fp16 yes --reverse_input_channels off": (X, whole(X, np.float16)),
     "--data_type FP16": (X, whole(X, np.float16)),
 }
 
@@ -104,3 +107,27 @@ def test_a_bound_is_enforced(command):
     np.save("x.npy", WIDE)
     done = command("run", "model.onnx", "x.npy", "--input", "x[?,3,?,2..8],gain->1", status=1)
     assert '"x" is 2x3x4x9' in done.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "written"),
+    [
+        ("--no-check", "Makefile"),
+        ("--check no", "Makefile"),
+        ("--no-check=1 --library 0", "Makefile"),
+        ("--no_check False", "test_vector.bin"),
+    ],
+)
+def test_a_switch_takes_a_value(command, flags, written):
+    onnx.save(MODEL, "model.onnx")
+    command("export", "model.onnx", "-o", "c", *flags.split())
+    assert os.path.exists(f"c/{written}")
+    assert os.path.exists("c/test_vector.bin") == (written == "test_vector.bin")
+
+
+def test_a_doubtful_value_of_a_switch_is_refused(command):
+    onnx.save(MODEL, "model.onnx")
+    line = ["export", "model.onnx", "-o", "m.xml", "--no-check", "--compress_to_fp16"]
+    assert '"Flase" does not exist' in command(*line, "Flase", status=1).err
+    os.mkdir("0")
+    assert "or a path" in command(*line, "0", status=1).err

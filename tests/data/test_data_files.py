@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -116,3 +117,76 @@ def test_results_keep_any_name():
             add(name, np.array(1.5, ml_dtypes.bfloat16))
     with np.load("out.npz") as stored:
         assert {name: stored[name].item() for name in stored} == dict.fromkeys(names, 1.5)
+
+
+TEXT_PORTS = [Port(name, A.dtype, ()) for name in ("input_ids", "attention_mask")]
+
+
+def folder_of(pattern, names=("input_ids", "attention_mask")):
+    for sample in (2, 10):
+        for position, name in enumerate(names):
+            path = Path("set", pattern.format(i=sample, n=name, k=position) + ".npy")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.save(path, float(sample * 10 + position))
+    return sorted(map(str, Path("set").rglob("*.npy")))
+
+
+def values(arguments, ports=TEXT_PORTS, note=print):
+    return [[x.item() for x in feed.values()] for feed in read_feeds(arguments, ports, note)]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{i}_{n}", "{n}_{i}", "{n}{i}", "s{i}.{n}", "{i}/{n}", "{n}/{i}"]
+)
+@pytest.mark.parametrize("names", [("input_ids", "attention_mask"), ("inputIds", "Attention-Mask")])
+def test_files_go_to_the_inputs_that_they_name(pattern, names):
+    listed = folder_of(pattern, names)
+    assert values(["set"]) == values(listed) == [[20, 21], [100, 101]]
+
+
+def test_the_longest_name_counts_and_other_files_are_reported():
+    names, notes = ("ids", "decoder_ids", "label"), []
+    listed = folder_of("{i}_{n}", names)
+    ports = [Port(name, A.dtype, ()) for name in names[:2]]
+    assert values(["set"], ports, notes.append) == [[20, 21], [100, 101]]
+    assert "2_label.npy" in notes[0]
+    with pytest.raises(InputError, match="cannot tell"):
+        values(listed, ports)
+
+
+def test_numbered_files_are_taken_in_turn():
+    folder_of("sample{i}_input{k}")
+    assert values(["set"]) == [[20, 21], [100, 101]]
+
+
+@pytest.mark.parametrize("names", [("tokens", "mask"), ("input_ids", "mask")])
+@pytest.mark.parametrize("pattern", ["{i}_{n}", "{n}_{i}", "{n}/{i}"])
+def test_a_folder_whose_names_do_not_tell_is_refused(pattern, names):
+    folder_of(pattern, names)
+    with pytest.raises(InputError, match="not named after the inputs"):
+        values(["set"])
+
+
+def test_a_sample_that_lacks_a_file_is_refused():
+    os.remove(folder_of("{i}_{n}")[0])
+    with pytest.raises(InputError, match="one file per input"):
+        values(["set"])
+
+
+def test_the_numbers_in_test_data_are_positions():
+    Path("keras").mkdir()
+    for number in range(2):
+        tensor = onnx.numpy_helper.from_array(np.array(number, "f"))
+        onnx.save_tensor(tensor, f"keras/input_{number}.pb")
+    assert values(["keras"], [Port(f"input_{n}", A.dtype, ()) for n in (1, 2)]) == [[0, 1]]
+
+
+def test_nothing_in_a_folder_is_skipped_in_silence():
+    Path("photos/cats/more").mkdir(parents=True)
+    for name in ("1.JPG", "2.jfif", "3.avif", "more/4.png"):
+        Image.new("RGB", (8, 8)).save(f"photos/cats/{name}")
+    Path("photos/cats/5.heic").touch()
+    Path("photos/again").symlink_to(".")
+    notes = []
+    assert len(list(read_feeds(["photos"], [Port("x", A.dtype, None)], notes.append))) == 3
+    assert "more" in notes[0] and "5.heic" in notes[1]

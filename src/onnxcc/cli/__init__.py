@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError
 
 from onnxcc.cli.commands import app
-from onnxcc.errors import Error, printable
+from onnxcc.errors import Error, UsageError, printable, quote
 
 # Model Optimizer's short flags. `Options` cannot declare them without importing the parser.
 _SHORT = {"-b": "--batch", "-s": "--scale"}
+# The values that Model Optimizer takes for a switch.
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,11 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     notes, handler = logging.getLogger("onnxcc"), logging.StreamHandler()
     notes.setLevel(logging.INFO)
     notes.addHandler(handler)
-    words = sys.argv[1:] if arguments is None else arguments
+    words = [_SHORT.get(word, word) for word in (sys.argv[1:] if arguments is None else arguments)]
     try:
-        status = app(
-            [_SHORT.get(word, word) for word in words], exit_on_error=False, print_error=False
-        )
+        status = app(_with_switches_joined(words), exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
         return _refuse(
@@ -42,6 +43,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         notes.removeHandler(handler)
     return int(status or 0)
+
+
+def _with_switches_joined(words: list[str]) -> list[str]:
+    """Write `--switch False` as `--switch=False`. The parser would take the value for DATA."""
+    joined: list[str] = []
+    for word in words:
+        flag, _, value = word.partition("=")
+        apart = not word.startswith("-") and bool(joined) and "=" not in joined[-1]
+        if apart:
+            flag, value = joined[-1], word
+        truth = _TRUTH.get(value.lower()) if flag.startswith("--") and "--" not in joined else None
+        if truth is None or not (switch := _switch(words[0], flag)):
+            joined.append(word)
+            continue
+        if apart and os.path.exists(word):
+            raise UsageError(
+                f"{quote(word)} may be the value of {flag} or a path. "
+                f"Write {flag}={word} or ./{word}."
+            )
+        joined[len(joined) - apart :] = [f"{switch[0]}={truth == switch[1]}"]
+    return joined
+
+
+def _switch(command: str, flag: str) -> tuple[str, bool] | None:
+    """If a flag is boolean, the option that it sets and the value that it gives it."""
+    flag = flag.replace("_", "-")
+    for option in app[command].assemble_argument_collection() if command in app else ():
+        if option.hint is bool and flag in option.names:
+            return option.name, flag not in option.negatives
+    return None
 
 
 def _refuse(message: str, status: int) -> int:

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import functools
-import os
-import re
+import itertools
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from onnxcc.data import formats
+from onnxcc.data import formats, listing, matching
 from onnxcc.data.arrays import Port, coerce, kind_of
-from onnxcc.errors import InputError, UsageError, nearest, quote
-from onnxcc.files import atomic_write
+from onnxcc.data.listing import Note
+from onnxcc.errors import InputError, UsageError, quote
+from onnxcc.files import AnyPath, atomic_write
 
 Feed = dict[str, np.ndarray]
-
-_IMAGES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
-_SUFFIXES = {".npz", ".npy", ".pb", *_IMAGES}
-_KINDS = ".npz, .npy, .pb or an image"
 
 
 class Sample(Feed):
@@ -31,26 +28,33 @@ class Sample(Feed):
 
 
 def read_feeds(
-    arguments: Sequence[str | Path],
+    arguments: Sequence[AnyPath],
     ports: Sequence[Port],
-    note: Callable[[str], None],
+    note: Note,
     raw_pixels: bool = False,
     fit: Callable[[str, int, int], int] = lambda name, axis, size: size,
+    defaults: Mapping[str, Callable[[], np.ndarray]] = {},
 ) -> Iterator[Sample]:
     """One feed for each sample, read only when it is asked for.
 
     `note` is told once of each thing that was done to the data. `raw_pixels` leaves images at
     0..255, for a model with its own mean or scale built in. `fit` gives the size that an image is
-    to have on a free axis of an input, in place of its own.
+    to have on a free axis of an input, in place of its own. `defaults` gives the values of the
+    inputs that a sample may leave out.
     """
-    reader = _Reader(functools.cache(note), raw_pixels, fit)
-    named: dict[Port, list[Path]] = {}
+    note = functools.cache(note)
+    reader = _Reader({port.name: port for port in ports}, defaults, note, raw_pixels, fit)
+    names = [port.name for port in ports]
+    named: dict[str, list[Path]] = {}
     unnamed: list[Path] = []
     for argument in arguments:
-        port, path = _split(argument, ports)
-        (named.setdefault(port, []) if port else unnamed).extend(_expand(path))
-    others = [port for port in ports if port not in named]
-    samples = _group(unnamed, others)
+        name, path = listing.split(argument, names)
+        if name is None:
+            unnamed.append(path)
+        else:
+            named.setdefault(name, []).extend(listing.expand(path, note))
+    others = [name for name in names if name not in named]
+    samples = list(_group(unnamed, others, defaults, note))
     counts = {len(samples), *map(len, named.values())} - {0}
     if len(counts - {1}) > 1:
         raise InputError(
@@ -58,15 +62,19 @@ def read_feeds(
             "Give each input one file, or one for each sample."
         )
     for index in range(max(counts, default=0)):
-        files = list(samples[index % len(samples)]) if samples else []
-        feed = reader.sample(files, others) if files else {}
-        for port, paths in named.items():
-            files.append(paths[index % len(paths)])
-            feed |= reader.sample(files[-1:], [port])
-        if missing := [quote(port.name) for port in ports if port.name not in feed]:
+        part = samples[index % len(samples)] if samples else {}
+        files = {name: paths[index % len(paths)] for name, paths in named.items()}
+        if isinstance(part, Path):
+            feed, origins = reader.whole(part, others), [part, *files.values()]
+        else:
+            files = part | files
+            feed, origins = {}, list(files.values())
+        feed |= {name: reader.array(path, name) for name, path in files.items()}
+        feed |= {name: defaults[name]() for name in names if name in defaults and name not in feed}
+        if missing := [quote(name) for name in names if name not in feed]:
             raise InputError(f"no data was given for {', '.join(missing)}. Add NAME=FILE for each.")
         sample = Sample()
-        sample.origin = ", ".join(map(quote, files))
+        sample.origin = ", ".join(map(quote, origins))
         try:
             sample.update((port.name, coerce(port, feed[port.name])) for port in ports)
         except InputError as error:
@@ -74,114 +82,89 @@ def read_feeds(
         yield sample
 
 
-def _split(argument: str | Path, ports: Sequence[Port]) -> tuple[Port | None, Path]:
-    """Tell NAME=FILE from a path. Both a name and a path may hold "=" themselves."""
-    text = str(argument)
-    if isinstance(argument, str) and "=" in text and not os.path.exists(text):
-        matches = [port for port in ports if text.startswith(f"{port.name}=")]
-        if not matches:
-            name, names = text.partition("=")[0], [port.name for port in ports]
-            raise InputError(
-                f"{quote(text)} is not a file, and the model has no input {quote(name)}."
-                + (nearest(name, names) or f" Its inputs are {', '.join(map(quote, names))}.")
-            )
-        port = max(matches, key=lambda port: len(port.name))
-        return port, Path(os.path.expanduser(text[len(port.name) + 1 :]))
-    return None, Path(text)
+def files_of(argument: AnyPath) -> Iterator[tuple[str | None, Path]]:
+    """Every file that an argument may stand for, each with the NAME that it is given for."""
+    for name, path in listing.readings(argument):
+        with suppress(InputError):  # It is raised again when the samples are read.
+            for each in listing.expand(path, lambda _: None):
+                inner = listing.test_inputs(each) if each.is_dir() else [each]
+                yield from ((name, file) for file in inner)
 
 
-def _listing(folder: Path) -> list[Path]:
-    """A folder's visible entries, with 2 before 10."""
-    try:
-        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    except OSError as error:
-        raise InputError(
-            f"cannot read {quote(folder)}: {error.strerror}. Check its permissions."
-        ) from error
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), path.name))
-
-
-def _test_inputs(folder: Path) -> list[Path]:
-    return [path for path in _listing(folder) if re.fullmatch(r"input_\d+\.pb", path.name)]
-
-
-def _expand(path: Path) -> list[Path]:
-    """The data files, or ONNX test_data_set folders, that a path stands for."""
-    if not os.path.exists(path):
-        raise InputError(f"the data {quote(path)} does not exist. Check the path.")
-    if not path.is_dir():
-        if path.suffix.lower() not in _SUFFIXES:
-            raise InputError(f"{quote(path)} is of no known kind. Data is {_KINDS}.")
-        return [path]
-    if _test_inputs(path):
-        return [path]
-    entries = _listing(path)
-    found = [each for each in entries if each.name.startswith("test_data_set") and each.is_dir()]
-    found = found or [e for e in entries if e.suffix.lower() in _SUFFIXES and not e.is_dir()]
-    if not found:
-        raise InputError(f"the folder {quote(path)} holds no data. Data is {_KINDS}.")
-    return found
+def inputs_named(argument: AnyPath, names: Collection[str]) -> Iterator[str]:
+    """Those of `names` for which an argument has a value."""
+    for name, path in files_of(argument):
+        found = [name]
+        if name is None and _is_npz(path):
+            found = [*formats.npz_names(path)]
+        elif name is None and path.suffix.lower() not in listing.IMAGE_SUFFIXES:
+            # Old exporters number their weights, and users number their samples.
+            label = matching.label(path, names)
+            found = [label.input] if label and not path.stem.isdecimal() else []
+        yield from (each for each in found if each is not None and each in names)
 
 
 def _is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
-def _group(paths: Sequence[Path], ports: Sequence[Port]) -> list[list[Path]]:
-    """Divide files into samples: an archive or a folder is one, and others fill inputs in turn."""
-    if paths and not ports:
+def _group(
+    paths: Sequence[Path], names: Sequence[str], optional: Collection[str], note: Note
+) -> Iterator[Path | matching.Files]:
+    """Divide files into samples. An archive or a folder of test data is one by itself."""
+    if paths and not names:
         raise InputError(f"no input is left for {quote(paths[0])}. Leave it out.")
-    samples: list[list[Path]] = []
-    room = 0
-    for path in paths:
-        if not room or path.is_dir() or _is_npz(path):
-            samples.append([])
-            room = 1 if path.is_dir() or _is_npz(path) else len(ports)
-        samples[-1].append(path)
-        room -= 1
-    return samples
+    files, listed = [each for path in paths for each in listing.expand(path, note)], set(paths)
+    for whole, group in itertools.groupby(files, lambda path: path.is_dir() or _is_npz(path)):
+        run = list(group)
+        yield from run if whole else matching.match(run, names, optional, listed >= {*run}, note)
 
 
+@dataclass
 class _Reader:
-    def __init__(
-        self, note: Callable[[str], None], raw_pixels: bool, fit: Callable[[str, int, int], int]
-    ) -> None:
-        self._note, self._raw_pixels, self._fit = note, raw_pixels, fit
+    ports: Mapping[str, Port]
+    optional: Collection[str]
+    note: Note
+    raw_pixels: bool
+    fit: Callable[[str, int, int], int]
 
-    def sample(self, paths: Sequence[Path], ports: Sequence[Port]) -> Feed:
-        """Read one sample. A file goes to the input that it names, or else to the next one."""
-        if paths[0].is_dir():
-            paths = _test_inputs(paths[0])
-        elif _is_npz(paths[0]):
-            return self._archive(paths[0], ports)
-        tensors = {path: formats.read_pb(path) for path in paths if path.suffix.lower() == ".pb"}
-        left = {port.name: port for port in ports}
-        assigned, nameless = [], []
-        for path in paths:
-            name = tensors[path][0] if path in tensors and tensors[path][0] else path.stem
-            if name in left:
-                assigned.append((path, left.pop(name)))
-            else:
-                nameless.append(path)
-        assigned += zip(nameless, left.values())
-        for path in nameless[len(left) :]:
-            self._note(f"{quote(path.name)} is not used: no input is left for it")
-        return {
-            port.name: tensors[path][1] if path in tensors else self._array(path, port)
-            for path, port in assigned
-        }
+    def whole(self, path: Path, names: Sequence[str]) -> Feed:
+        """The arrays of an archive or of a folder of test data."""
+        return self._test_set(path, names) if path.is_dir() else self._archive(path, names)
 
-    def _array(self, path: Path, port: Port) -> np.ndarray:
-        if path.suffix.lower() not in _IMAGES:
+    def array(self, path: Path, name: str) -> np.ndarray:
+        """One input's value."""
+        if path.is_dir() or _is_npz(path):
+            if name not in (feed := self.whole(path, [name])):
+                raise InputError(f"{quote(path)} has no array for input {quote(name)}. Add one.")
+            return feed[name]
+        if path.suffix.lower() == ".pb":
+            return formats.read_pb(path)[1]
+        if path.suffix.lower() == ".npy":
             return formats.read_npy(path)
         from onnxcc.data.images import read_image
 
-        pixels, treatment = read_image(path, port, self._raw_pixels, self._fit)
-        self._note(treatment)
+        pixels, treatment = read_image(path, self.ports[name], self.raw_pixels, self.fit)
+        self.note(treatment)
         return pixels
 
-    def _archive(self, path: Path, ports: Sequence[Port]) -> Feed:
-        stored, names = formats.npz_names(path), [port.name for port in ports]
+    def _test_set(self, folder: Path, names: Sequence[str]) -> Feed:
+        """A tensor goes to the input that it names, or else to the next one."""
+        feed, nameless = {}, []
+        for path in listing.test_inputs(folder):
+            name, array = formats.read_pb(path)
+            if name in names and name not in feed:
+                feed[name] = array
+            elif name in names or name not in self.ports:  # Otherwise NAME=FILE replaces it.
+                nameless.append((path, array))
+        left = [name for name in names if name not in feed]
+        for path, _ in nameless[len(left) :]:
+            self.note(f"{quote(path.name)} is not used: no input is left for it")
+        return feed | {name: array for name, (_, array) in zip(left, nameless)}
+
+    def _archive(self, path: Path, names: Sequence[str]) -> Feed:
+        stored = formats.npz_names(path)
+        names = [name for name in names if name in stored or name not in self.optional] or names
         keys = dict(zip(names, names))
         by_position = stored == [f"arr_{position}" for position in range(len(names))]
         if set(stored) != set(names) and (by_position or len(stored) == len(names) == 1):
@@ -194,13 +177,13 @@ class _Reader:
                     "Save each array under its input's name."
                 )
         if unused := [quote(key) for key in stored if key not in keys.values()]:
-            self._note(f"arrays that are not used: {', '.join(unused)}")
+            self.note(f"arrays that are not used: {', '.join(unused)}")
         arrays = formats.read_npz(path, keys.values())
         return {name: arrays[key] for name, key in keys.items()}
 
 
 @contextmanager
-def results_file(path: str | os.PathLike[str]) -> Iterator[Callable[[str, np.ndarray], None]]:
+def results_file(path: AnyPath) -> Iterator[Callable[[str, np.ndarray], None]]:
     """Gives a function that adds an array to a .npz file, widening the types that it lacks."""
     if Path(path).suffix.lower() != ".npz":
         raise UsageError(f"results are written as .npz, and {quote(path)} is not. Change its name.")

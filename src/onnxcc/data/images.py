@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from onnxcc.data.arrays import Port, kind_of
 from onnxcc.errors import InputError, printable, quote
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "DIB")
 _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
 _LAYOUTS = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as in Pillow
+_NEARLY_WHITE = 0.9
+
+
+class _Picture(NamedTuple):
+    pixels: np.ndarray  # height, width, channels
+    white: int | None  # None for measurements, such as depths, which have no fixed range
+    remarks: list[str]
 
 
 def read_image(
@@ -24,8 +34,13 @@ def read_image(
     layout, sizes = _layout(port)
     channels = sizes.get("C", 3 if "C" in layout else 1)
     mode, colours = _MODES[channels]
-    image = _open(path, mode)
-    own = {"W": image.width, "H": image.height}
+    pixels, white, remarks = _open(path, mode)
+    if white is None and kind_of(port.dtype) == "int" and (pixels % 1 != 0).any():
+        raise InputError(
+            f"the image {quote(path)} holds fractions, and input {quote(port.name)} takes "
+            f"{port.dtype.name}. Scale it to whole numbers."
+        )
+    own = {"W": pixels.shape[1], "H": pixels.shape[0]}
     # With one side free, as in text recognisers, the free one keeps the proportions.
     ratio = next((sizes[side] / own[side] for side in own if side in sizes), 1)
     width, height = (
@@ -33,16 +48,16 @@ def read_image(
         for side in own
     )
     fitted = "at its own size"
-    if "W" in sizes or "H" in sizes or (width, height) != image.size:
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    if "W" in sizes or "H" in sizes or (width, height) != (own["W"], own["H"]):
+        pixels = _resize(pixels, (width, height))
         fitted = f"resized to width {width} and height {height}"
 
-    pixels = np.asarray(image).reshape(1, image.height, image.width, channels)
-    pixels, scaling = _scale(pixels, port, raw_pixels)
+    pixels, scaling = _scale(pixels[None], white, port, raw_pixels)
     absent = [axis for axis, letter in enumerate("NHWC") if letter not in layout]
     pixels = np.repeat(pixels, sizes.get("N", 1), axis=0)
     pixels = pixels.transpose([*absent, *map("NHWC".index, layout)])[(0,) * len(absent)]
-    return pixels, f"input {quote(port.name)}: image as {colours} {layout}, {fitted}, {scaling}"
+    done = ", ".join([*remarks, fitted, scaling])
+    return pixels, f"input {quote(port.name)}: image as {colours} {layout}, {done}"
 
 
 def _layout(port: Port) -> tuple[str, dict[str, int]]:
@@ -63,31 +78,103 @@ def _layout(port: Port) -> tuple[str, dict[str, int]]:
     return possible[0]
 
 
-def _open(path: Path, mode: str) -> Image.Image:
+def _open(path: Path, mode: str) -> _Picture:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path, formats=_FORMATS) as stored:
-                image = ImageOps.exif_transpose(stored)
-            if image.mode == "F":
-                raise ValueError("its pixels are floats, with no known range")
-            if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits to 255.
-                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-            return image.convert(mode)
+                frames = getattr(stored, "n_frames", 1)
+                pixels, white = _decode(path, stored)
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
         raise InputError(
             f"cannot read the image {quote(path)}: {printable(str(error))}. "
             "Save it again as PNG or JPEG."
         ) from error
+    remarks = ["the first of several frames"] * (frames > 1)
+    if pixels.shape[2] == 4 and mode != "RGBA":
+        pixels, backdrop = _flatten(pixels, white or 255)
+        remarks += backdrop
+    if white == 255:
+        pixels = np.atleast_3d(np.asarray(Image.fromarray(pixels).convert(mode)))
+    elif mode == "L":
+        pixels = pixels if pixels.shape[2] == 1 else pixels @ _LUMA[:, None]
+    else:
+        pixels = np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels
+        if pixels.shape[2] < len(mode):
+            pixels = np.dstack([pixels, np.full(pixels.shape[:2], white or 1)])
+    return _Picture(pixels, white, remarks)
 
 
-def _scale(pixels: np.ndarray, port: Port, raw_pixels: bool) -> tuple[np.ndarray, str]:
+def _decode(path: Path, stored: ImageFile.ImageFile) -> tuple[np.ndarray, int | None]:
+    """Upright grey, RGB or RGBA pixels at the file's full depth, and the value of white."""
+    deep_colour = any(re.match(r"\(?'RGB[AX]?;16[BLN]", repr(tile.args)) for tile in stored.tile)
+    image = ImageOps.exif_transpose(stored)
+    if deep_colour:
+        return np.asarray(image).astype(np.uint16) << 8 | _low_bytes(path), 65535
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")), 255
+    pixels = np.atleast_3d(np.asarray(image))
+    if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PPM"):
+        return pixels.astype(np.uint16), 65535
+    tags = getattr(stored, "tag_v2", {})
+    unsigned = image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
+    return pixels.view(np.uint32) if unsigned else pixels, None
+
+
+def _low_bytes(path: Path) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour. The other byte order gives the low one."""
+
+    def swapped(raw_mode: str) -> str:
+        return raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
+
+    with Image.open(path, formats=_FORMATS) as stored:
+        for number, tile in enumerate(stored.tile):
+            args: Any = tile.args
+            args = swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:])
+            stored.tile[number] = tile._replace(args=args)
+        return np.asarray(ImageOps.exif_transpose(stored))
+
+
+def _flatten(pixels: np.ndarray, white: int) -> tuple[np.ndarray, list[str]]:
+    """RGBA as a viewer shows it: on white, or on black if it would vanish on white."""
+    colours, alpha = pixels[..., :3], pixels[..., 3:] / np.float32(white)
+    if alpha.min() == 1:
+        return colours, []
+    light = ((colours @ _LUMA) * alpha[..., 0]).sum() > _NEARLY_WHITE * white * alpha.sum()
+    flat = colours * alpha + (0 if light else white) * (1 - alpha)
+    return flat.round().astype(pixels.dtype), [f"transparency on {'black' if light else 'white'}"]
+
+
+def _resize(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if size == pixels.shape[1::-1]:
+        return pixels
+    if pixels.dtype == np.uint8:
+        planes = [pixels.squeeze(2) if pixels.shape[2] == 1 else pixels]
+    else:  # Pillow has deeper pixels only in one channel.
+        planes = list(pixels.astype(np.float32).transpose(2, 0, 1))
+    resized = [Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes]
+    return np.dstack([np.asarray(plane) for plane in resized])
+
+
+def _scale(
+    pixels: np.ndarray, white: int | None, port: Port, raw_pixels: bool
+) -> tuple[np.ndarray, str]:
+    """Values of the input's kind. What is outside its type's range is refused later."""
     kind = kind_of(port.dtype)
-    if kind == "float" and not raw_pixels:
-        return (pixels / 255).astype(port.dtype), "divided by 255 to 0..1"
-    if port.dtype == np.int8:
-        return (pixels.astype(np.int16) - 128).astype(np.int8), "less 128, to -128..127"
+    if white is None:
+        if kind == "bool":
+            return pixels != 0, "true where not 0"
+        values = pixels.astype(float) if kind == "float" else pixels.round().astype(np.int64)
+        return values, "values as stored"
     if kind == "bool":
-        return pixels >= 128, "true from 128 up"
-    return pixels.astype(port.dtype) if kind == "float" else pixels, "values left at 0..255"
+        return pixels > white / 2, f"true from {white // 2 + 1} up"
+    if kind == "float" and not raw_pixels:
+        return (pixels / white).astype(port.dtype), f"divided by {white} to 0..1"
+    scaling = f"values left at 0..{white}"
+    if white > 255 and (kind == "float" or port.dtype.itemsize == 1):
+        pixels, scaling = pixels / (white / 255), f"divided by {white // 255} to 0..255"
+    if kind == "float":
+        return pixels.astype(port.dtype), scaling
+    pixels = pixels.round().astype(np.int32)
+    return (pixels - 128, "shifted to -128..127") if port.dtype == np.int8 else (pixels, scaling)

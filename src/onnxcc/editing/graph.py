@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxcc import custom, pipeline, rewrite
+from onnxcc import custom, files, pipeline, rewrite
 from onnxcc.data.arrays import Port
 from onnxcc.dtypes import Array, DType
 from onnxcc.editing import grouping, matching
@@ -43,8 +43,9 @@ class Graph:
     Every edit is checked by inferring the shapes again, and is undone if it fails.
     """
 
-    def __init__(self, prepared: Prepared, options: Options, label: str) -> None:
-        self._prepared, self._options, self._label = prepared, options, label
+    def __init__(self, prepared: Prepared, options: Options, source: Source) -> None:
+        self._prepared, self._options = prepared, options
+        self._label, self._path = source.label, source.path
         self._editor: Editor | None = None  # while an edit is under way
 
     @property
@@ -175,7 +176,7 @@ class Graph:
         """A new graph that takes these tensors and gives those, and has only what they need."""
         starts, ends = (self._names(each) for each in (inputs, outputs))
         copy = dataclasses.replace(self._prepared, model=self.model.clone())
-        part = Graph(copy, self._options, self._label)
+        part = Graph(copy, self._options, Source(self._label, self._path))
         with part._edit() as editor:
             values = [part.tensor(name) for name in starts]
             for value in values:
@@ -207,8 +208,13 @@ class Graph:
         return ir.serde.serialize_model(self.model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model with its shapes. Weights of about 2 GB or more go to PATH.data."""
-        save(self.model, path)
+        """Write the model with its shapes. Weights of about 2 GB or more go to PATH.data.
+
+        This may replace the model that was loaded, but never only the weights of that model.
+        """
+        in_place = self._path is not None and os.path.realpath(path) == os.path.realpath(self._path)
+        with files.protecting(lambda: () if in_place else self._prepared.external_files):
+            save(self.model, path)
 
     @contextmanager
     def _edit(self) -> Iterator[Editor]:
@@ -287,7 +293,7 @@ class Graph:
 def _unchecked(source: Source, options: Options) -> Graph:
     options = custom.with_plugins_loaded(options)
     with pipeline.compiling(source):
-        return Graph(pipeline.prepare(source, options), options.for_prepared(), source.label)
+        return Graph(pipeline.prepare(source, options), options.for_prepared(), source)
 
 
 def load(source: Source, options: Options) -> Graph:

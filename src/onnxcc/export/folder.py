@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from onnxcc.errors import UsageError, quote
+from onnxcc.files import refuse_input
 
 _RECORD = ".onnxcc-files"  # what was written, with a hash of each file
 
@@ -37,6 +38,8 @@ def _merge(draft: Path, folder: Path, aside: Path) -> None:
             f"{quote(folder)} has files that an export did not write, or that were changed since: "
             f"{', '.join(map(quote, others))}. Move them away, or choose another folder."
         )
+    for name in old:
+        refuse_input(folder / name)
     moves = [(folder / name, aside / name) for name in old]
     moves += [(draft / name, folder / name) for name in new]
     with ExitStack() as undo:

@@ -28,8 +28,12 @@ _OPSET_WHEN_UNUSED = 17
 _LOWEST_IR_VERSION = 4
 
 
-def load(data: bytes, external: weights.ExternalData) -> ir.Model:
-    """Decode, check and normalise a model."""
+def load(data: bytes, external: weights.ExternalData) -> tuple[ir.Model, list[ir.Value]]:
+    """Decode, check and normalise a model.
+
+    An input that has a default becomes a constant. The list has each of those apart from the
+    graph, with its declared type and shape, and the default as its `const_value`.
+    """
     proto = parse(data)
     opsets = _read_opsets(proto)
     inline_functions(proto, opsets)
@@ -41,7 +45,7 @@ def load(data: bytes, external: weights.ExternalData) -> ir.Model:
             _mend_attributes(node, external)
         for value in (*graph.input, *graph.output, *graph.value_info):
             _mend_type(value)
-    _mend_interface(proto.graph)
+    optional = _mend_interface(proto.graph)
     sort_nodes(proto.graph)
     proto.ir_version = max(proto.ir_version, _LOWEST_IR_VERSION)
     try:
@@ -54,7 +58,14 @@ def load(data: bytes, external: weights.ExternalData) -> ir.Model:
             f"the file is damaged ({printable(str(cause)[:200])}). Download or export it again."
         ) from error
     _attach_weights(model, external)
-    return model
+    return model, [_with_default(each, model.graph.initializers[each.name]) for each in optional]
+
+
+def _with_default(declared: onnx.ValueInfoProto, default: ir.Value) -> ir.Value:
+    shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
+    return ir.Value(
+        name=default.name, type=default.type, shape=shape, const_value=default.const_value
+    )
 
 
 def _read_opsets(model: onnx.ModelProto) -> dict[str, int]:
@@ -169,10 +180,11 @@ def _mend_type(value: onnx.ValueInfoProto) -> None:
             dim.ClearField("value")
 
 
-def _mend_interface(graph: onnx.GraphProto) -> None:
-    """Leave only the inputs to feed, each a tensor of a known type."""
+def _mend_interface(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Leave only the inputs to feed, each a tensor of a known type, and give the others."""
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in constants]
+    optional = {value.name: value for value in graph.input if value.name in constants}
     for value in inputs:
         owner = f"input {quote(value.name)}"
         if not value.name:
@@ -193,6 +205,7 @@ def _mend_interface(graph: onnx.GraphProto) -> None:
     for output in graph.output:
         if output.name in types:
             output.type.CopyFrom(types[output.name])
+    return list(optional.values())
 
 
 def _attach_weights(model: ir.Model, external: weights.ExternalData) -> None:

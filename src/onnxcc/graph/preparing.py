@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxcc.errors import ModelError, UnsupportedError, UsageError, quote
 from onnxcc.graph import cutting, layouts, preprocessing, sizing
 from onnxcc.graph.compression import compress_weights
-from onnxcc.graph.editor import Editor, by_position, tensors_by_name
+from onnxcc.graph.editor import Editor, by_position, pick, tensors_by_name
 from onnxcc.graph.loading import load
 from onnxcc.graph.weights import ExternalData
 from onnxcc.option_syntax import InputSpec
@@ -28,25 +28,45 @@ class Prepared:
     """The lowest and highest size, by input name and axis."""
     external_files: tuple[Path, ...]
     """The weights files that the model names."""
+    defaults: tuple[ir.Value, ...] = ()
+    """The inputs that have a default, which is their `const_value`. They belong to no graph."""
 
 
 def prepare(source: Source, options: Options, describe: cutting.Describe | None = None) -> Prepared:
     """Load a model and edit it as the options say. `describe` infers a tensor at a cut."""
     data, external = source.read(), ExternalData(source.path)
     try:
-        model = load(data, external)
+        model, optional = load(data, external)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{quote(source.label)}: {error}") from error
-    return Prepared(model, _apply(Editor(model), options, describe), external.files)
+    for name in options.override:
+        pick("--override", name, optional, "input with a default named")
+    editor, bounds, original = Editor(model), sizing.Bounds(), set(model.graph.inputs)
+    sizing.free_zero_sizes(model.graph, bounds)
+    specs = _cut(editor, options, describe)
+    defaults = tuple(value for value in optional if value.name in model.graph.initializers)
+    # These join the inputs last, so that options which count inputs, or take all, pass them by.
+    fed = [_variable(model.graph, value) for value in defaults if value.name in options.override]
+    limits = _apply(editor, options, specs, original, bounds)
+    model.graph.inputs.extend(fed)
+    return Prepared(model, limits, external.files, defaults)
+
+
+def _variable(graph: ir.Graph, declared: ir.Value) -> ir.Value:
+    """Take an initializer's value away, and give it the shape that it has as an input."""
+    value = graph.initializers.pop(str(declared.name))
+    value.const_value, value.shape = None, declared.shape
+    return value
 
 
 def _apply(
-    editor: Editor, options: Options, describe: cutting.Describe | None
+    editor: Editor,
+    options: Options,
+    specs: dict[ir.Value, InputSpec],
+    original: set[ir.Value],
+    bounds: sizing.Bounds,
 ) -> dict[tuple[str, int], tuple[int, int | None]]:
-    graph, bounds = editor.graph, sizing.Bounds()
-    sizing.free_zero_sizes(graph, bounds)
-    original = set(graph.inputs)
-    specs = _cut(editor, options, describe)
+    graph = editor.graph
     listed = [value for value, spec in specs.items() if spec.value is None]
 
     axes = {}

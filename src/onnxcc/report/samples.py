@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from onnxcc import wire
 from onnxcc.data.arrays import Port, coerce
-from onnxcc.data.files import Feed, read_feeds
+from onnxcc.data.files import Feed, inputs_named, read_feeds
 from onnxcc.data.random import random_feed
 from onnxcc.errors import InputError, UsageError, quote
 from onnxcc.options import Options
@@ -44,11 +45,39 @@ def samples(
             )
     raw_pixels = bool(options.mean_values or options.scale_values or options.scale)
     fit = _fitting(source, options)
+    defaults = _defaults(source, options)
     for _, group in itertools.groupby(data, lambda item: isinstance(item, Mapping)):
         items = list(group)
-        yield from (_typed(item, ports) for item in items if isinstance(item, Mapping))
-        paths = [i if isinstance(i, str) else Path(i) for i in items if not isinstance(i, Mapping)]
-        yield from read_feeds(paths, ports, note, raw_pixels, fit)
+        yield from (_typed(item, ports, defaults) for item in items if isinstance(item, Mapping))
+        paths = [i for i in items if not isinstance(i, Mapping)]
+        yield from read_feeds(paths, ports, note, raw_pixels, fit, defaults)
+
+
+def overriding(source: Source, options: Options, data: Sequence[Data]) -> Options:
+    """The options under which the model takes the values that `data` has in place of defaults."""
+    optional = set(wire.inputs_with_defaults(source.encoded())) if data else set()
+    given = set(options.override)
+    for item in data if optional else ():
+        if isinstance(item, Mapping):
+            given |= optional.intersection(item)
+        elif isinstance(item, str | os.PathLike):
+            given.update(inputs_named(item, optional))
+    return dataclasses.replace(options, override=tuple(given))
+
+
+def _defaults(source: Source, options: Options) -> dict[str, Callable[[], np.ndarray]]:
+    """Readers of the overridden inputs' defaults, for the samples that leave them out."""
+
+    @functools.cache
+    def default(name: str) -> np.ndarray:
+        from onnxcc import pipeline
+
+        values = pipeline.prepare(source, Options()).defaults
+        return next(
+            v.const_value.numpy() for v in values if v.name == name and v.const_value is not None
+        )
+
+    return {name: functools.partial(default, name) for name in options.override}
 
 
 def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed:
@@ -83,8 +112,13 @@ def _fitting(source: Source, options: Options) -> Callable[[str, int, int], int]
     return fit
 
 
-def _typed(given: Mapping[str, Any], ports: Sequence[Port]) -> Feed:
+def _typed(
+    given: Mapping[str, Any],
+    ports: Sequence[Port],
+    defaults: Mapping[str, Callable[[], np.ndarray]],
+) -> Feed:
     names = [port.name for port in ports]
+    given = {n: defaults[n]() for n in names if n in defaults and n not in given} | dict(given)
     if set(given) != set(names):
         raise InputError(
             f"the data has {', '.join(map(quote, given)) or 'no arrays'}, and the model takes "

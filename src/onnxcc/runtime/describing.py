@@ -28,7 +28,7 @@ def port(name: str, tensor: Tensor) -> Port:
     return Port(name, tensor.dtype, shape)
 
 
-def _declared(value: ir.Value, tensor: Tensor | None = None) -> Declared:
+def declaration(value: ir.Value, tensor: Tensor | None = None) -> Declared:
     """The file's declaration, with its gaps filled from the inferred tensor."""
     dtype, shape = value.dtype or ir.DataType.UNDEFINED, None
     if value.shape is not None:
@@ -46,8 +46,8 @@ def _from_file(model: ir.Model, inputs: list[Port], outputs: Sequence[Tensor | N
     graph = model.graph
     return Manifest(
         inputs,
-        declared_inputs=[_declared(value) for value in graph.inputs],
-        declared_outputs=list(map(_declared, graph.outputs, outputs)),
+        declared_inputs=[declaration(value) for value in graph.inputs],
+        declared_outputs=list(map(declaration, graph.outputs, outputs)),
         metadata={
             "producer_name": model.producer_name or "",
             "graph_name": graph.name or "",
@@ -62,7 +62,7 @@ def _from_file(model: ir.Model, inputs: list[Port], outputs: Sequence[Tensor | N
 
 def stated(value: ir.Value) -> Port:
     """A value as the model has it. What is no tensor of numbers is an object to NumPy."""
-    name, _, shape = _declared(value)
+    name, _, shape = declaration(value)
     if not isinstance(value.type, ir.TensorType):
         return Port(name, np.dtype(object), None)
     sizes = None if shape is None else tuple("?" if size is None else size for size in shape)

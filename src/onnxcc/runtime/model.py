@@ -7,10 +7,12 @@ import itertools
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxcc import wire
 from onnxcc.data.arrays import Port, coerce
 from onnxcc.errors import InputError, ModelError, UnsupportedError, UsageError, quote
 from onnxcc.options import NATIVE, Options
@@ -59,6 +61,8 @@ class Model:
         self._start = Variant(), first
         self.manifest = first if isinstance(first, Manifest) else first.manifest
         self._inputs = first.inputs
+        self._names = {port.name for port in first.inputs}
+        self._overriding: dict[frozenset[str], Model] = {}
         self._runs = itertools.count()
 
     def _native(self) -> Executable | Manifest | Chain:
@@ -94,6 +98,12 @@ class Model:
         """Likewise, with expressions for sizes. Empty if those hang on an input's rank or value."""
         return list(self.manifest.outputs)
 
+    @cached_property
+    def optional(self) -> frozenset[str]:
+        """The names of the other inputs, which have defaults. `run` takes values for these too."""
+        names = frozenset(wire.inputs_with_defaults(self._source.encoded()))
+        return names - self._names - set(self._options.override)
+
     def __repr__(self) -> str:
         return f"<onnxcc model {quote(self._source.label)}>"
 
@@ -116,6 +126,9 @@ class Model:
 
     def execute(self, feed: Mapping[str, Any]) -> tuple[Executable | Chain, list[Array]]:
         """The build that suits the inputs, and its results by position."""
+        extra = isinstance(feed, Mapping) and not self._names.issuperset(feed)
+        if extra and (given := self.optional.intersection(feed)):
+            return self._taking(given).execute(feed)
         arrays = self.arrays(feed)
         variant, build = self._start
         tried: list[Variant] = []
@@ -148,6 +161,23 @@ class Model:
         seed = self._options.seed
         return Stream(int.from_bytes(os.urandom(8)) if seed is None else seed, next(self._runs))
 
+    def _taking(self, names: frozenset[str]) -> Model:
+        """The model with these defaults as inputs. This one has them compiled in, for speed."""
+        if (model := self._overriding.get(names)) is None:
+            override, backends = (*self._options.override, *names), self._given_options.backends
+            options = dataclasses.replace(self._options, override=override, backends=backends)
+            if len(self._overriding) >= _BUILDS:
+                self._overriding.clear()
+            model = Model(self._source, options)
+            self._refuse_other_weights(model.manifest)
+            self._overriding[names] = model
+        return model
+
+    def _refuse_other_weights(self, manifest: Manifest) -> None:
+        for name, stamp in manifest.external.items():
+            if stamp != self.manifest.external.get(name, stamp):
+                raise changed(name)
+
     def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:
         check_declared(manifest.inputs, arrays)  # a build for the given shape would take any
         feed = {port.name: array for port, array in zip(manifest.inputs, arrays)}
@@ -159,10 +189,7 @@ class Model:
                 build = load(self._source, self._options, variant, self._target, self.threads)
             except ModelError as error:  # it compiled before these inputs were seen
                 raise InputError(f"the model cannot take these inputs\n  {error}") from error
-            manifest = build if isinstance(build, Manifest) else build.manifest
-            for name, stamp in manifest.external.items():
-                if stamp != self.manifest.external.get(name):
-                    raise changed(name)
+            self._refuse_other_weights(build if isinstance(build, Manifest) else build.manifest)
             if len(self._builds) >= _BUILDS:
                 self._builds.clear()
             self._builds[variant] = build

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -32,8 +33,10 @@ class Stateful:
         self._ports = {port.name: port for port in model.inputs}
         types = {port.name: port.dtype for port in model.outputs}
         for name, output in links.items():
-            _expect(name, list(self._ports), "input")
             _expect(output, [each.name for each in model.manifest.declared_outputs], "output")
+            if name not in self._ports and name in model.optional:
+                continue
+            _expect(name, list(self._ports), "input")
             wanted = self._ports[name].dtype
             if kind_of(types.get(output, wanted)) != kind_of(wanted):
                 raise UsageError(
@@ -43,15 +46,16 @@ class Stateful:
         self._initial: dict[str, Array] = {}
         for name, value in initial.items():
             _expect(name, list(links), "state input")
-            self._initial[name] = coerce(self._ports[name], value).copy()
-        for name in links:
+            port = self._ports.get(name)
+            self._initial[name] = copy.deepcopy(coerce(port, value) if port else value)
+        for name in self._links.keys() & self._ports.keys():
             if name not in initial and self._ports[name].shape is None:
                 raise UsageError(f"input {quote(name)} has no rank. Give it an initial value.")
         self.reset()
 
     def reset(self) -> None:
         """Go back to the initial state."""
-        self.state = {name: array.copy() for name, array in self._initial.items()}
+        self.state = copy.deepcopy(self._initial)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs that are not state. A value fed for a state input overrides the state.
@@ -62,7 +66,7 @@ class Stateful:
             raise misnamed([name for name in self._ports if name not in self._links], feed)
         whole = {**self.state, **feed}
         for name in self._links:
-            if name not in whole:
+            if name not in whole and name in self._ports:  # Any other has a default.
                 whole[name] = self._zeros(self._ports[name], whole)
         outputs = self.model.run(whole)
         self.state = {name: outputs[output] for name, output in self._links.items()}
