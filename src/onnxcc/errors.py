@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -16,6 +18,8 @@ class ModelError(Error):
 class UnsupportedError(Error):
     """The model is valid, but uses something that onnxcc cannot compile."""
 
+    skeleton = ""  # the end of the message, where that offers a plug-in to fill in
+
 
 class InputError(Error):
     """The data given to a model does not fit it."""
@@ -23,6 +27,33 @@ class InputError(Error):
 
 class UsageError(Error):
     """An option is wrong, or the machine lacks something that the job needs."""
+
+
+def lack_of_memory(place: str) -> UsageError:
+    return UsageError(
+        f"ran out of memory {place}.\n"
+        "  Free some, or raise the limit of the process or its container. Compiling takes a few "
+        "times the size of the weights, and less if they are saved as external data."
+    )
+
+
+@contextmanager
+def reporting_lack_of_memory(label: str | None) -> Iterator[None]:
+    """Turn each way in which memory runs out into one error. `label` names the model."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError, ModelError) as error:
+        if not (_is_lack_of_memory(error) or _is_lack_of_memory(error.__cause__)):
+            raise
+        model = quote(label) if label else "the model"
+        raise lack_of_memory(f"while compiling or loading {model}") from error
+
+
+def _is_lack_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    no_stack = isinstance(error, RuntimeError) and "can't start new thread" in str(error)
+    return no_stack or isinstance(error, MemoryError)
 
 
 def printable(text: str) -> str:

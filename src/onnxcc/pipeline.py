@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxcc import custom, graph
 from onnxcc.codegen import Generated, generate
 from onnxcc.dtypes import DType
-from onnxcc.errors import ModelError, UnsupportedError, quote
+from onnxcc.errors import ModelError, UnsupportedError, quote, reporting_lack_of_memory
 from onnxcc.infer import Facts, infer
 from onnxcc.lower import Program
 from onnxcc.memory import Placement, place
@@ -37,7 +37,8 @@ def compiling(source: Source | None = None) -> Iterator[None]:
     enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with reporting_lack_of_memory(source.label if source else None):
+            yield
     except (ModelError, UnsupportedError) as error:
         if source and quote(source.label) not in str(error):
             error.args = (f"{quote(source.label)}: {error}",)

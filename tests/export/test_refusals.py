@@ -109,3 +109,10 @@ def test_a_capacity_lowers_the_maximum(tmp_path):
 def test_without_bounds_the_header_says_how_to_get_a_maximum(tmp_path):
     assert onnxcc.export(detector(), tmp_path, check=False).max_arena_bytes is None
     assert "There is no MODEL_MAX_ARENA_BYTES" in (tmp_path / "model.h").read_text()
+
+
+@pytest.mark.parametrize("option", [{"compress_to_fp16": True}, {"data_type": "FP16"}, {"seed": 0}])
+def test_an_option_that_would_have_no_effect(tmp_path, option):
+    with pytest.raises(onnxcc.UsageError, match=f"--{next(iter(option))}"):
+        onnxcc.export(classifier(), tmp_path / "c", **option)
+    assert not (tmp_path / "c").exists()

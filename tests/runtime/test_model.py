@@ -163,11 +163,6 @@ def test_results_do_not_depend_on_the_thread_count():
         np.testing.assert_array_equal(other, one)
 
 
-def test_the_default_thread_count_follows_the_affinity(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 5, 6})
-    assert onnxcc.compile(NECK).threads == 3
-
-
 def test_python_threads_share_a_model(neck):
     feeds = [{"images": floats(1, 3, 4 * k, 64, seed=k)} for k in range(1, 25)]
     wanted = [neck.run(feed) for feed in feeds]

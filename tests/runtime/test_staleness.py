@@ -2,6 +2,8 @@
 
 import os
 import platform
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ from text_models import parse
 
 import onnxcc
 from onnxcc import sources
+from onnxcc.custom import Operators, Result, call_c
 from onnxcc.runtime import cache, pinning
 
 TEXT = "g (int64 k) => (y) { y = Gather(w, k) }"
@@ -51,3 +54,28 @@ def test_another_processor_or_version_has_its_own_build(compiles, monkeypatch):
     assert len(compiles) == 2
     monkeypatch.setattr(cache, "toolchain_fingerprint", lambda: "another version")
     assert (first(model, target="x86-64"), len(compiles)) == (3, 3)
+
+
+@pytest.mark.parametrize("external", [True, False])
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_writes_through_one_memory_map_are_noticed(tmp_path, monkeypatch, external, in_memory):
+    monkeypatch.setattr(pinning, "_SETTLED", 0)
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else tmp_path) as folder:
+        path = Path(folder, "m.onnx")
+        onnx.save(table(1), path, save_as_external_data=external, location="w.bin")
+        file = path.with_name("w.bin") if external else path
+        start = file.read_bytes().index(np.float32([1, 1]).tobytes())
+        weights = np.memmap(file, np.float32, "r+", start, 1)
+        for value in (2, 3):
+            weights[0] = value
+            assert first(path) == value
+
+
+def test_a_change_to_a_plugins_header_is_noticed(compiles, tmp_path):
+    header, operators = tmp_path / "value.h", Operators()
+    source = f'#include "{header}"\nstatic int value(float *y) {{ *y = VALUE; return 0; }}'
+    operators.op("Gather")(lambda w, k: call_c(source, "value", [], Result((), np.float32)))
+    for value in (2, 3, 3):
+        header.write_text(f"#define VALUE {value}\n")
+        assert first(table(0), plugin=operators) == value
+    assert len(compiles) == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from onnxcc.custom import functions, guard, python
 from onnxcc.custom.skeleton import skeleton
-from onnxcc.errors import ModelError, UsageError, nearest, quote
+from onnxcc.errors import ModelError, UnsupportedError, UsageError, nearest, quote
 from onnxcc.infer import Facts
 from onnxcc.infer.tracer import origin_of
 from onnxcc.loops.scope import Origin
@@ -159,17 +160,17 @@ class Extended(Registry):
                 _check_nodes(rule, model)
         if not facts.error:
             return
-        notes = []
-        if facts.unknown:
-            notes += ["Or fill in this file, and pass it with --plugin:", ""]
-            notes += [f"  {line}" for line in skeleton(facts.unknown).splitlines()]
+        note = ""
+        if facts.unknown and isinstance(facts.error, UnsupportedError):
+            file = textwrap.indent(skeleton(facts.unknown).rstrip(), "    ")
+            note = f"\n  Or fill in this file, and pass it with --plugin:\n\n{file}"
+            facts.error.skeleton = note
         elif self.guessed and isinstance(facts.error, ModelError):
-            notes.append(
-                f"{self.guessed[0]} could not be tried on sample inputs, so its results were taken "
-                "to have the type and rank of its first input. Give it a shape function."
+            note = (
+                f"\n  {self.guessed[0]} could not be tried on sample inputs, so its results were "
+                "taken to have the type and rank of its first input. Give it a shape function."
             )
-        lines = [str(facts.error), *(f"  {note}".rstrip() for note in notes)]
-        facts.error.args = ("\n".join(lines),)
+        facts.error.args = (f"{facts.error}{note}",)
 
     def _definition(self, position: int) -> Definition:
         rule = self.rules[position]

@@ -60,11 +60,21 @@ def export_c(
     """
     if options.backends != NATIVE:
         raise UsageError("a C project holds onnxcc's own code alone. Leave out --backends.")
+    if options.half_weights():
+        raise UsageError(
+            "a C project stores float32 weights as float32, so --compress_to_fp16 and --data_type "
+            "FP16 would round them and save nothing. Leave the option out, or make the weights "
+            "smaller with onnxcc quantize."
+        )
+    if options.seed is not None:
+        raise UsageError(
+            "a C project takes its seed when it runs, in the context's `random`. Leave out --seed."
+        )
     name, target = (
         project_name(source, name),
         find_target(options.target, precision=options.precision),
     )
-    threads = 1 if target.bare else options.threads or _THREADS
+    threads = options.threads or (1 if target.bare else _THREADS)
     with drafting(Path(folder)) as draft:
         facts, vector = _traced(source, options, feed, check)
         with pipeline.compiling(source):

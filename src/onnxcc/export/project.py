@@ -16,22 +16,17 @@ import numpy as np
 from onnxcc.data.arrays import Port, coerce
 from onnxcc.dtypes import Array
 from onnxcc.errors import InputError, UsageError, quote
-from onnxcc.runtime.toolchain import zig
-from onnxcc.target import SEMANTICS, Target, find_target, runs_here
+from onnxcc.runtime.processes import run_program
+from onnxcc.runtime.toolchain import build_archive
+from onnxcc.target import find_target, runs_here
 
 _DESCRIPTION = "project.json"
 _REFUSED = 1  # the example's exit status when the model or the files are at fault
-# As arm-none-eabi-gcc has it, with whose objects the library will be linked.
-_BARE = ("-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables")
 
 
-def _execute(
-    command: Sequence[str | Path], environment: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[str]:
+def _execute(command: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(
-            command, env=environment, capture_output=True, text=True, errors="replace", check=False
-        )
+        return run_program(command)
     except OSError as error:
         raise UsageError(
             f"cannot run {quote(command[0])}: {error.strerror}. Install or build it first."
@@ -45,19 +40,6 @@ def _succeeded(done: subprocess.CompletedProcess[str]) -> str:
             f"{done.stdout[-1000:]}{done.stderr[-4000:]}"
         )
     return done.stdout
-
-
-def compile_object(target: Target, source: Path, result: Path) -> None:
-    """Compile a file for any target with Zig's Clang. What it includes is beside it."""
-    # Zig has no C library for a bare machine. The headers of any with the same ABI will do.
-    system = "linux-musleabihf" if target.bare else "linux-gnu"
-    source, machine = source.absolute(), target.machine or "native"
-    flags = ["-target", f"{machine}-{system}", f"-mcpu={target.cpu}", f"-I{source.parent}"]
-    flags += ["-O2", "-g0", "-fno-stack-protector", *(_BARE if target.bare else ["-fPIC"])]
-    with tempfile.TemporaryDirectory() as scratch:
-        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
-        command: list[str | Path] = [zig(), "cc", *flags, *SEMANTICS, "-c", source, "-o", result]
-        _succeeded(_execute(command, os.environ | caches))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,12 +77,9 @@ class Project:
 
     def build_library(self) -> Path:
         """Build `libNAME.a` for the project's target with Zig's Clang, and no other tool."""
-        target, library = find_target(self.target), self.folder / f"lib{self.name}.a"
-        with tempfile.TemporaryDirectory() as scratch:
-            objects = [Path(scratch, f"{self.name}{part}.o") for part in ("", "_weights")]
-            for result in objects:
-                compile_object(target, self.folder / f"{result.stem}.c", result)
-            _succeeded(_execute([zig(), "ar", "rcs", library.absolute(), *objects]))
+        library = self.folder / f"lib{self.name}.a"
+        sources = [self.folder / f"{self.name}{part}.c" for part in ("", "_weights")]
+        build_archive(find_target(self.target), sources, library)
         return library
 
     def run(self, feed: Mapping[str, Any], runner: Sequence[str] = ()) -> dict[str, Array]:

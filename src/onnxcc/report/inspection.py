@@ -77,7 +77,7 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
     if options.backends != NATIVE:
         add_pieces(report, source, options, shapes_only)
     elif isinstance(facts.error, UnsupportedError) and not isinstance(facts.error, Specialize):
-        report.problem = suggesting_backends(str(facts.error))
+        report.problem = suggesting_backends(facts.error)
     return report
 
 

@@ -6,8 +6,8 @@ import struct
 from pathlib import Path
 
 from onnxcc.codegen import Generated
-from onnxcc.export.project import compile_object
 from onnxcc.runtime import cache
+from onnxcc.runtime.toolchain import object_code
 
 _ALLOCATED = 2  # SHF_ALLOC: the section is part of the program's image
 
@@ -19,7 +19,7 @@ def code_bytes(generated: Generated) -> int:
     def build(folder: Path) -> None:
         (folder / f"{name}.h").write_text(generated.header, "utf-8")
         (folder / "code.c").write_text(generated.source, "utf-8")
-        compile_object(target, folder / "code.c", folder / "code.o")
+        (folder / "code.o").write_bytes(object_code(target, folder / "code.c"))
 
     key = f"{generated.header}{generated.source} {target} {cache.toolchain_fingerprint()}"
     with cache.entry(key, build) as folder:

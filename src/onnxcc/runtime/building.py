@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,10 +20,11 @@ from onnxcc.codegen import Generated, support
 from onnxcc.errors import UsageError, printable
 from onnxcc.infer import Specialize
 from onnxcc.options import Options
-from onnxcc.runtime import cache, describing
+from onnxcc.runtime import describing
 from onnxcc.runtime.describing import port as port
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
-from onnxcc.runtime.toolchain import build_library
+from onnxcc.runtime.pinning import file_version
+from onnxcc.runtime.toolchain import build_library, preprocessed
 from onnxcc.runtime.units import units
 from onnxcc.sources import Source
 from onnxcc.variant import Variant
@@ -33,7 +36,9 @@ def build_glue(folder: Path) -> None:
     counts = dict.fromkeys(("inputs", "outputs", "sizes", "offsets"), 1)
     header = support.header("model", "", rank=limits.MAX_RANK, values=FAULT_VALUES, **counts)
     (folder / "model.h").write_text(header)
-    build_library([_GLUE / "python.c", _GLUE / "pool.c"], folder / LIBRARY)
+    for file in ("python.c", "pool.c", "pool.h"):
+        shutil.copyfile(_GLUE / file, folder / file)
+    build_library([folder / "python.c", folder / "pool.c"], folder / LIBRARY)
 
 
 @contextmanager
@@ -63,12 +68,24 @@ class Draft:
     python_calls: Sequence[custom.PythonCall] = ()
 
     def fingerprint(self) -> str:
-        """A hash of all that `write` would write."""
+        """A hash of all that `write` would write, and of the headers that users' C includes."""
         total = hashlib.sha256(self.manifest.text().encode())
         if self.generated:
             total.update((self.generated.header + self.generated.source).encode())
             self.generated.tables.write_weights(cast(BinaryIO, SimpleNamespace(write=total.update)))
+            if any("#" in call.source for call in self.c_calls):
+                total.update(self._preprocessed(self.generated).encode())
         return total.hexdigest()
+
+    def _preprocessed(self, generated: Generated) -> str:
+        with tempfile.TemporaryDirectory() as name:
+            folder, cpu = Path(name), generated.tables.program.target.cpu
+            (source,) = self._write_sources(generated, folder)
+            try:
+                return preprocessed(source, cpu)
+            except UsageError:
+                self._blame(folder / "operator.c", cpu)
+                raise
 
     def write(self, folder: Path) -> None:
         if self.generated:
@@ -76,14 +93,17 @@ class Draft:
                 self._build(self.generated, folder)
         (folder / MANIFEST).write_text(self.manifest.text())
 
-    def _build(self, generated: Generated, folder: Path) -> None:
-        cpu = generated.tables.program.target.cpu
+    def _write_sources(self, generated: Generated, folder: Path) -> list[Path]:
         (folder / "model.h").write_text(generated.header, "utf-8")
         # A user's C may define what two units cannot both have.
         texts = [generated.source] if self.c_calls else units(generated.kernels, generated.driver)
         sources = [folder / f"model{k or ''}.c" for k in range(len(texts))]
         for path, text in zip(sources, texts):
             path.write_text(text, "utf-8")
+        return sources
+
+    def _build(self, generated: Generated, folder: Path) -> None:
+        cpu, sources = generated.tables.program.target.cpu, self._write_sources(generated, folder)
         with ThreadPoolExecutor(1) as beside, (folder / WEIGHTS).open("wb") as weights:
             compiled = beside.submit(build_library, sources, folder / LIBRARY, cpu)
             generated.tables.write_weights(weights)
@@ -106,7 +126,7 @@ def draft(source: Source, options: Options, variant: Variant) -> Draft:
         prepared = pipeline.prepare(source, options)
         # Before the weights are read, so that a change while they are makes the entry stale.
         home = source.path.parent if source.path else Path()
-        external = {os.path.relpath(p, home): str(cache.stamp(p)) for p in prepared.external_files}
+        external = {os.path.relpath(p, home): file_version(p) for p in prepared.external_files}
         facts = pipeline.trace(prepared, options, variant)
         if isinstance(facts.error, Specialize):
             result = Draft(source, describing.unfinished(prepared, facts.error))

@@ -34,7 +34,7 @@ MAX_BYTES = 8 * 2**30
 MAX_ENTRIES = 500
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}-\w+")
-_PACKAGES = ("onnxcc", "onnx-", "onnx_ir", "ziglang")
+_PACKAGES = ("ml_dtypes", "numpy", "onnxcc", "onnx-", "onnx_ir", "onnxscript", "ziglang")
 _RECORD = ".record"
 _LOCK = ".lock"  # Its modification time is that of the entry's last use.
 _ALWAYS_SUMMED_BYTES = 2**20
@@ -99,6 +99,8 @@ def entry(
             root = _private_folder()
             folder = _find(root, name, fresh, held) or _add(root, name, build, fresh, held)
         except Exception as error:
+            if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+                raise  # another folder would not help
             # A C compiler reports a full disk only in words.
             if not isinstance(error, OSError) and not any(text in str(error) for text in _NO_ROOM):
                 raise

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxcc.errors import UsageError, printable, quote
+from onnxcc.errors import UsageError, printable, quote, reporting_lack_of_memory
 from onnxcc.options import Options
 from onnxcc.runtime import cache
 from onnxcc.runtime.executable import Executable
 from onnxcc.runtime.explain import check_shapes
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.native import Library
+from onnxcc.runtime.pinning import file_version
 from onnxcc.sources import Source
 from onnxcc.target import Target
 from onnxcc.variant import Variant
@@ -39,8 +41,8 @@ def load(
         draft().write(folder)
 
     def fresh(folder: Path) -> bool:
-        stamps = Manifest.load(folder).external
-        return all(str(cache.stamp(home / name)) == old for name, old in stamps.items())
+        versions = Manifest.load(folder).external
+        return all(file_version(home / name) == old for name, old in versions.items())
 
     write: Callable[[Path], None] = build
     calls: Sequence[PythonCall] = ()
@@ -50,13 +52,18 @@ def load(
         key, write, calls = made.fingerprint(), made.write, made.python_calls
     else:
         key = f"{source.digest()} {options.fingerprint()} {variant.fingerprint()}"
-    with cache.entry(f"{key} {target} {cache.toolchain_fingerprint()}", write, fresh) as folder:
+    with (
+        reporting_lack_of_memory(source.label),
+        cache.entry(f"{key} {target} {cache.toolchain_fingerprint()}", write, fresh) as folder,
+    ):
         manifest = Manifest.load(folder)
         if manifest.needs:
             return manifest
         try:
             return Executable(Library(folder, manifest), threads, calls)
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise
             remedy = (
                 "The C of a custom operator may call libc and libm only."
                 if "undefined symbol" in str(error)

@@ -57,7 +57,7 @@ class Manifest:
     layers: list[Layer] = field(default_factory=list)
     plan_words: int = 0
     draws_random: bool = False
-    external: dict[str, str] = field(default_factory=dict)  # stamps of the weights' files
+    external: dict[str, str] = field(default_factory=dict)  # versions of the weights' files
     declared_inputs: list[Declared] = field(default_factory=list)
     declared_outputs: list[Declared] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)

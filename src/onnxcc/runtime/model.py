@@ -17,6 +17,7 @@ from onnxcc.data.arrays import Port, coerce
 from onnxcc.errors import InputError, ModelError, UnsupportedError, UsageError, quote
 from onnxcc.options import NATIVE, Options
 from onnxcc.runtime import explain
+from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
 from onnxcc.runtime.loading import check_declared, load
 from onnxcc.runtime.manifest import Manifest
@@ -34,11 +35,10 @@ _BUILDS = 64  # variants that stay loaded
 _ATTEMPTS = 256  # and that one run may go through
 
 
-def suggesting_backends(message: str) -> str:
+def suggesting_backends(error: UnsupportedError) -> str:
     """A refusal, with the way around it. That goes before a plug-in's skeleton, if there is one."""
-    first, mark, skeleton = message.partition("\n  Or fill in")
     remedy = "Or let onnxruntime run what onnxcc cannot, with --backends native,onnxruntime."
-    return f"{first}\n  {remedy}{mark}{skeleton}"
+    return f"{str(error).removesuffix(error.skeleton)}\n  {remedy}{error.skeleton}"
 
 
 class Model:
@@ -55,7 +55,7 @@ class Model:
             from onnxcc.custom import with_plugins_loaded
 
             self._options = with_plugins_loaded(options)
-        self.threads = options.threads or len(os.sched_getaffinity(0))
+        self.threads = options.threads or available_cpus()
         first = self._native() if options.backends == NATIVE else self._by_preference()
         self._builds = {Variant(): first}
         self._start = Variant(), first
@@ -71,7 +71,7 @@ class Model:
         except UnsupportedError as error:
             # One with a cause was raised on reading the file, which no backend would get past.
             if not isinstance(error.__cause__, UnsupportedError):
-                error.args = (suggesting_backends(str(error)),)
+                error.args = (suggesting_backends(error),)
             raise
 
     def _by_preference(self) -> Executable | Manifest | Chain:
@@ -170,6 +170,7 @@ class Model:
                 self._overriding.clear()
             model = Model(self._source, options)
             self._refuse_other_weights(model.manifest)
+            model._runs = self._runs  # one series of random numbers
             self._overriding[names] = model
         return model
 

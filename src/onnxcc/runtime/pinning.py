@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
+import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxcc.errors import UsageError, quote
+from onnxcc.errors import ModelError, UsageError, quote
 from onnxcc.runtime import cache
 from onnxcc.sources import Source
 
@@ -44,19 +47,43 @@ def pin(source: Source) -> Pinned:
     return Pinned(source.label, source.path, source.data, _digest(source))
 
 
+def file_version(path: Path) -> str:
+    """Text that changes whenever a weights file does, or goes missing."""
+    try:
+        return f"{cache.stamp(path)} {_digest(Source(str(path), path))}"
+    except ModelError:
+        return ""
+
+
 def _digest(source: Source) -> str:
     """A large file's hash is kept in the cache, under the file's stamp.
 
-    Any write moves a file's change time, which no program can set back. A file that has only just
+    A write moves a file's change time, which no program can set back. A file that has only just
     been written is always hashed, since a second write in the same tick would leave the same stamp.
     """
     path = source.path
     stamp = path and cache.stamp(path)
-    if not stamp or stamp.size < _LARGE or time.time_ns() - stamp.changed < _SETTLED:
+    if not path or not stamp or stamp.size < _LARGE or time.time_ns() - stamp.changed < _SETTLED:
         return source.digest()
 
     def write(folder: Path) -> None:
-        (folder / "digest").write_text(source.digest())
+        (folder / "digest").write_text(source.digest() if _watch_mapped_writes(path) else "")
 
-    with cache.entry(f"digest {path} {stamp}", write) as folder:
-        return (folder / "digest").read_text()
+    with cache.entry(f"sha256 {path} {stamp}", write) as folder:
+        return (folder / "digest").read_text() or source.digest()
+
+
+def _watch_mapped_writes(path: Path) -> bool:
+    """Make the next write through a memory map move the file's stamp, and say if that worked.
+
+    The kernel notices such a write only to a page that is clean, so the pages are flushed. A file
+    system that lives in memory never cleans them.
+    """
+    try:
+        with path.open("rb") as file:
+            device = os.fstat(file.fileno()).st_dev
+            os.fdatasync(file.fileno())
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
+    except OSError as error:
+        return error.errno in (errno.EROFS, errno.EINVAL)  # a read-only file system has no flush
+    return not re.search(rf" {os.major(device)}:{os.minor(device)} .* - (tmp|ram)fs ", mounts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,24 @@ from onnxcc.runtime.explain import misnamed
 
 if TYPE_CHECKING:
     from onnxcc.dtypes import Array
-    from onnxcc.runtime.model import Model
+    from onnxcc.runtime.manifest import Manifest
+
+
+class Runnable(Protocol):
+    """What a stream needs of a compiled model."""
+
+    manifest: Manifest
+
+    @property
+    def inputs(self) -> list[Port]: ...
+
+    @property
+    def outputs(self) -> list[Port]: ...
+
+    @property
+    def optional(self) -> frozenset[str]: ...
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]: ...
 
 
 def _expect(name: str, names: Sequence[str], kind: str) -> None:
@@ -26,7 +43,9 @@ def _expect(name: str, names: Sequence[str], kind: str) -> None:
 class Stateful:
     """One stream through a model. Make one for each stream: they share the compiled code."""
 
-    def __init__(self, model: Model, links: Mapping[str, str], initial: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Runnable, links: Mapping[str, str], initial: Mapping[str, Any]
+    ) -> None:
         if not isinstance(links, Mapping):
             raise UsageError('the state is a dict of outputs by input, such as {"h_in": "h_out"}.')
         self.model, self._links = model, dict(links)

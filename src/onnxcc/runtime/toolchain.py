@@ -1,55 +1,112 @@
-"""The C compiler: the Clang inside the ziglang package."""
+"""The C compiler: the Clang inside the ziglang package. Nothing else calls Zig.
+
+Zig fails on paths that hold a colon or a backslash. So it always runs in the folder of its files,
+and is given their names alone.
+"""
 
 from __future__ import annotations
 
 import importlib.util
-import os
-import subprocess
+import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
-from onnxcc.errors import UsageError
-from onnxcc.target import SEMANTICS
+from onnxcc.errors import UsageError, lack_of_memory, quote
+from onnxcc.runtime.cpus import available_cpus
+from onnxcc.runtime.processes import run_program
+from onnxcc.target import SEMANTICS, Target
 
-_FLAGS = ("-O2", "-g0", "-w", "-DONNXCC_ROOMY", *SEMANTICS)
-
-
-def zig() -> Path:
-    spec = importlib.util.find_spec("ziglang")
-    if spec is None or spec.origin is None:
-        raise UsageError(
-            "the package ziglang, which holds the C compiler, is missing. Reinstall onnxcc."
-        )
-    return Path(spec.origin).with_name("zig")
+_NATIVE = ("cc", "-target", "native-linux-gnu")
+_IN_PROCESS = (*_NATIVE, "-O2", "-g0", "-w", "-DONNXCC_ROOMY", "-fPIC", *SEMANTICS)
+# As arm-none-eabi-gcc has it, with whose objects the library will be linked.
+_BARE = ("-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables")
+_OUT_OF_MEMORY = ("OutOfMemory", "out of memory", "bad_alloc", "Cannot allocate memory")
 
 
-def _run(arguments: Sequence[str | Path], scratch: str) -> None:
-    # Zig's own cache would keep a copy of everything for ever.
-    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
-    done = subprocess.run(
-        [zig(), "cc", "-target", "native-linux-gnu", *arguments],
-        env=os.environ | caches,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    if done.returncode:
+class _Zig:
+    """Runs Zig in a folder. `scratch` is the name of a temporary folder in it."""
+
+    def __init__(self, folder: Path, scratch: str) -> None:
+        spec = importlib.util.find_spec("ziglang")
+        if spec is None or spec.origin is None:
+            raise UsageError(
+                "the package ziglang, which holds the C compiler, is missing. Reinstall onnxcc."
+            )
+        self._program = Path(spec.origin).with_name("zig")
+        self._folder, self.scratch = folder, scratch
+
+    def run(self, *arguments: str) -> str:
+        """What it prints."""
+        # Zig's own cache would keep a copy of everything for ever.
+        caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), self.scratch)
+        try:
+            done = run_program([self._program, *arguments], self._folder, caches)
+        except (PermissionError, FileNotFoundError) as error:
+            raise UsageError(
+                f"cannot run the C compiler {quote(self._program)}: {error.strerror}. "
+                "Reinstall onnxcc."
+            ) from error
+        if not done.returncode:
+            return done.stdout
+        # SIGKILL is how the kernel ends a process when memory runs out.
+        if done.returncode == -signal.SIGKILL or any(w in done.stderr for w in _OUT_OF_MEMORY):
+            raise lack_of_memory("in the C compiler")
         raise UsageError(f"the C compiler failed:\n{done.stderr[:4000]}")
+
+    def compile(self, options: Sequence[str], sources: Sequence[Path]) -> list[str]:
+        """Compile the sources side by side, and give the objects' names."""
+
+        def one(source: Path) -> str:
+            result = f"{self.scratch}/{source.stem}.o"
+            self.run(*options, "-I.", "-c", source.name, "-o", result)
+            return result
+
+        with ThreadPoolExecutor(available_cpus()) as pool:
+            return list(pool.map(one, sources))
+
+
+@contextmanager
+def _zig_in(folder: Path) -> Iterator[_Zig]:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        yield _Zig(folder, Path(scratch).name)
+
+
+def _options_for(target: Target) -> list[str]:
+    # Zig has no C library for a bare machine. The headers of any with the same ABI will do.
+    triple = f"{target.machine or 'native'}-{'linux-musleabihf' if target.bare else 'linux-gnu'}"
+    options = ["cc", "-target", triple, f"-mcpu={target.cpu}", "-O2", "-g0", "-fno-stack-protector"]
+    return [*options, *(_BARE if target.bare else ["-fPIC"]), *SEMANTICS]
 
 
 def build_library(sources: Sequence[Path], library: Path, cpu: str = "baseline") -> None:
-    """Build a shared library whose calls into libc and libm are bound when it is loaded.
+    """Build a shared library for this process, from sources that are beside it.
 
-    It is compiled against Zig's own headers and linked apart, since linking with libc would make
-    Zig build stubs for it first, which takes seconds.
+    Its calls into libc and libm are bound when it is loaded. It is compiled against Zig's own
+    headers and linked apart, since linking with libc would make Zig build stubs for it first, which
+    takes seconds.
     """
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        objects = [Path(scratch, f"{source.stem}.o") for source in sources]
-        options = (*_FLAGS, f"-mcpu={cpu}", "-fPIC", f"-I{library.parent}", "-c")
-        commands = [[*options, source, "-o", result] for source, result in zip(sources, objects)]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(_run, commands, [scratch] * len(commands)))
-        _run(["-shared", "-nostdlib", *objects, "-o", library], scratch)
+    with _zig_in(library.parent) as zig:
+        objects = zig.compile([*_IN_PROCESS, f"-mcpu={cpu}"], sources)
+        zig.run(*_NATIVE, "-shared", "-nostdlib", *objects, "-o", library.name)
+
+
+def preprocessed(source: Path, cpu: str) -> str:
+    """A source as `build_library` would see it, with all that it includes."""
+    with _zig_in(source.parent) as zig:
+        return zig.run(*_IN_PROCESS, f"-mcpu={cpu}", "-I.", "-E", "-P", source.name)
+
+
+def build_archive(target: Target, sources: Sequence[Path], archive: Path) -> None:
+    """Build a static library for any target, from sources that are beside it."""
+    with _zig_in(archive.parent) as zig:
+        zig.run("ar", "rcs", archive.name, *zig.compile(_options_for(target), sources))
+
+
+def object_code(target: Target, source: Path) -> bytes:
+    """The ELF object that a source gives for any target."""
+    with _zig_in(source.parent) as zig:
+        (result,) = zig.compile(_options_for(target), [source])
+        return (source.parent / result).read_bytes()
