@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from onnxcc import files, sources
+from onnxcc import files, sources, startup
 from onnxcc.errors import UsageError, quote
 from onnxcc.options import Options
 
@@ -55,7 +55,8 @@ def load(model: object, **options: Any) -> Graph:
     graph = onnxcc.load("detector.onnx")
     graph.cut(outputs=["features"]).save("backbone.onnx")
     """
-    from onnxcc import editing
+    with startup.importing():
+        from onnxcc import editing
 
     return editing.load(sources.resolve(model), Options.of(**options))
 
@@ -107,7 +108,8 @@ def inspect(
         report = onnxcc.inspect("detector.onnx", input_shape="[1,3,320,320]")
         print(report.memory.arena, report.why("boxes"))
     """
-    from onnxcc.report import diagram, inspection, page
+    with startup.importing():
+        from onnxcc.report import diagram, inspection, page
 
     if time and shapes_only:
         raise UsageError("--time runs the model, which --shapes_only rules out. Give only one.")
@@ -137,7 +139,8 @@ def verify(
 
     With `exported` it is the C project that is built and run, under a `runner` such as an emulator.
     """
-    from onnxcc.report import verification
+    with startup.importing():
+        from onnxcc.report import verification
 
     source, settings = _resolved(model, options, data)
     return verification.verify(source, settings, data, tolerance, exported, runner)
@@ -152,8 +155,9 @@ def bench(
     **options: Any,
 ) -> Benchmark:
     """Time the first sample, by layer too, and beside "onnxruntime", "openvino" and "litert"."""
-    from onnxcc.convert import litert_for
-    from onnxcc.report import benchmark
+    with startup.importing():
+        from onnxcc.convert import litert_for
+        from onnxcc.report import benchmark
 
     source, settings = _resolved(model, options, data)
     return benchmark.bench(source, settings, data, layers, _listed(against), seconds, litert_for)
@@ -163,7 +167,8 @@ def simplify(
     model: object, out: Output | None = None, *, avoid: str | Sequence[str] = (), **options: Any
 ) -> Simplification:
     """A smaller, equivalent model without the operators in `avoid`, saved to `out` if given."""
-    from onnxcc import editing
+    with startup.importing():
+        from onnxcc import editing
 
     source, settings = sources.resolve(model), Options.of(**options)
     with _keeping_inputs(source, settings, (), out):
@@ -180,8 +185,9 @@ def quantize(
 
     Accuracy is judged on `validation`, or else on a part of `data` that is held out.
     """
-    from onnxcc.quantize import quantizing
-    from onnxcc.quantize.recipe import Recipe
+    with startup.importing():
+        from onnxcc.quantize import quantizing
+        from onnxcc.quantize.recipe import Recipe
 
     names = {field.name for field in dataclasses.fields(Recipe)} & options.keys()
     recipe = Recipe(**{name: options.pop(name) for name in names})
@@ -207,9 +213,10 @@ def export(
     With `check` a project carries a test vector, made from `data`. The other formats are run on
     it in their own runtime, and are written only if the results are ours within `tolerance`.
     """
-    from onnxcc import convert
-    from onnxcc.export import export_c
-    from onnxcc.report.samples import first_sample
+    with startup.importing():
+        from onnxcc import convert
+        from onnxcc.export import export_c
+        from onnxcc.report.samples import first_sample
 
     source, settings = _resolved(model, options, data)
     named = (kind for kind, suffix in convert.SUFFIXES.items() if os.fspath(out).endswith(suffix))
@@ -232,8 +239,9 @@ def export(
 
 def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
     """The operators that compile, each with its domain and versions. This is `onnxcc ops`."""
-    from onnxcc import pipeline
-    from onnxcc.ops import catalog
+    with startup.importing():
+        from onnxcc import pipeline
+        from onnxcc.ops import catalog
 
     return catalog.supported(pipeline.registry(Options(plugin=plugin)))
 

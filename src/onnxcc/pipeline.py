@@ -8,13 +8,12 @@ with pipeline.compiling(source):
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import onnx_ir as ir
 
-from onnxcc import custom, graph
+from onnxcc import custom, graph, startup
 from onnxcc.codegen import Generated, generate
 from onnxcc.dtypes import DType
 from onnxcc.errors import ModelError, UnsupportedError, quote, reporting_lack_of_memory
@@ -34,18 +33,13 @@ def compiling(source: Source | None = None) -> Iterator[None]:
 
     This also pauses the cycle collector, which would rescan the growing graph again and again.
     """
-    enabled = gc.isenabled()
-    gc.disable()
     try:
-        with reporting_lack_of_memory(source.label if source else None):
+        with startup.collector_paused(), reporting_lack_of_memory(source.label if source else None):
             yield
     except (ModelError, UnsupportedError) as error:
         if source and quote(source.label) not in str(error):
             error.args = (f"{quote(source.label)}: {error}",)
         raise
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def registry(options: Options, variant: Variant | None = None) -> custom.Extended:

@@ -23,22 +23,18 @@ class Source:
     def digest(self) -> str:
         """A hash of the model's bytes. External data is not part of it."""
         if self.path is None:
-            return hashlib.sha256(self.read()).hexdigest()
+            return hashlib.sha256(self.encoded()).hexdigest()
         try:
             with self.path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise _unreadable(self.label, error) from error
 
-    def read(self) -> bytes:
-        """The model's bytes."""
-        try:
-            return self.path.read_bytes() if self.path else self.data or b""
-        except OSError as error:
-            raise _unreadable(self.label, error) from error
+    def confirm(self) -> None:
+        """Called after reading, by when a source that is tied to a hash must still have it."""
 
     def encoded(self) -> wire.Encoded:
-        """The model's bytes, for a look at a small part of them."""
+        """The model's bytes. A file is mapped, so copy what is to outlast a change to it."""
         try:
             return wire.mapped(self.path) if self.path else self.data or b""
         except OSError as error:

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeAlias
 Encoded: TypeAlias = bytes | mmap.mmap
 
 # Field numbers in onnx.proto.
-MODEL_GRAPH = 7
-GRAPH_INITIALIZER, GRAPH_INPUT, GRAPH_SPARSE_INITIALIZER = 5, 11, 15
+_MODEL_GRAPH = 7
+_GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_SPARSE_INITIALIZER = 5, 11, 15
 _VALUE_NAME, _TENSOR_NAME, _SPARSE_VALUES = 1, 8, 1
 
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
@@ -47,9 +47,25 @@ def _varint(data: Encoded, position: int, end: int) -> tuple[int, int]:
     raise ValueError("a number does not end")
 
 
-def fields(data: Encoded, message: Field | None = None) -> Iterator[Field]:
-    """The length-delimited fields of a message, or of the whole. Damage is a ValueError."""
-    position, end = (message.start, message.end) if message else (0, len(data))
+def encode(number: int, content: bytes) -> bytes:
+    """A length-delimited field."""
+    header = bytearray()
+    for value in (number << 3 | _DELIMITED, len(content)):
+        while value >= 0x80:
+            header.append(value & 0x7F | 0x80)
+            value >>= 7
+        header.append(value)
+    return bytes(header) + content
+
+
+def whole(data: Encoded) -> Field:
+    """The outermost message."""
+    return Field(0, 0, 0, len(data))
+
+
+def fields(data: Encoded, message: Field) -> Iterator[Field]:
+    """The length-delimited fields of a message. Damage is a ValueError."""
+    position, end = message.start, message.end
     while position < end:
         tag = position
         key, position = _varint(data, position, end)
@@ -79,15 +95,15 @@ def _texts(data: Encoded, message: Field, *numbers: int) -> Iterator[str]:
 
 def inputs_with_defaults(data: Encoded) -> list[str]:
     """The graph's inputs that are initializers too. Damage is left for the parser to report."""
-    model = Field(0, 0, 0, len(data))
+    model = whole(data)
     with suppress(ValueError):
         stored = {
-            *_texts(data, model, MODEL_GRAPH, GRAPH_INITIALIZER, _TENSOR_NAME),
+            *_texts(data, model, _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_NAME),
             *_texts(
-                data, model, MODEL_GRAPH, GRAPH_SPARSE_INITIALIZER, _SPARSE_VALUES, _TENSOR_NAME
+                data, model, _MODEL_GRAPH, _GRAPH_SPARSE_INITIALIZER, _SPARSE_VALUES, _TENSOR_NAME
             ),
         }
-        inputs = _texts(data, model, MODEL_GRAPH, GRAPH_INPUT, _VALUE_NAME)
+        inputs = _texts(data, model, _MODEL_GRAPH, _GRAPH_INPUT, _VALUE_NAME)
         return [name for name in inputs if name in stored]
     return []
 

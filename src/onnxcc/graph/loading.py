@@ -126,7 +126,7 @@ def _mend_initializers(graph: onnx.GraphProto, external: weights.ExternalData) -
         weights.check_tensor(tensor, f"tensor {quote(tensor.name)}")
         if tensor.name and tensor.name not in seen:
             seen[tensor.name] = tensor
-        elif not tensor.name or seen[tensor.name] == tensor:
+        elif not tensor.name or external.equal(seen[tensor.name], tensor):
             del graph.initializer[position]
         else:
             raise ModelError(

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxcc.errors import ModelError, UnsupportedError, UsageError, quote
 from onnxcc.graph import cutting, layouts, preprocessing, sizing
 from onnxcc.graph.compression import compress_weights
+from onnxcc.graph.detaching import detach_weights
 from onnxcc.graph.editor import Editor, by_position, pick, tensors_by_name
 from onnxcc.graph.loading import load
 from onnxcc.graph.weights import ExternalData
@@ -34,7 +35,9 @@ class Prepared:
 
 def prepare(source: Source, options: Options, describe: cutting.Describe | None = None) -> Prepared:
     """Load a model and edit it as the options say. `describe` infers a tensor at a cut."""
-    data, external = source.read(), ExternalData(source.path)
+    data, detached = detach_weights(source.encoded())
+    source.confirm()
+    external = ExternalData(source.path, detached)
     try:
         model, optional = load(data, external)
     except (ModelError, UnsupportedError) as error:

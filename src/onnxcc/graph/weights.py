@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -80,10 +81,13 @@ def check_tensor(tensor: onnx.TensorProto, owner: str) -> None:
 
 
 class ExternalData:
-    """The weights files beside one model. Large ones are mapped, so they are read only on use."""
+    """The weights files beside one model. Large ones are mapped, so they are read only on use.
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
+    `detached` holds, by location, the weights that were taken out of the model itself.
+    """
+
+    def __init__(self, model_path: Path | None, detached: Mapping[str, np.ndarray]) -> None:
+        self._model_path, self._detached = model_path, detached
         self._contents: dict[Path, np.ndarray] = {}
 
     @property
@@ -110,11 +114,23 @@ class ExternalData:
                 )
             )
         data, dims, dtype = content[start:end], tensor.shape.numpy(), tensor.dtype
+        labels: dict[str, Any] = {
+            key: getattr(tensor, key) for key in ("name", "doc_string", "metadata_props")
+        }
         if dtype.bitwidth < 8:
-            return ir.PackedTensor(data, dtype, shape=ir.Shape(dims), name=tensor.name)
-        return ir.Tensor(data.view(dtype.numpy()).reshape(dims), dtype, name=tensor.name)
+            return ir.PackedTensor(data, dtype, shape=ir.Shape(dims), **labels)
+        return ir.Tensor(data.view(dtype.numpy()).reshape(dims), dtype, **labels)
+
+    def equal(self, first: onnx.TensorProto, second: onnx.TensorProto) -> bool:
+        """Whether two tensors are the same, wherever their data is."""
+        if not (first.data_location and second.data_location):
+            return bool(first == second)
+        one, other = (self.load(ir.serde.deserialize_tensor(each)) for each in (first, second))
+        return (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
 
     def _open(self, location: str) -> np.ndarray:
+        if location in self._detached:
+            return self._detached[location]
         if self._model_path is None:
             raise ModelError(
                 f"its weights are in the external file {quote(location)}, and a model in memory "

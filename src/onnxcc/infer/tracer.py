@@ -151,7 +151,7 @@ class Tracer:
         if attribute.type == ir.AttributeType.GRAPH:
             return _Subgraph(self, attribute.as_graph())
         if attribute.type == ir.AttributeType.TENSOR:
-            return _array(attribute.as_tensor())
+            return _array(attribute.value)  # as_tensor checks a protocol, which is slow
         return attribute.value
 
 

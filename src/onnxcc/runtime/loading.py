@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnxcc import startup
 from onnxcc.errors import UsageError, printable, quote, reporting_lack_of_memory
 from onnxcc.options import Options
 from onnxcc.runtime import cache
@@ -33,7 +34,8 @@ def load(
     home = source.path.parent if source.path else Path()
 
     def draft() -> Draft:
-        from onnxcc.runtime import building
+        with startup.importing():
+            from onnxcc.runtime import building
 
         return building.draft(source, options, variant)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 import re
 import time
@@ -27,11 +26,9 @@ class Pinned(Source):
     def digest(self) -> str:
         return self.sha256
 
-    def read(self) -> bytes:
-        data = super().read()
-        if self.path and hashlib.sha256(data).hexdigest() != self.sha256:
+    def confirm(self) -> None:
+        if self.path and _digest(Source(self.label, self.path)) != self.sha256:
             raise changed(self.label)
-        return data
 
 
 def changed(label: str) -> UsageError:

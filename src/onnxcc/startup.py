@@ -1,0 +1,61 @@
+"""Imports the compiler quickly, since a first compile waits for that."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the cycle collector, which would rescan a growing heap again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class _LazySympy(ModuleType):
+    """Stands for SymPy in onnx_ir, and imports it when it is first used."""
+
+    # onnx_ir puts these functions in a table as it is imported.
+    _TABLED = ("Max", "Min", "Mod", "floor", "sqrt")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._TABLED:
+            return lambda *arguments: getattr(self._real(), name)(*arguments)
+        return getattr(self._real(), name)
+
+    def _real(self) -> ModuleType:
+        self.withdraw()
+        return importlib.import_module(self.__name__)
+
+    def withdraw(self) -> None:
+        if sys.modules.get(self.__name__) is self:
+            sys.modules.pop(self.__name__, None)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """A block in which to import the compiler.
+
+    onnx_ir imports SymPy, which takes as long as all the rest, for arithmetic on sizes that we
+    never ask of it. It gets a lazy stand-in, which no other package is left to see.
+    """
+    with collector_paused():
+        if "onnx_ir" not in sys.modules:
+            importlib.import_module("onnx")
+            sys.modules.setdefault("sympy", lazy := _LazySympy("sympy"))
+            try:
+                importlib.import_module("onnx_ir")
+            finally:
+                lazy.withdraw()
+        yield
