@@ -41,6 +41,15 @@ def test_suppression_breaks_ties_as_onnx_does():
     checked(net, {"boxes": boxes, "scores": np.ones((2, 3, 30), np.float32)})
 
 
+@pytest.mark.parametrize("overlap", [0.25, 1])
+def test_a_box_that_suppresses_nothing_is_picked_once(overlap):
+    boxes = abs(floats(2, 30, 4))
+    boxes[:, 0::5, 2], boxes[:, 1::5, 0], boxes[:, 2::5, 1] = boxes[:, 0::5, 0], np.inf, np.nan
+    net = suppression(most=[30], overlap=np.float32([overlap]))
+    feed = {"boxes": boxes, "scores": floats(2, 3, 30)}
+    np.testing.assert_array_equal(Lite(net, feed).run(**feed)[0], run(net, **feed)[0])
+
+
 FILTER = """g (float[40] x) => (float[] top, float[] total, float[] joined, float[] shares) {
     passing = Greater(x, zero)
     places = NonZero(passing)

@@ -149,6 +149,20 @@ def _corners(boxes: Node) -> Node:
     return arrays.concatenate([apply(side, centres, half) for side in ("sub", "add")], 2)
 
 
+def _set_apart(corners: Node, overlap: Node) -> Node:
+    """Each box that can suppress no other becomes one that is far from all others.
+
+    LiteRT picks a box again and again unless it suppresses itself, which it does not if its area is
+    0 or not finite, or if the threshold is 1.
+    """
+    first, second = (arrays.sliced(corners, {2: range(k, k + 2)}) for k in (0, 2))
+    sides = apply("sub", second, first)
+    area = apply("abs", apply("mul", *(arrays.sliced(sides, {2: range(k, k + 1)}) for k in (0, 1))))
+    sound = apply("and", apply("lt", 0, area), apply("lt", area, 1e38))
+    far = np.arange(corners.shape[1])[None, :, None] * [1, 0, 1, 0] + np.array([0, 1e30, 1, 2e30])
+    return where(apply("and", sound, apply("lt", overlap, 1)), corners, constant(far, FLOAT32))
+
+
 def _suppressed(boxes: Node, scores: Node, most: int, overlap: Node) -> tuple[Node, Node]:
     inputs = boxes, scores, constant(most), overlap, constant(0, FLOAT32)
     kept = operator("NON_MAX_SUPPRESSION_V4", *inputs, shape=[most], dtype=INT32)
@@ -162,13 +176,14 @@ def _non_max_suppression(values: Values, call: Call) -> Results:
     boxes, scores, wanted, overlap, floor = call.inputs
     corners = values.laid(boxes)
     corners = _corners(corners) if call.attributes["center_point_box"] else corners
+    corners = _set_apart(corners, scalar(overlap, 0))
     batch, classes, count = values.extents(scores).values()
     table = _padded_with(values, scores, -math.inf).arranged([(0, 1), (2,)], values.extents(scores))
     ranks = _ranked(table, scalar(floor, -math.inf))
     limit = arrays.cast(apply("min", scalar(wanted, 0), count), INT32)
     most = count if limit.number is None else max(int(limit.number), 1)
     # LiteRT suppresses at an overlap equal to the threshold too, and ONNX only above it.
-    above = apply("max", apply("mul", scalar(overlap, 0), 1 + 2**-23), 1e-30)
+    above = apply("min", apply("max", apply("mul", scalar(overlap, 0), 1 + 2**-23), 1e-30), 1)
     images = [
         arrays.reshape(arrays.sliced(corners, {0: range(k, k + 1)}), (corners.shape[1], 4))
         for k in range(batch)
