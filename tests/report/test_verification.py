@@ -6,9 +6,11 @@ from text_models import floats, parse
 
 import onnxcc
 from onnxcc.custom import Operators, standard
-from onnxcc.report import verification
-from onnxcc.report.comparing import compare
+from onnxcc.report.comparing import Comparison, compare
+from onnxcc.report.judging import Judge
+from onnxcc.report.peers import load_reference
 from onnxcc.report.probing import Probe
+from onnxcc.report.verification import first_divergence
 
 CHAIN = parse(
     """g (float[1, 4, 6, 6] x) => (float[] y) {
@@ -41,19 +43,20 @@ def test_a_fault_inside_a_fused_step_is_named():
 def test_a_fault_that_only_fusion_shows_is_found_by_bisection(tmp_path):
     source, options = onnxcc.sources.resolve(CHAIN), onnxcc.Options()
 
-    def build(copy, _):
+    def reference(copy):
+        return load_reference(copy.path)
+
+    def build(copy):
         """An engine that gets c and all after it wrong, unless b is stored."""
-        right = verification.load_reference(copy.path)
 
         def run(feed):
-            results = right(feed)
+            results = reference(copy)(feed)
             return {k: v + (k in "cdy" and "b" not in results) for k, v in results.items()}
 
         return run
 
-    probe, feed = Probe(source, options, tmp_path), {"x": floats(1, 4, 6, 6)}
-    search = verification._Search(probe, options, build, feed, 1e-3)
-    first = search.first(verification.Comparison("y", 1.0, False))
+    judge = Judge(Probe(source, options, tmp_path), build, reference, 1e-3)
+    first = first_divergence(judge, {"x": floats(1, 4, 6, 6)}, Comparison("y", 1.0, False))
     assert (first.tensor.name, first.fused) == ("c", True)
 
 

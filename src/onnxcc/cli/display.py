@@ -134,11 +134,19 @@ def _values(array: Array) -> str:
 
 
 def verification(result: Verification) -> None:
-    rows = ((o.name, f"{o.error:.1e}", o.detail or "agrees") for o in result.outputs)
+    rows = (
+        (o.name, f"{o.error:.1e}", o.detail or "agrees" + " but for near ties" * o.tied)
+        for o in result.outputs
+    )
     _table(rows, ("output", ">error", ""))
     samples = counted(result.samples, "sample")
     if result:
         lines(f"Every output is within {result.tolerance:g} of onnxruntime's, on {samples}.")
+        if result.ties:
+            lines(
+                f"  On {counted(result.ties, 'sample')} a near tie in a selection or a rounding "
+                "went the other way, so each of those was compared on equal inputs."
+            )
         return
     lines(f"The results differ from onnxruntime's on sample {result.samples}.")
     if first := result.first:

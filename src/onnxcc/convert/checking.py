@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from onnxcc.data.files import Feed
-from onnxcc.dtypes import FLOAT64, Array
 from onnxcc.errors import UnsupportedError, quote
 from onnxcc.options import Options
 from onnxcc.report.benchmark import Worker
-from onnxcc.report.comparing import Comparison, compare
+from onnxcc.report.judging import Judge
+from onnxcc.report.peers import Run
+from onnxcc.report.probing import Probe
 from onnxcc.report.samples import Data, samples
 from onnxcc.runtime.model import Model
 from onnxcc.sources import Source
@@ -40,18 +40,6 @@ class Standard:
         default = _QUANTIZED_TOLERANCE if self.quantized else _TOLERANCE
         return default if self.given is None else self.given
 
-    def compare(self, name: str, actual: Array | None, expected: Array) -> Comparison:
-        if actual is None:
-            return Comparison(name, math.inf, False, "is missing")
-        alike = (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        if not (self.quantized and alike and np.isfinite(expected).all()):
-            return compare(name, actual, expected, self.tolerance)
-        exact = expected.astype(FLOAT64)
-        error = float(np.linalg.norm(actual - exact) / (np.linalg.norm(exact) or 1))
-        return Comparison(
-            name, error, error <= self.tolerance, f"is off by {error:.2g} of its norm"
-        )
-
 
 def check_results(
     engine: str,
@@ -60,23 +48,46 @@ def check_results(
     options: Options,
     data: Sequence[Data],
     standard: Standard,
+    write: Callable[[Source, Options, Path], object],
 ) -> float:
-    """The largest error on the first sample. One above the tolerance is raised."""
-    options = replace(options, target="host", precision="f32", capacity=None, threads=1)
-    model = Model(source, options)
-    feed = next(samples(source, options, data, model.inputs))
-    expected = model.run(feed)
-    actual = _run(engine, Source(source.label, path), feed)
-    found = [standard.compare(name, actual.get(name), array) for name, array in expected.items()]
-    if wrong := [each for each in found if not each.agrees]:
+    """The largest error on the first sample. One above the tolerance is raised.
+
+    `write` converts a model as the file at `path` was converted, for copies that give more outputs.
+    """
+    native = replace(options, target="host", precision="f32", capacity=None, threads=1)
+    model = Model(source, native)
+    feed = next(samples(source, native, data, model.inputs))
+    numbers = itertools.count()
+    with tempfile.TemporaryDirectory() as folder:
+
+        def converted(copy: Source) -> Run:
+            file = Path(folder, f"{next(numbers)}{path.suffix}")
+            write(copy, options.for_prepared(), file)
+            return lambda given: _run(engine, Source(source.label, file), given)
+
+        judge = Judge(
+            Probe(source, native, Path(folder)),
+            converted,
+            lambda copy: Model(copy, native.for_prepared()).run,
+            standard.tolerance,
+            by_norm=standard.quantized,
+        )
+        expected = model.run(feed)
+        verdict = judge.verdict(feed, _run(engine, Source(source.label, path), feed), expected)
+    if not verdict:
+        wrong = [each for each in verdict.outputs if not each.agrees]
         lines = [
             f"{engine} gives other results than onnxcc, so nothing was written",
             *(f"  Output {quote(each.name)} {each.detail}." for each in wrong),
-            f"  If that is only rounding, give {'other' if data else 'real'} DATA, "
-            f"a --tolerance above {standard.tolerance:g}, or --no-check.",
         ]
+        if fault := verdict.fault:
+            lines.append(f"  On equal inputs, tensor {quote(fault.name)} {fault.detail}.")
+        lines.append(
+            f"  If that is only rounding, give {'other' if data else 'real'} DATA, "
+            f"a --tolerance above {standard.tolerance:g}, or --no-check."
+        )
         raise UnsupportedError("\n".join(lines))
-    return max((each.error for each in found), default=0.0)
+    return max((each.error for each in verdict.outputs), default=0.0)
 
 
 def _run(engine: str, file: Source, feed: Feed) -> Feed:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from onnxcc import graph, pipeline
@@ -71,7 +72,8 @@ def convert(
                 source = Source(source.label, folder / "rounded.onnx")
                 options = options.for_prepared()
             standard = Standard(_is_quantized(prepared), tolerance)
-            result.error = check_results(format, draft, source, options, data, standard)
+            write = partial(convert, format=format, check=False)
+            result.error = check_results(format, draft, source, options, data, standard, write)
         for path, target in zip(files, targets):
             with draft.with_suffix(path.suffix).open("rb") as written:
                 shutil.copyfileobj(written, target)

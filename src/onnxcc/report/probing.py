@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxcc import graph, pipeline
+from onnxcc.backends import choose, partition
+from onnxcc.data.files import Feed
 from onnxcc.errors import UsageError, nearest, quote
-from onnxcc.options import Options
+from onnxcc.graph.editor import tensors_by_name
+from onnxcc.options import NATIVE, Options
+from onnxcc.report.tracing import trace_for
+from onnxcc.rewrite.knowledge import reads
 from onnxcc.sources import Source
 
 
@@ -47,14 +54,44 @@ class Probe:
             found |= dict.fromkeys(names)
         return list(found)
 
+    def behind(self, *names: str) -> set[str | None]:
+        """These tensors, and all that they are computed from."""
+        seen = {self.values[name] for name in names}
+        pending = list(seen)
+        while pending:
+            if node := pending.pop().producer():
+                fresh = set(reads(node)) - seen
+                seen |= fresh
+                pending += fresh
+        return {value.name for value in seen}
+
+    def dtypes(self, feed: Feed) -> dict[str, np.dtype]:
+        """The type of each tensor. A feed settles the ranks that hang on the inputs."""
+        with pipeline.compiling(self._source):
+            if self._options.backends == NATIVE:
+                facts = trace_for(self.prepared, self._options, feed).facts
+                return {name: x.dtype for name, x in (facts.inputs | facts.tensors).items()}
+            copy = replace(self.prepared, model=self.prepared.model.clone())
+            partition(copy, pipeline.registry(self._options), choose(self._options.backends))
+        return {
+            name: value.type.dtype.numpy()
+            for name, value in tensors_by_name(copy.model.graph).items()
+            if isinstance(value.type, ir.TensorType)
+        }
+
     def giving(self, names: Sequence[str]) -> Source:
         """A copy with these outputs."""
         self._copies += 1
-        path, outputs = self._folder / f"{self._copies}.onnx", self._graph.outputs
+        outputs = self._graph.outputs
         original: list[ir.Value] = list(outputs)
         try:
             outputs[:] = [self.values[name] for name in dict.fromkeys(names)]
-            graph.save(self.prepared.model, path)
+            return self.saved(self.prepared.model, str(self._copies))
         finally:
             outputs[:] = original
+
+    def saved(self, model: ir.Model, stem: str) -> Source:
+        """A file for an edited copy. It replaces the last one of that stem."""
+        path = self._folder / f"{stem}.onnx"
+        graph.save(model, path)
         return Source(self._source.label, path)
