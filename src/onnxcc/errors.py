@@ -43,17 +43,19 @@ def reporting_lack_of_memory(label: str | None) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError, ModelError) as error:
-        if not (_is_lack_of_memory(error) or _is_lack_of_memory(error.__cause__)):
+        if not _is_lack_of_memory(error):
             raise
         model = quote(label) if label else "the model"
         raise lack_of_memory(f"while compiling or loading {model}") from error
 
 
-def _is_lack_of_memory(error: BaseException | None) -> bool:
+def _is_lack_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     no_stack = isinstance(error, RuntimeError) and "can't start new thread" in str(error)
-    return no_stack or isinstance(error, MemoryError)
+    if no_stack or isinstance(error, MemoryError):
+        return True
+    return error.__cause__ is not None and _is_lack_of_memory(error.__cause__)
 
 
 def printable(text: str) -> str:
