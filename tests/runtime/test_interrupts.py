@@ -9,6 +9,7 @@ from text_models import floats, parse
 import onnxcc
 
 PRODUCT = "g (float[n, k] a, float[k, m] b) => (y) { y = MatMul(a, b) }"
+REDUCTION = "g (float[n, 1] a, float[1, m] b) => (y) { d = Sub(a, b)  y = ReduceL1<axes=[1]>(d) }"
 
 
 def interrupt(*_):
@@ -16,21 +17,23 @@ def interrupt(*_):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_one_long_step_is_interrupted(threads):
-    model = onnxcc.compile(parse(PRODUCT), threads=threads)
-    large = np.zeros((8192, 8192), np.float32)
-    build, _ = model.execute({"a": large[:1], "b": large[:, :1]})
+@pytest.mark.parametrize(
+    ("text", "shapes"), [(PRODUCT, [(8192, 8192)] * 2), (REDUCTION, [(200_000, 1), (1, 200_000)])]
+)
+def test_one_long_step_is_interrupted(text, shapes, threads):
+    model = onnxcc.compile(parse(text), threads=threads)
+    small = {"a": floats(5, 1), "b": floats(1, 3)}
+    build, (expected,) = model.execute(small)
     seconds = np.zeros(len(build.manifest.layers))  # a step gets its time when it ends
     before = signal.signal(signal.SIGVTALRM, interrupt)
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
         with pytest.raises(KeyboardInterrupt):
-            build.run([large, large], seconds)
+            build.run([np.zeros(shape, np.float32) for shape in shapes], seconds)
     finally:
         signal.signal(signal.SIGVTALRM, before)
     assert seconds[-1] == 0
-    a, b = floats(5, 7), floats(7, 3)
-    np.testing.assert_allclose(model.run({"a": a, "b": b})["y"], a @ b, atol=1e-5)
+    np.testing.assert_array_equal(model.run(small)["y"], expected)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

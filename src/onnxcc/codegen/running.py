@@ -82,7 +82,8 @@ class Runner:
         room = call.scratch
         scratch = f"{out.offset(room)}, {out.dim(room.shape[1])}" if room else "0, 0"
         work = f"{out.dim(call.work)}, {out.dim(call.grain)}, {round(call.unit_cycles)}"
-        work += f", {0 if isinstance(call.flops, int) else out.dim(call.flops)}"
+        flops = call.flops + 16 * call.terms  # a term takes as long as 16 of a product's operations
+        work += f", {0 if isinstance(flops, int) else out.dim(flops)}"
         out.line(comment(f"{call.origin}: {call.kind}, {call.summary}"))
         with out.block():  # so that the calls' arrays share their place on the stack
             for buffer in call.buffers:

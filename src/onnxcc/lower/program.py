@@ -30,6 +30,7 @@ class Call:
     unit_cycles: float
     scratch: Buffer | None
     flops: Dim = 0
+    terms: Dim = 0  # that its reductions go through, which tells how long it may take
     grows: bool = False  # it adds a row to its result, whose earlier rows must be kept
     batch: Size | None = None  # a first size along which each place is worked out on its own
     offsets: dict[Buffer, Dim] = field(default_factory=dict)  # the elements that it is to skip

@@ -12,7 +12,7 @@ from onnxcc.emit.statements import emit_routine
 from onnxcc.infer import Facts
 from onnxcc.kernels import Operand, Output
 from onnxcc.loops import Index, Routine, Scalar, Tensor, control
-from onnxcc.loops.rewrite import Load, Rewriter
+from onnxcc.loops.rewrite import Load, Rewriter, nodes
 from onnxcc.loops.scope import Block, Check, Define, Origin, Size
 from onnxcc.lower.batches import Separation, batch_of, image_by_image
 from onnxcc.lower.copies import prepare_work
@@ -186,7 +186,13 @@ class Lowering:
             Assignment(view.buffer, view.address(index), value),
             whole=True,
         )
-        return self._call(out, tensor.origin, "loops", repr(tensor))
+        call = self._call(out, tensor.origin, "loops", repr(tensor))
+        for node in (node for node in nodes(value) if node.op == "reduce"):
+            outer = (n for i, n in zip(index, tensor.shape) if symbolic.leaves(i) & node.leaves)
+            terms = symbolic.product((*outer, *node.dims))
+            if all(isinstance(leaf, Size) for leaf in symbolic.leaves(terms)):
+                call.terms += terms
+        return call
 
     def _stage(self, stage: Stage) -> Iterator[Call]:
         tensor, value = stage.tensor, self._values[stage.tensor]
