@@ -140,8 +140,10 @@ class Expr:
         return show(self)
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
+        if not isinstance(other, Dim):
             return NotImplemented
+        if other == 0:
+            return self
         total = dict(self.terms)
         for monomial, factor in terms_of(other).items():
             total[monomial] = total.get(monomial, 0) + factor
@@ -168,7 +170,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Expr) else NotImplemented
+        return self + -other if isinstance(other, Dim) else NotImplemented
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
@@ -186,16 +188,16 @@ class Expr:
         return rules.modulo(other, self)
 
     def __ge__(self, other: Dim) -> Dim:
-        return rules.not_negative(self - other) if isinstance(other, int | Expr) else NotImplemented
+        return rules.not_negative(self - other) if isinstance(other, Dim) else NotImplemented
 
     def __le__(self, other: Dim) -> Dim:
-        return rules.not_negative(other - self) if isinstance(other, int | Expr) else NotImplemented
+        return rules.not_negative(other - self) if isinstance(other, Dim) else NotImplemented
 
     def __gt__(self, other: Dim) -> Dim:
-        return self >= other + 1 if isinstance(other, int | Expr) else NotImplemented
+        return self >= other + 1 if isinstance(other, Dim) else NotImplemented
 
     def __lt__(self, other: Dim) -> Dim:
-        return self <= other - 1 if isinstance(other, int | Expr) else NotImplemented
+        return self <= other - 1 if isinstance(other, Dim) else NotImplemented
 
 
 Dim: TypeAlias = int | Expr
@@ -237,6 +239,10 @@ def bounds(dim: Dim) -> tuple[Bound, Bound]:
             least: Bound = factor
             most: Bound = factor
             for atom in monomial:
+                if atom.low >= 0:  # as nearly all are, which tells the corners that matter
+                    least = _times(least, atom.low if least >= 0 else atom.high)
+                    most = _times(most, atom.high if most >= 0 else atom.low)
+                    continue
                 corners = [_times(a, b) for a in (least, most) for b in (atom.low, atom.high)]
                 least, most = min(corners), max(corners)
             low, high = low + least, high + most

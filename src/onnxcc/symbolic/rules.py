@@ -187,6 +187,8 @@ def not_negative(dim: Dim) -> Dim:
 
 def equal(left: Dim, right: Dim) -> Dim:
     """The condition that two expressions have the same value."""
+    if left == right:
+        return 1
     difference = left - right
     if not isinstance(difference, core.Expr):
         return int(difference == 0)

@@ -18,6 +18,8 @@ def _map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
     if atom := dim.atom:
         return change(atom)
     changed = {atom: change(atom) for atom in dim.atoms()}
+    if all(isinstance(new, Expr) and new.atom is old for old, new in changed.items()):
+        return dim
     total: dict[Monomial, int] = {}
     for monomial, factor in dim.terms.items():
         for part, scale in terms_of(rules.product(changed[a] for a in monomial)).items():
