@@ -44,15 +44,28 @@ def test_sixteen_bits(read, name):
         read(image, name, (2, 2), "int16")
 
 
-def test_sixteen_bits_in_colour(read):
+def deep_png(pixels, colour_type):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    pixels = np.array([[[1500, 2, 65535], [300, 4095, 0]]], ">u2")
-    header = b"IHDR" + struct.pack(">IIBBBBB", 2, 1, 16, 2, 0, 0, 0)
+    header = b"IHDR" + struct.pack(">IIBBBBB", pixels.shape[1], 1, 16, colour_type, 0, 0, 0)
     chunks = (header, b"IDAT" + zlib.compress(b"\0" + pixels.tobytes()), b"IEND")
-    png = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
-    np.testing.assert_array_equal(read(png, "i.png", ("h", "w", 3), "uint16"), pixels)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+
+
+def test_sixteen_bits_in_colour(read):
+    pixels, shape = np.array([[[1500, 2, 4095], [300, 4000, 0]]], ">u2"), ("h", "w", 3)
+    ppm = b"P6 2 1 4095\n" + pixels.tobytes()
+    np.testing.assert_array_equal(read(deep_png(pixels, 2), "i.png", shape, "uint16"), pixels)
+    np.testing.assert_array_equal(read(ppm, "i.ppm", shape, "uint16"), pixels)
+    np.testing.assert_allclose(read(ppm, "i.ppm", shape, "f"), pixels / 4095, 1e-6)
+
+
+def test_bits_that_cannot_be_read_are_not_dropped_for_an_input_that_takes_them(read):
+    grey_and_alpha = deep_png(np.array([[[1500, 65535]]], ">u2"), 4)
+    assert read(grey_and_alpha, "i.png", (1, 1), "uint8").item() == 1500 >> 8
+    with pytest.raises(InputError, match="only 8 of the 16 bits"):
+        read(grey_and_alpha, "i.png", (1, 1), "uint16")
 
 
 @pytest.mark.parametrize("stored", [np.int32([[-7, 2**30 + 1]]), np.float32([[-0.25, 1e6]])])

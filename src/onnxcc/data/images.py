@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,7 @@ _MODES = {1: ("L", "grey"), 3: ("RGB", "RGB"), 4: ("RGBA", "RGBA")}
 _LAYOUTS = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as in Pillow
 _NEARLY_WHITE = 0.9
+_REDUCED = "reduced to 8 bits"
 
 
 class _Picture(NamedTuple):
@@ -39,6 +41,11 @@ def read_image(
         raise InputError(
             f"the image {quote(path)} holds fractions, and input {quote(port.name)} takes "
             f"{port.dtype.name}. Scale it to whole numbers."
+        )
+    if _REDUCED in remarks and kind_of(port.dtype) == "int" and port.dtype.itemsize > 1:
+        raise InputError(
+            f"only 8 of the 16 bits of the image {quote(path)} can be read, and input "
+            f"{quote(port.name)} takes them all. Save it as a grey or RGB PNG, or as .npy."
         )
     own = {"W": pixels.shape[1], "H": pixels.shape[0]}
     # With one side free, as in text recognisers, the free one keeps the proportions.
@@ -85,13 +92,14 @@ def _open(path: Path, mode: str) -> _Picture:
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path, formats=_FORMATS) as stored:
                 frames = getattr(stored, "n_frames", 1)
+                deep = _is_deep(stored)
                 pixels, white = _decode(path, stored)
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
         raise InputError(
             f"cannot read the image {quote(path)}: {printable(str(error))}. "
-            "Save it again as PNG or JPEG."
+            "Save it again as PNG or JPEG, or its values as .npy."
         ) from error
-    remarks = ["the first of several frames"] * (frames > 1)
+    remarks = ["the first of several frames"] * (frames > 1) + [_REDUCED] * (deep and white == 255)
     if pixels.shape[2] == 4 and mode != "RGBA":
         pixels, backdrop = _flatten(pixels, white or 255)
         remarks += backdrop
@@ -106,18 +114,29 @@ def _open(path: Path, mode: str) -> _Picture:
     return _Picture(pixels, white, remarks)
 
 
+def _is_deep(stored: ImageFile.ImageFile) -> bool:
+    """Whether the file has more than 8 bits for each channel."""
+    bits = getattr(stored, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (8,))
+    return max(bits) > 8 or any(re.search(";16[BLN]", repr(tile.args)) for tile in stored.tile)
+
+
 def _decode(path: Path, stored: ImageFile.ImageFile) -> tuple[np.ndarray, int | None]:
-    """Upright grey, RGB or RGBA pixels at the file's full depth, and the value of white."""
-    deep_colour = any(re.match(r"\(?'RGB[AX]?;16[BLN]", repr(tile.args)) for tile in stored.tile)
+    """Upright grey, RGB or RGBA pixels at the greatest depth to be had, and the value of white."""
+    tags = getattr(stored, "tag_v2", {})
+    codec, _, offset, args = stored.tile[0] if stored.tile else ("", None, 0, None)
+    if codec == "ppm" and isinstance(args, tuple) and args[1] > 255:  # Pillow would rescale it.
+        shape = (stored.height, stored.width, len(stored.getbands()))
+        pixels = np.fromfile(path, ">u2", math.prod(shape), offset=offset)
+        return pixels.astype(np.uint16).reshape(shape), args[1]
+    planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2
     image = ImageOps.exif_transpose(stored)
-    if deep_colour:
+    if re.match(r"\(?'RGB[AX]?;16[BLN]", repr(args)) and not planar:
         return np.asarray(image).astype(np.uint16) << 8 | _low_bytes(path), 65535
     if image.mode != "F" and not image.mode.startswith("I"):
         return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")), 255
     pixels = np.atleast_3d(np.asarray(image))
     if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PPM"):
         return pixels.astype(np.uint16), 65535
-    tags = getattr(stored, "tag_v2", {})
     unsigned = image.mode == "I" and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
     return pixels.view(np.uint32) if unsigned else pixels, None
 
@@ -173,7 +192,7 @@ def _scale(
         return (pixels / white).astype(port.dtype), f"divided by {white} to 0..1"
     scaling = f"values left at 0..{white}"
     if white > 255 and (kind == "float" or port.dtype.itemsize == 1):
-        pixels, scaling = pixels / (white / 255), f"divided by {white // 255} to 0..255"
+        pixels, scaling = pixels / (white / 255), "scaled to 0..255"
     if kind == "float":
         return pixels.astype(port.dtype), scaling
     pixels = pixels.round().astype(np.int32)
