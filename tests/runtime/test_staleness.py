@@ -72,7 +72,7 @@ def test_writes_through_one_memory_map_are_noticed(tmp_path, monkeypatch, extern
 
 
 def test_a_change_to_a_plugins_header_is_noticed(compiles, tmp_path):
-    header, operators = tmp_path / "value.h", Operators()
+    header, operators = tmp_path / "a:value.h", Operators()
     source = f'#include "{header}"\nstatic int value(float *y) {{ *y = VALUE; return 0; }}'
     operators.op("Gather")(lambda w, k: call_c(source, "value", [], Result((), np.float32)))
     for value in (2, 3, 3):

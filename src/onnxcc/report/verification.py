@@ -6,9 +6,10 @@ import itertools
 import logging
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnxcc import pipeline
 from onnxcc.data.files import Feed
 from onnxcc.errors import Error, UsageError
 from onnxcc.export import export_c
@@ -16,6 +17,7 @@ from onnxcc.infer.tracer import origin_of
 from onnxcc.options import Options
 from onnxcc.report.comparing import Comparison
 from onnxcc.report.judging import Judge
+from onnxcc.report.noise import fix_noise
 from onnxcc.report.peers import Run, load_reference
 from onnxcc.report.probing import Probe
 from onnxcc.report.samples import Data, samples
@@ -61,7 +63,7 @@ def verify(
         raise UsageError("--runner runs an exported program. Add --exported.")
     if not tolerance >= 0:
         raise UsageError(f"--tolerance is {tolerance}. Give 0 or more.")
-    numbers = itertools.count()
+    numbers, options = itertools.count(), replace(options, seed=None)  # nothing is drawn
     with tempfile.TemporaryDirectory() as folder:
 
         def build(model: Source, settings: Options) -> Run:
@@ -72,6 +74,11 @@ def verify(
             return lambda feed: project.run(feed, (runner or "").split())
 
         probe, run = Probe(source, options, Path(folder)), build(source, options)
+        if fix_noise(probe.prepared, pipeline.registry(options)):
+            _log.info("Both engines are given fixed noise in place of the random operators.")
+            fixed, settings = probe.saved(probe.prepared.model, "noise"), options.for_prepared()
+            probe = Probe(fixed, settings, Path(tempfile.mkdtemp(dir=folder)))
+            run = build(fixed, settings)
         reference = load_reference(probe.giving(probe.outputs).path)
         judge = Judge(
             probe,

@@ -175,8 +175,8 @@ class Model:
         return model
 
     def _refuse_other_weights(self, manifest: Manifest) -> None:
-        for name, stamp in manifest.external.items():
-            if stamp != self.manifest.external.get(name, stamp):
+        for name, version in manifest.external.items():
+            if version != self.manifest.external.get(name, version):
                 raise changed(name)
 
     def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:

@@ -61,7 +61,8 @@ class _Zig:
 
         def one(source: Path) -> str:
             result = f"{self.scratch}/{source.stem}.o"
-            self.run(*options, "-I.", "-c", source.name, "-o", result)
+            # Given a file for the list of headers, Zig does not try to parse their paths.
+            self.run(*options, "-I.", "-MD", "-MF", f"{result}.d", "-c", source.name, "-o", result)
             return result
 
         with ThreadPoolExecutor(available_cpus()) as pool:
