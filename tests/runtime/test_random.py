@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from text_models import parse
+from text_models import floats, parse
 
 import onnxcc
 
@@ -77,3 +77,16 @@ def test_a_uniform_number_is_never_rounded_up_to_its_bound():
     y = onnxcc.compile(model, seed=0).run({})["y"]
     assert y.min() >= 0
     assert 0.999 < y.max() < 1
+
+
+def test_quantizing_does_not_count_random_noise_as_its_own(tmp_path):
+    text = "g (float[8, 64] x) => (y) { r = RandomNormalLike(x)  s = Add(x, r)  y = MatMul(s, w) }"
+    samples = [{"x": floats(8, 64, seed=k)} for k in range(8)]
+    assert onnxcc.quantize(parse(text, w=floats(64, 64)), tmp_path / "q.onnx", *samples).snr > 25
+
+
+def test_reseeding_starts_the_series_again():
+    model = onnxcc.compile(parse(EVERY_OPERATOR.replace(" SEED", ""), 15), seed=4)
+    first = model.run(X)["a"]
+    model.reseed(4)
+    np.testing.assert_array_equal(model.run(X)["a"], first)

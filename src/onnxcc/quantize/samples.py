@@ -38,6 +38,7 @@ def progress(items: Iterable[_Item], doing: str, total: int) -> Iterable[_Item]:
 
 def run(model: Model, sample: Sample, extra: Feed | None = None) -> Feed:
     """The model's results. A refusal names the sample's files."""
+    model.reseed(0)  # or random operators' noise would count as that of quantizing
     try:
         return model.run(sample | (extra or {}))
     except InputError as error:

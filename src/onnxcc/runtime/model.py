@@ -41,6 +41,21 @@ def suggesting_backends(error: UnsupportedError) -> str:
     return f"{str(error).removesuffix(error.skeleton)}\n  {remedy}{error.skeleton}"
 
 
+class _Series:
+    """Numbers the runs of a model with random operators."""
+
+    def __init__(self, seed: int | None) -> None:
+        self.start(seed)
+
+    def start(self, seed: int | None) -> None:
+        self._seed, self._runs = seed, itertools.count()
+
+    def next_run(self) -> Stream:
+        """Without the caller's seed each run gets a new one, so that forked processes differ."""
+        seed = int.from_bytes(os.urandom(8)) if self._seed is None else self._seed
+        return Stream(seed, next(self._runs))
+
+
 class Model:
     """Call `run` with any sizes that the model allows, from any number of threads."""
 
@@ -63,7 +78,7 @@ class Model:
         self._inputs = first.inputs
         self._names = {port.name for port in first.inputs}
         self._overriding: dict[frozenset[str], Model] = {}
-        self._runs = itertools.count()
+        self._series = _Series(options.seed)
 
     def _native(self) -> Executable | Manifest | Chain:
         try:
@@ -141,7 +156,7 @@ class Model:
             else:
                 try:
                     if build.manifest.draws_random and isinstance(build, Executable):
-                        stream = stream or self._next_stream()
+                        stream = stream or self._series.next_run()
                         return build, build.run(arrays, stream=stream)
                     return build, build.run(arrays)
                 except WrongAssumption as wrong:
@@ -156,10 +171,9 @@ class Model:
             if variant == Variant(results=variant.results):  # likely to hold for the next run too
                 self._start = variant, build
 
-    def _next_stream(self) -> Stream:
-        """Without the caller's seed each run gets a new one, so that forked processes differ."""
-        seed = self._options.seed
-        return Stream(int.from_bytes(os.urandom(8)) if seed is None else seed, next(self._runs))
+    def reseed(self, seed: int | None) -> None:
+        """Start the random operators' series again, as if just loaded with this `seed`."""
+        self._series.start(Options(seed=seed).seed)
 
     def _taking(self, names: frozenset[str]) -> Model:
         """The model with these defaults as inputs. This one has them compiled in, for speed."""
@@ -170,7 +184,7 @@ class Model:
                 self._overriding.clear()
             model = Model(self._source, options)
             self._refuse_other_weights(model.manifest)
-            model._runs = self._runs  # one series of random numbers
+            model._series = self._series
             self._overriding[names] = model
         return model
 
