@@ -196,6 +196,31 @@ def concat(g, x):
     return g.add("Concat", *parts, axis=axis)
 
 
+@rule(3)
+def join_twins(g, x):
+    """Inputs with free sizes of their own take one path each, and meet in any order.
+
+    Each meeting equates formulas of two inputs' sizes, and a later one may equate the sizes.
+    """
+    only(x.rank > 1 and filled(x) and x.dtype != bool)
+    axis, across = g.random.sample(range(x.rank), 2)
+    twins = [x, *(g.input(x.sizes, x.dtype) for _ in range(g.between(1, 2)))]
+    results = []
+    for _ in range(g.between(1, 2)):
+        start, step = g.between(0, 1), g.pick(None, 2)
+        limits = {"starts": [start], "ends": [_FAR], "axes": [axis], "steps": step and [step]}
+        paths = [
+            lambda twin: twin,
+            lambda twin: g.add("Concat", twin, x, axis=axis),
+            lambda twin: g.add("Concat", twin, twin, axis=axis),
+            lambda twin, limits=limits: g.add("Slice", twin, **limits),
+        ]
+        parts = list(map(g.pick(*paths), twins))
+        g.random.shuffle(parts)
+        results.append(g.add("Concat", *parts, axis=across))
+    return results
+
+
 @rule(2)
 def split(g, x):
     axis = g.axis(x.rank)

@@ -12,8 +12,9 @@ import numpy as np
 
 from onnxcc import limits, symbolic
 from onnxcc.errors import ModelError, UnsupportedError, quote
+from onnxcc.loops.equalities import Equalities
 from onnxcc.loops.scalar import Scalar
-from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
+from onnxcc.symbolic import Apply, Dim, Expr, Symbol
 
 if TYPE_CHECKING:
     from onnxcc.loops.tensor import Tensor
@@ -104,8 +105,7 @@ class Scope:
         self.stopping: set[Origin] = set()
         self._uses: dict[Hashable, int] = {}
         self._names: set[str] = set()
-        self._atoms: dict[Atom, Dim] = {}
-        self._dims: dict[Dim, Dim] = {}
+        self._equalities = Equalities()
 
     @contextmanager
     def active(self) -> Iterator[Scope]:
@@ -146,14 +146,7 @@ class Scope:
 
     def canonical(self, dim: Dim) -> Dim:
         """The simplest expression that the early checks so far make equal to this one."""
-        while isinstance(dim, Expr):
-            simpler = self._dims.get(dim)
-            if simpler is None:
-                simpler = symbolic.substitute(dim, self._atoms) if self._atoms else dim
-                if simpler == dim:
-                    break
-            dim = simpler
-        return dim
+        return self._equalities.canonical(dim)
 
     def check(self, check: Check) -> None:
         self.block.known[check.condition] = 1
@@ -163,14 +156,10 @@ class Scope:
         else:
             self.block.items.append(check)
 
-    def equate(self, dim: Dim, simpler: Dim) -> None:
+    def equate(self, left: Dim, right: Dim) -> None:
         """Use one expression for two that an early check makes equal."""
-        if self.block is self.root and isinstance(dim, Expr) and is_early(dim - simpler):
-            atom = dim.atom
-            if isinstance(atom, Apply) and atom.op == "broadcast":
-                self._atoms[atom] = simpler
-            elif not isinstance(atom, Symbol):
-                self._dims[dim] = simpler
+        if self.block is self.root and is_early(left - right):
+            self._equalities.equate(left, right)
 
     def _learn(self, condition: Dim) -> None:
         """Narrow the symbols, which is safe because early checks run before everything else."""
@@ -181,7 +170,7 @@ class Scope:
             rest = line[1]
             lone = isinstance(rest, int) or _lone(rest * -slope)
             if atom.op == "zero" and abs(slope) == 1 and lone:
-                self._atoms[newest] = rest * -slope
+                self._equalities.replace(newest, rest * -slope)
                 return
             if atom.op == "not_negative" and isinstance(rest, int) and slope:
                 if slope > 0:
@@ -237,7 +226,7 @@ def require_equal(left: Dim, right: Dim, message: str) -> Dim:
         return left
     require(symbolic.equal(left, right), message, left, right)
     simpler, other = sorted((left, right), key=lambda d: (not is_early(d), symbolic.weight(d)))
-    scope.equate(other, simpler)
+    scope.equate(simpler, other)
     return scope.canonical(simpler)
 
 

@@ -1,0 +1,66 @@
+"""Sizes that are known to be equal, and the one expression that stands for each group of them."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from onnxcc import symbolic
+from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
+
+Key = TypeVar("Key")
+
+
+class Equalities:
+    """A union-find over size expressions.
+
+    Every table maps straight to a representative, and is brought up to date when an equality is
+    added. So `canonical` looks at each table once, and no order of equalities can make it cycle.
+    """
+
+    def __init__(self) -> None:
+        self._symbols: dict[Atom, Dim] = {}  # replaced wherever they occur
+        self._broadcasts: dict[Atom, Dim] = {}  # likewise
+        self._expressions: dict[Dim, Dim] = {}  # replaced only as a whole
+        self._equations: list[tuple[Dim, Dim]] = []  # from which the last two tables follow
+
+    def canonical(self, dim: Dim) -> Dim:
+        if not isinstance(dim, Expr):
+            return dim
+        for table in (self._symbols, self._broadcasts):
+            if table:
+                dim = symbolic.substitute(dim, table)
+        return self._expressions.get(dim, dim)
+
+    def replace(self, symbol: Atom, value: Dim) -> None:
+        """Eliminate a symbol in favour of a number or of another symbol."""
+        value = symbolic.substitute(value, self._symbols)
+        if symbol in self._symbols or value == symbol.expr:
+            return
+        self._symbols[symbol] = value
+        _redirect(self._symbols, symbol.expr, value)
+        # An equation that names the symbol may now be trivial, or join two other groups.
+        if any(symbol in symbolic.leaves(side) for pair in self._equations for side in pair):
+            equations, self._equations = self._equations, []
+            self._broadcasts, self._expressions = {}, {}
+            for left, right in equations:
+                self.equate(left, right)
+
+    def equate(self, left: Dim, right: Dim) -> None:
+        """Let the shorter of two expressions stand for both, or the left one if neither is."""
+        kept, dropped = sorted(map(self.canonical, (left, right)), key=symbolic.weight)
+        if kept == dropped or not isinstance(dropped, Expr):
+            return
+        self._equations.append((kept, dropped))
+        atom = dropped.atom
+        if isinstance(atom, Apply) and atom.op == "broadcast":
+            self._broadcasts[atom] = kept
+            for key, value in self._broadcasts.items():
+                self._broadcasts[key] = symbolic.substitute(value, {atom: kept})
+            self._expressions = {k: self.canonical(v) for k, v in self._expressions.items()}
+        elif not isinstance(atom, Symbol):
+            self._expressions[dropped] = kept
+            _redirect(self._expressions, dropped, kept)
+
+
+def _redirect(table: dict[Key, Dim], old: Dim, new: Dim) -> None:
+    table.update({key: new for key, value in table.items() if value == old})
