@@ -79,6 +79,17 @@ def test_node_tests_pass(shard):
     assert not [failure for pack in packs[shard::SHARDS] for failure in _failures(pack)]
 
 
+@pytest.mark.parametrize("pattern", DIFFERENT)
+def test_each_test_listed_as_different_runs_and_differs(pattern):
+    """These are strict expected failures: one that comes to pass must leave the list."""
+    groups = defaultdict(list)
+    for case in (case for case in node_tests() if _matches(case, [pattern])):
+        groups[str(case.model.opset_import)].append(case)
+    for pack in groups.values():
+        failed = [failure.partition(":")[0] for failure in _failures(pack)]
+        assert failed == [case.name for case in pack]
+
+
 @pytest.mark.parametrize("pattern", REFUSED)
 def test_refusals_name_their_cause(pattern):
     for case in (case for case in node_tests() if _matches(case, [pattern])):
