@@ -1,5 +1,6 @@
 """Sizes equated in any order get one expression, which has the value of each."""
 
+import itertools
 import random
 
 import pytest
@@ -52,7 +53,7 @@ def test_a_chain_of_equalities_leaves_one_size(seed):
     with Scope().active() as scope:
         sizes = [size.expr for size in free_sizes(scope, 5)]
         generator.shuffle(sizes)
-        pairs = [(a + k, b + k) for k, (a, b) in enumerate(zip(sizes, sizes[1:]))]
+        pairs = [(a + k, b + k) for k, (a, b) in enumerate(itertools.pairwise(sizes))]
         pairs += [(a // 2, b // 2) for a, b in zip(sizes, sizes[2:])]
         for pair in generator.sample(pairs, len(pairs)):
             require_equal(*generator.sample(pair, 2), "{} and {}")

@@ -56,6 +56,7 @@ class Check:
     """A requirement that could not be proved. `{}` in the message stands for one of `values`.
 
     With a `choice`, it is an assumption instead: the model can be compiled again the other way.
+    With a `waiver`, it is a requirement, but the model can be compiled again without it.
     """
 
     condition: Dim
@@ -63,6 +64,7 @@ class Check:
     values: tuple[Dim, ...]
     origin: Origin
     choice: str | None = None
+    waiver: str | None = None
 
 
 @dataclass(eq=False)
@@ -204,7 +206,7 @@ def holds(condition: Dim) -> bool:
     return symbolic.proved(condition) or scope.block.recall(condition) == 1
 
 
-def require(condition: Dim, message: str, *values: Dim) -> None:
+def require(condition: Dim, message: str, *values: Dim, waiver: str | None = None) -> None:
     """Prove a condition on sizes, or else check it at run time.
 
     The message follows the node's name: `"needs a square matrix and gets {} by {}"`.
@@ -215,7 +217,19 @@ def require(condition: Dim, message: str, *values: Dim) -> None:
     condition = scope.canonical(condition)
     if condition == 0:
         raise ModelError(message.format(*map(symbolic.show, values)))
-    scope.check(Check(condition, message, values, scope.origin))
+    scope.check(Check(condition, message, values, scope.origin, waiver=waiver))
+
+
+def require_unless_waived(waiver: str, condition: Dim, message: str, *values: Dim) -> bool:
+    """Require a condition that only degenerate sizes break, and say whether it was required.
+
+    It is not if it cannot hold, or in the build that the runtime makes once such a requirement has
+    failed. The caller must then handle every size. One `waiver` may serve many nodes.
+    """
+    if not holds(condition) and (waiver in current_scope().flipped or holds(1 - condition)):
+        return False
+    require(condition, message, *values, waiver=waiver)
+    return True
 
 
 def require_equal(left: Dim, right: Dim, message: str) -> Dim:

@@ -246,7 +246,7 @@ def _checked(shape: Sequence[Dim]) -> Shape:
         raise UnsupportedError(f"has rank {len(shape)}, and the limit is {limits.MAX_RANK}")
     for size in shape:
         if not isinstance(size, int) or size < 0:
-            require(size >= 0, "would get the negative size {}", size)
+            require(size >= 0, "cannot give a negative size, and would get {}", size)
         if _may_be_cut_short(size):
             require(size < limits.MAX_SIZE, "would get a size of at least {}, the limit", size)
     return tuple(scope.canonical(size) if isinstance(size, Expr) else int(size) for size in shape)

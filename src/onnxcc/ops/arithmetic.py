@@ -79,6 +79,11 @@ op("Max")(_variadic("max"))
 sum_ = op("Sum")(_variadic("add"))
 
 
+def widened(x: Tensor) -> Tensor:
+    """A tensor in the type that it is computed in, where sums of 16-bit floats do not overflow."""
+    return x.cast(computed_as(x.dtype))
+
+
 def summed(first: Tensor, *others: Tensor | None) -> Tensor:
     """`first` plus each of the terms that is given, which must broadcast to its shape."""
 
@@ -93,7 +98,8 @@ def summed(first: Tensor, *others: Tensor | None) -> Tensor:
 
 @op("Mean")
 def mean(first: Tensor, *others: Tensor) -> Tensor:
-    return sum_(first, *others).map(lambda total: total / (1 + len(others)))
+    total = sum_(*map(widened, (first, *others)))
+    return total.map(lambda v: v / (1 + len(others))).cast(first.dtype)
 
 
 def power(base: Scalar, exponent: Scalar) -> Scalar:

@@ -22,6 +22,7 @@ from onnxcc.loops import (
     require_equal,
     where,
 )
+from onnxcc.loops.scope import assume
 from onnxcc.ops.arguments import dtype_of, expect_rank, expect_shape, one_of
 from onnxcc.ops.arithmetic import summed
 from onnxcc.ops.gathering import gather
@@ -30,7 +31,7 @@ from onnxcc.ops.movement import concat, expanded, moved_axis, padded, reshaped
 from onnxcc.ops.normalization import softmax
 from onnxcc.ops.reduction import reduced
 from onnxcc.ops.registry import op
-from onnxcc.symbolic import Dim, equal, maximum
+from onnxcc.symbolic import Dim, all_of, equal, maximum, select
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
@@ -115,7 +116,8 @@ def attention_weights(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _additive(mask: Tensor, dtype: DType, keys: Dim) -> Tensor:
-    expect_rank(mask, "a mask", 1, 4)
+    expect_rank(mask, "a mask", 0, 4)
+    mask = mask if mask.rank else expanded(mask, [keys])
     if mask.dtype == BOOL:
         mask = mask.map(lambda seen: where(seen, cast(0, dtype), -math.inf), dtype)
     require(mask.shape[-1] <= keys, "has a mask for {} keys and gets {}", mask.shape[-1], keys)
@@ -187,9 +189,13 @@ def attention_without_padding(
     **attributes: Any,
 ) -> list[Tensor]:
     """A mask for one key is broadcast here, where later versions pad it."""
-    if attn_mask and attn_mask.shape[-1:] == (1,):
+    if attn_mask and attn_mask.rank:
         keys = k.shape[-2] + (past_key.shape[2] if past_key else 0)
-        attn_mask = expanded(attn_mask, (*attn_mask.shape[:-1], keys))
+        length = attn_mask.shape[-1]
+        single = all_of(equal(length, 1), 1 - equal(keys, 1))
+        if length == 1 or not assume(1 - single, "its mask is not broadcast over the keys"):
+            length = select(equal(length, 1), keys, length)
+            attn_mask = expanded(attn_mask, (*attn_mask.shape[:-1], length))
     return attention(q, k, v, attn_mask, past_key, past_value, **attributes)
 
 

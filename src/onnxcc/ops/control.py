@@ -66,7 +66,11 @@ def _always(condition: Tensor) -> bool:
 
 @op("Loop")
 def loop(
-    trip_count: Tensor | None = None, cond: Tensor | None = None, *initial: Tensor, body: Subgraph
+    trip_count: Tensor | None = None,
+    cond: Tensor | None = None,
+    *initial: Tensor,
+    body: Subgraph,
+    outputs: int,
 ) -> list[Tensor]:
     if body.input_count != 2 + len(initial):
         raise ModelError(f"carries {len(initial)} values into a body of {body.input_count} inputs")
@@ -82,7 +86,9 @@ def loop(
         return results
 
     if not all(isinstance(value, Tensor) for value in initial):
-        return _unrolled(run, trips, start, initial)
+        if len(results := _unrolled(run, trips, start, initial)) == carried < outputs:
+            raise UnsupportedError("carries a sequence and stacks rows, but makes no trips")
+        return results
 
     def counted_step(i: Dim, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         going, *results = run(i, start, state)

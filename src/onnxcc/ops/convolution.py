@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from onnxcc.dtypes import computed_as
-from onnxcc.errors import ModelError
+from onnxcc.errors import ModelError, UnsupportedError
 from onnxcc.loops import (
     Convolution,
     Index,
@@ -34,6 +34,8 @@ def filter_shape(x: Tensor, w: Tensor, kernel_shape: Ints, group: int) -> tuple[
         raise NeedsValue(Tensor.of(w.shape))
     if kernel_shape and tuple(kernel_shape) != shape[2:]:
         raise ModelError(f"has kernel_shape {list(kernel_shape)} and weights of {list(shape)}")
+    if 0 in shape[:2]:
+        raise UnsupportedError(f"has empty weights of {list(shape)}, which onnxcc does not support")
     if group < 1 or shape[0] % group or 0 in shape:
         raise ModelError(f"cannot divide weights of {list(shape)} into {group} groups")
     return shape

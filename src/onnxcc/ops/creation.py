@@ -57,7 +57,7 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         if stride.op == "const" and span.op in ("const", "index"):
             count = ceil_div(to_size(span), stride.detail)
         else:
-            count = to_size((span + stride - 1) / stride)
+            count = to_size(where(span > 0, (span - 1) / stride + 1, 0))
     return Tensor([maximum(count, 0)], start.dtype, lambda i: first + cast(i[0], working) * step)
 
 

@@ -90,7 +90,7 @@ def reshape(data: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     solved = [equal(size, -1) for size in sizes]
     require(sum(solved) <= 1, "has -1 more than once in its shape")
     for size in sizes:
-        require(size >= -1, "has the negative size {} in its shape", size)
+        require(size >= -1, "cannot give a negative size, and has {} in its shape", size)
     known = [maximum(size, -size) for size in sizes]
     have, want = _cancel(data.shape, known)
     wrong = "cannot arrange {} elements as " + f"[{', '.join(['{}'] * len(sizes))}]"
@@ -160,7 +160,7 @@ def expanded(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     sizes = shape.ints()
     for size in sizes:
-        require(size >= 0, "has the negative size {} in its shape", size)
+        require(size >= 0, "cannot give a negative size, and has {} in its shape", size)
     return expanded(x, broadcast_shapes(x.shape, sizes))
 
 

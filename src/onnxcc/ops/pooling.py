@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnxcc.dtypes import INT64, computed_as
 from onnxcc.loops import Index, Scalar, Tensor, cast, flatten_index, fold, unflatten_index, where
@@ -59,7 +60,9 @@ def max_pool(
     outputs: int = 1,
 ) -> list[Tensor]:
     expect_rank(x, "an input", 3, 99)
-    geometry = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    geometry = windows(
+        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
+    )
     peaks = _pooled_by_axis(x if outputs < 2 else x.stored(), "max", geometry).cast(x.dtype)
     if outputs < 2:
         return [peaks]
@@ -79,9 +82,10 @@ def max_pool(
     return [peaks, positions.map(column_major) if storage_order else positions]
 
 
-@op("AveragePool")
-def average_pool(
+def window_means(
     x: Tensor,
+    whole_kernel: bool,
+    /,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -91,19 +95,28 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
+    """With `whole_kernel`, `count_include_pad` also counts the taps beyond the padding."""
     expect_rank(x, "an input", 3, 99)
-    geometry = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    geometry = windows(
+        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
+    )
     sums = _pooled_by_axis(x, "add", geometry)
 
     # With ceil_mode a last window may reach past the padding. ONNX's tests count those taps in a
     # dilated window. PyTorch, which has no dilation here and is where models come from, does not.
-    whole = count_include_pad and any(window.dilation > 1 for window in geometry)
+    dilated = any(window.dilation > 1 for window in geometry)
+    whole = count_include_pad and (whole_kernel or dilated or not ceil_mode)
 
     def element(i: Index) -> Scalar:
         counts = (g.taps(o, bool(count_include_pad))[1] for g, o in zip(geometry, i[2:]))
         return sums[i] / product(kernel_shape if whole else counts)
 
     return Tensor(sums.shape, x.dtype, element)
+
+
+@op("AveragePool")
+def average_pool(x: Tensor, **attributes: Any) -> Tensor:
+    return window_means(x, False, **attributes)
 
 
 @op("GlobalAveragePool")
@@ -129,7 +142,9 @@ def lp_pool(
     strides: Ints = None,
 ) -> Tensor:
     expect_rank(x, "an input", 3, 99)
-    geometry = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    geometry = windows(
+        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
+    )
     return lp_norm(x, p, lambda powers: _pooled_by_axis(powers, "add", geometry)).cast(x.dtype)
 
 

@@ -44,7 +44,18 @@ def reduced(x: Tensor, primitive: str, axes: Sequence[int], dtype: DType | None 
 
 def averaged(x: Tensor, axes: Sequence[int]) -> Tensor:
     count = product(x.shape[axis] for axis in axes)
-    return reduced(x, "add", axes).map(lambda total: total / count)
+    if x.dtype in FLOATS or x.dtype.itemsize < 8:
+        wide = computed_as(x.dtype) if x.dtype in FLOATS else INT64
+        return reduced(x, "add", axes, wide).map(lambda total: total / count)
+
+    # No wider integer holds the sum, so quotients and remainders are summed apart.
+    def rounded_towards_zero(quotients: Scalar, remainders: Scalar) -> Scalar:
+        whole, rest = quotients + remainders / count, apply("fmod", remainders, count)
+        above, below = (whole > 0) & (rest < 0), (whole < 0) & (rest > 0)
+        return whole - above.cast(x.dtype) + below.cast(x.dtype)
+
+    parts = x.map(lambda v: v / count), x.map(lambda v: apply("fmod", v, count))
+    return elementwise(rounded_towards_zero, *(reduced(part, "add", axes) for part in parts))
 
 
 def _real(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from onnxcc.errors import ModelError, quote
+from onnxcc.errors import ModelError, UnsupportedError, quote
 from onnxcc.loops import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,11 +39,13 @@ class Definition:
         parameters = self._parameters
         slots = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
         variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
+        # onnxruntime adds inputs and attributes to its operators without giving them a new version.
+        unknown = UnsupportedError if self.domain == "com.microsoft" else ModelError
         given = list(inputs)
         while given and given[-1] is None:
             given.pop()
         if len(given) > len(slots) and not variadic:
-            raise ModelError(f"takes at most {len(slots)} inputs and gets {len(given)}")
+            raise unknown(f"takes at most {len(slots)} inputs and gets {len(given)}")
         given += [None] * (len(slots) - len(given))
         keywords = dict(attributes)
         for position, slot in enumerate(slots):
@@ -58,7 +60,7 @@ class Definition:
             keywords["outputs"] = outputs
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             for name in sorted(keywords.keys() - parameters.keys()):
-                raise ModelError(f"has the attribute {quote(name)}, which this operator lacks")
+                raise unknown(f"has the attribute {quote(name)}, which this operator lacks")
         for name, p in parameters.items():
             if p.kind is p.KEYWORD_ONLY and p.default is p.empty and name not in keywords:
                 raise ModelError(f"lacks its attribute {quote(name)}")

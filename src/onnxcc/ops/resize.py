@@ -209,7 +209,7 @@ def resize(
     for axis, (new, scale), region in zip(along, targets, regions):
         old = x.shape[axis]
         if region or not is_const(scale, 1):
-            require(new >= 0, "would get the negative size {}", new)
+            require(new >= 0, "cannot give a negative size, and would get {}", new)
             require(symbolic.any_of(old >= 1, new <= 0), f"cannot enlarge the empty axis {axis}")
             changed.append(_Axis(axis, old, new, scale, transform, region))
     if not changed:

@@ -11,7 +11,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from onnxcc.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, computed_as
-from onnxcc.errors import ModelError
+from onnxcc.errors import ModelError, UnsupportedError
 from onnxcc.loops import (
     Index,
     Scalar,
@@ -38,6 +38,7 @@ from onnxcc.ops.resize import cubic_weight
 from onnxcc.ops.windows import Ints, windows
 from onnxcc.symbolic import Dim, product
 
+_MAX_AXES = 5  # each multiplies the number of corners around a point
 _MAX_SAMPLES = 1 << 14  # along one side of one bin of a region
 
 
@@ -86,8 +87,10 @@ def _terms(x: Tensor, plane: Index, axes: Sequence[Sequence[Tap]]) -> list[Scala
     return terms
 
 
-def _expect_image(x: Tensor, least: int, most: int) -> None:
-    expect_rank(x, "an input", least, most)
+def _expect_image(x: Tensor) -> None:
+    expect_rank(x, "an input", 3, 99)
+    if x.rank - 2 > _MAX_AXES:
+        raise UnsupportedError(f"samples along {x.rank - 2} axes, and the limit is {_MAX_AXES}")
     for axis, size in enumerate(x.shape[2:], 2):
         require(size >= 1, f"needs at least one element on axis {axis}")
 
@@ -116,7 +119,7 @@ def grid_sample(
     mode = mode.removeprefix("bi")  # as opset 16 spells them
     one_of("mode", mode, "nearest", "linear", "cubic")
     one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
-    _expect_image(x, 3, 7)
+    _expect_image(x)
     expect_shape(grid, "a grid", (x.shape[0], *grid.shape[1 : x.rank - 1], x.rank - 2))
     working = FLOAT64 if FLOAT64 in (x.dtype, grid.dtype) else FLOAT32
 
@@ -160,7 +163,7 @@ def deformable_conv(
     strides: Ints = None,
 ) -> Tensor:
     filters, depth, *kernel = filter_shape(x, w, kernel_shape, group)
-    _expect_image(x, 3, 7)
+    _expect_image(x)
     channels, rank, area = depth * group, len(kernel), product(kernel)
     require_equal(x.shape[1], channels, "would get {} channels and has weights for {}")
     if offset_group < 1 or channels % offset_group:
@@ -212,7 +215,10 @@ def roi_align(
     transform = coordinate_transformation_mode
     one_of("coordinate_transformation_mode", transform, "half_pixel", "output_half_pixel")
     one_of("mode", mode, "avg", "max")
-    _expect_image(x, 4, 4)
+    expect_rank(x, "an input", 4)
+    _expect_image(x)
+    if sampling_ratio > _MAX_SAMPLES:
+        raise UnsupportedError(f"takes over {_MAX_SAMPLES:,} samples to a bin, which is the limit")
     expect_rank(batch_indices, "batch indices", 1)
     expect_shape(rois, "regions", (batch_indices.size, 4))
     image_of = checked_indices(batch_indices, x.shape[0], negative=False)

@@ -101,8 +101,8 @@ def _fourier(x: Tensor, axis: int, length: Dim | None, inverse: int, onesided: i
     one_of("a last axis of size", components, 1, 2)
     if axis == x.rank - 1:
         raise ModelError("cannot transform the last axis, which holds the parts of a number")
-    if onesided and components != (2 if inverse else 1):
-        raise ModelError(f"is one-sided and so needs a {'complex' if inverse else 'real'} input")
+    if onesided and inverse and components != 2:
+        raise ModelError("is one-sided and so needs a complex input")
     given, from_half = x.shape[axis], bool(onesided and inverse)
     n = (2 * (given - 1) if from_half else given) if length is None else length
     require(n >= 1, "needs a length of at least 1 and gets {}", n)
@@ -167,7 +167,8 @@ def short_time_fourier(
     if window is not None:
         expect_rank(window, "a window", 1)
         message = "has a window of {} samples for frames of {}"
-        length = require_equal(window.shape[0], length or window.shape[0], message)
+        length = window.shape[0] if length is None else length
+        length = require_equal(window.shape[0], length, message)
     length = samples if length is None else length
     require(step >= 1, "needs a step of at least 1 and gets {}", step)
     require(length <= samples, "has frames of {} samples and a signal of {}", length, samples)

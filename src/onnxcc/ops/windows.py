@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from onnxcc.errors import ModelError
 from onnxcc.loops import require
+from onnxcc.loops.scope import require_unless_waived
 from onnxcc.ops.arguments import expect_length, one_of
-from onnxcc.symbolic import Dim, ceil_div, maximum, minimum
+from onnxcc.symbolic import Dim, all_of, ceil_div, maximum, minimum
 
 Ints = Sequence[int] | None
 
@@ -58,7 +59,12 @@ def windows(
     pads: Ints = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    overhang: bool = False,
 ) -> list[Window]:
+    """With `overhang`, a window that is too long by less than its stride has one position.
+
+    ONNX's shape inference and onnxruntime round that way when pooling.
+    """
     rank, result = len(sizes), []
     one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     padding = per_axis(None if auto_pad == "VALID" else pads, "pads", 2 * rank, 0)
@@ -71,6 +77,7 @@ def windows(
         )
     ):
         span = (length - 1) * dilation + 1
+        message = f"has a window of {span} on axis {axis + 2}, whose size would be only {{}}"
         before: Dim = padding[axis]
         after: Dim = padding[rank + axis]
         if auto_pad.startswith("SAME"):
@@ -82,7 +89,12 @@ def windows(
                 count = minimum(ceil_div(room, stride) + 1, ceil_div(before + size, stride))
             else:
                 count = room // stride + 1
-        message = f"has a window of {span} on axis {axis + 2}, whose size would be only {{}}"
+                may_overhang = overhang and stride > 1
+                if may_overhang and not require_unless_waived(
+                    "overhang", count >= 1, message, size
+                ):
+                    require(all_of(room > -stride, size >= 1), message, size)
+                    count = maximum(count, 1)
         require(count >= 1, message, size)
         result.append(Window(size, length, stride, dilation, before, after, count))
     return result

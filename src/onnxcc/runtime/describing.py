@@ -99,7 +99,7 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
 
     def requirement(check: Check) -> Requirement:
         pairs = {pair for leaf in symbolic.leaves(check.condition) for pair in axes.get(leaf, ())}
-        return Requirement(sorted(pairs), check.choice)
+        return Requirement(sorted(pairs), check.choice or check.waiver)
 
     manifest.outputs = [port(*pair) for pair in facts.outputs]
     manifest.flipped = sorted(facts.scope.flipped)

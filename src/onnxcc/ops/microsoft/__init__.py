@@ -1,3 +1,3 @@
 """The operators that onnxruntime's optimizer and quantizer leave in the files that they save."""
 
-from onnxcc.ops.microsoft import attention, fused, quantized  # noqa: F401
+from onnxcc.ops.microsoft import attention, fused, group_query, quantized  # noqa: F401

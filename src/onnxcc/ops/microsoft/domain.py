@@ -1,13 +1,27 @@
-"""Registration in the domain com.microsoft."""
+"""Registration in the domain com.microsoft, and the conventions that its operators share."""
 
 from __future__ import annotations
 
 from functools import partial
 
 from onnxcc.errors import UnsupportedError
+from onnxcc.loops import Tensor, require
+from onnxcc.ops.arguments import expect_rank
+from onnxcc.ops.movement import narrowed, reshaped
 from onnxcc.ops.registry import op
+from onnxcc.symbolic import Dim
 
 microsoft_op = partial(op, domain="com.microsoft")
+
+
+def with_row_length(table: Tensor, name: str, length: Dim) -> Tensor:
+    """A matrix as onnxruntime reads it: if it is too wide, each row begins where the last ended."""
+    expect_rank(table, name, 2)
+    rows, width = table.shape
+    if width == length:
+        return table
+    require(length <= width, f"gets {name} with rows of {{}} and needs {{}}", width, length)
+    return reshaped(narrowed(reshaped(table, [table.size]), 0, 0, rows * length), (rows, length))
 
 
 def refuse_used(**features: object) -> None:

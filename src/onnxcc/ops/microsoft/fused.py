@@ -9,8 +9,8 @@ from typing import Any
 from onnxcc.dtypes import FLOAT32, INT32, INT64
 from onnxcc.loops import Scalar, Tensor, elementwise
 from onnxcc.ops.activations import activation_definition, gelu, named_activation, selu
-from onnxcc.ops.arguments import dtype_of, expect_length, expect_rank
-from onnxcc.ops.arithmetic import clip, summed
+from onnxcc.ops.arguments import dtype_of, expect_length, expect_rank, expect_shape
+from onnxcc.ops.arithmetic import clip, summed, widened
 from onnxcc.ops.blocks import triangle
 from onnxcc.ops.convolution import conv
 from onnxcc.ops.gathering import gather, gather_nd
@@ -68,11 +68,12 @@ def fused_gemm(
     **attributes: Any,
 ) -> Tensor:
     y = gemm(a, b, c, **attributes)
-    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    parameters = {name: value for name, value in given.items() if value is not None}
     if activation == "Selu":
-        return selu(y, **parameters)
-    return activation_definition(activation)(y, **parameters) if activation else y
+        given = {"alpha": activation_alpha, "gamma": activation_gamma}
+        return selu(y, **{name: value for name, value in given.items() if value is not None})
+    if not activation:
+        return y
+    return activation_definition(activation)(y, alpha=activation_alpha, beta=activation_beta)
 
 
 @microsoft_op("FusedMatMul", "TransposeMatMul")
@@ -96,12 +97,12 @@ def fused_matmul(
 
 @microsoft_op("Gelu", "BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(summed(x, bias))
+    return gelu(summed(widened(x), bias)).cast(x.dtype)
 
 
 @microsoft_op("FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(summed(x, bias), approximate="tanh")
+    return gelu(summed(widened(x), bias), approximate="tanh").cast(x.dtype)
 
 
 microsoft_op("QuickGelu")(partial(activation_definition("Swish"), alpha=1.702))
@@ -155,17 +156,18 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
-    total = summed(x, skip, bias)
-    return [*layer_normalization(total, gamma, beta, epsilon=epsilon), total]
+    total = summed(widened(x), skip, bias)
+    y, mean, factor = layer_normalization(total, gamma, beta, epsilon=epsilon)
+    return [y.cast(x.dtype), mean, factor, total.cast(x.dtype)]
 
 
 @microsoft_op("SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
-    total = summed(x, skip, bias)
+    total = summed(widened(x), skip, bias)
     y, factor = simplified_layer_normalization(total, gamma, epsilon=epsilon)
-    return [y, Tensor(factor.shape, factor.dtype, lambda _: 0), factor, total]
+    return [y, Tensor(factor.shape, factor.dtype, lambda _: 0), factor, total.cast(x.dtype)]
 
 
 @microsoft_op("EmbedLayerNormalization")
@@ -186,12 +188,14 @@ def embed_layer_normalization(
     expect_rank(input_ids, "token ids", 2)
     positions = position_ids or Tensor(input_ids.shape[1:], INT64, lambda i: i[0])
     total = summed(
-        gather(word_embedding, input_ids),
+        widened(gather(word_embedding, input_ids)),
         gather(position_embedding, positions),
         segment_ids and segment_embedding and gather(segment_embedding, segment_ids),
     )
     if mask is None:
         lengths = Tensor(input_ids.shape[:1], INT32, lambda _: 0)
     else:
+        expect_shape(mask, "a mask", input_ids.shape)
         lengths = reshaped(reduced(mask.map(lambda v: v.eq(1), INT32), "add", [1]), mask.shape[:1])
-    return [layer_normalization(total, gamma, beta, epsilon=epsilon)[0], lengths, total]
+    y = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
+    return [y.cast(word_embedding.dtype), lengths, total.cast(word_embedding.dtype)]

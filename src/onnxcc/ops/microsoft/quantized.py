@@ -24,7 +24,7 @@ from onnxcc.ops.linear import matmul, swapped
 from onnxcc.ops.microsoft.domain import microsoft_op, refuse_used
 from onnxcc.ops.microsoft.fused import channels_first, embed_layer_normalization
 from onnxcc.ops.movement import concat, reshape, reshaped, scalar
-from onnxcc.ops.pooling import max_pool
+from onnxcc.ops.pooling import max_pool, window_means
 from onnxcc.ops.quantization import (
     dequantize,
     dynamic_quantize,
@@ -55,7 +55,7 @@ def _like(y: Tensor, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Ten
     return quantize(y, scale, zero_point or Tensor.constant(0, x.dtype))
 
 
-def _unary(name: str) -> Callable[..., Tensor]:
+def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def definition(
         x: Tensor,
         x_scale: Tensor,
@@ -67,7 +67,7 @@ def _unary(name: str) -> Callable[..., Tensor]:
         **attributes: Any,
     ) -> Tensor:
         real = dequantize(x, x_scale, x_zero_point)
-        y = channels_first(partial(_standard, name, **attributes), real, channels_last)
+        y = channels_first(partial(function, **attributes), real, channels_last)
         return _like(y, x, y_scale, y_zero_point)
 
     return definition
@@ -90,8 +90,10 @@ def _binary(name: str) -> Callable[..., Tensor]:
     return definition
 
 
-for _name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"):
-    microsoft_op(f"QLinear{_name}")(_unary(_name))
+for _name in ("GlobalAveragePool", "LeakyRelu", "Sigmoid"):
+    microsoft_op(f"QLinear{_name}")(_unary(partial(_standard, _name)))
+microsoft_op("QLinearAveragePool")(_unary(lambda x, **rest: window_means(x, True, **rest)))
+microsoft_op("QLinearSoftmax")(_unary(partial(_standard, "Softmax", axis=-1)))  # in any opset
 for _name in ("Add", "Mul"):
     microsoft_op(f"QLinear{_name}")(_binary(_name))
 
