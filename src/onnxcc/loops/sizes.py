@@ -65,14 +65,15 @@ def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
     can tell is clamped to the largest size, either way.
     """
     value = resolve(value)
-    if value.dtype in FLOATS:
-        value = value.cast(INT64)
     scope = current_scope()
     exactness: list[Dim] = []
-    formula = _integer(value, exactness)
+    formula = _integer(value.cast(INT64) if value.dtype in FLOATS else value, exactness)
     what = "a size is small enough to be exact as a float"
     if formula is not None and all(assume(small, what) for small in exactness):
         return scope.canonical(formula)
+    if value.dtype in FLOATS:  # one that no integer holds would lose its sign in the cast
+        far = 2.0 * limits.MAX_SIZE
+        value = apply("min", apply("max", value, -far), far).cast(INT64)
     return _defined(value, name, bound, _guess(value, bound))
 
 

@@ -5,6 +5,7 @@ A `Dim` is an `int` or an `Expr`. A condition is a `Dim` that is 0 or 1, so `a <
 """
 
 from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Symbol, bounds, leaves, nominal, weight
+from onnxcc.symbolic.operators import install as _install_operators
 from onnxcc.symbolic.rules import (
     all_of,
     any_of,
@@ -21,6 +22,8 @@ from onnxcc.symbolic.rules import (
 )
 from onnxcc.symbolic.text import polynomial_text, show, show_shape
 from onnxcc.symbolic.walk import evaluate, recombine, split_linear, substitute
+
+_install_operators()
 
 __all__ = [
     "Apply",

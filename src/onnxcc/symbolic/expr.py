@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from operator import attrgetter
 from typing import ClassVar, Generic, TypeAlias, TypeVar
 
@@ -134,11 +134,6 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError(f"{self} has no truth value while compiling; use proved() or require()")
 
-    def __repr__(self) -> str:
-        from onnxcc.symbolic.text import show
-
-        return show(self)
-
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, Dim):
             return NotImplemented
@@ -175,29 +170,15 @@ class Expr:
     def __rsub__(self, other: int) -> Dim:
         return -self + other
 
-    def __floordiv__(self, other: Dim) -> Dim:
-        return rules.floor_div(self, other)
-
-    def __rfloordiv__(self, other: int) -> Dim:
-        return rules.floor_div(other, self)
-
-    def __mod__(self, other: Dim) -> Dim:
-        return rules.modulo(self, other)
-
-    def __rmod__(self, other: int) -> Dim:
-        return rules.modulo(other, self)
-
-    def __ge__(self, other: Dim) -> Dim:
-        return rules.not_negative(self - other) if isinstance(other, Dim) else NotImplemented
-
-    def __le__(self, other: Dim) -> Dim:
-        return rules.not_negative(other - self) if isinstance(other, Dim) else NotImplemented
-
-    def __gt__(self, other: Dim) -> Dim:
-        return self >= other + 1 if isinstance(other, Dim) else NotImplemented
-
-    def __lt__(self, other: Dim) -> Dim:
-        return self <= other - 1 if isinstance(other, Dim) else NotImplemented
+    # These simplify as they build, so they are defined in `operators`, on top of the rules.
+    __floordiv__: ClassVar[Callable[[Expr, Dim], Dim]]
+    __rfloordiv__: ClassVar[Callable[[Expr, Dim], Dim]]
+    __mod__: ClassVar[Callable[[Expr, Dim], Dim]]
+    __rmod__: ClassVar[Callable[[Expr, Dim], Dim]]
+    __ge__: ClassVar[Callable[[Expr, Dim], Dim]]
+    __le__: ClassVar[Callable[[Expr, Dim], Dim]]
+    __gt__: ClassVar[Callable[[Expr, Dim], Dim]]
+    __lt__: ClassVar[Callable[[Expr, Dim], Dim]]
 
 
 Dim: TypeAlias = int | Expr
@@ -276,6 +257,3 @@ def weight(dim: Dim) -> int:
     if not isinstance(dim, Expr):
         return 0
     return len(dim.terms) - 1 + sum(atom.weight for monomial in dim.terms for atom in monomial)
-
-
-from onnxcc.symbolic import rules  # noqa: E402  (the operators above are spellings of its rules)

@@ -4,36 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnxcc.symbolic import expr as core
+from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Symbol, bounds, from_terms, nominal
 
 _STEPS = 48  # a proof is given up after this many replacements
 
 
-def prove_not_negative(dim: core.Dim) -> bool:
+def prove_not_negative(dim: Dim) -> bool:
     """True if `dim >= 0` always. False means only that this was not proved."""
-    low, high = core.bounds(dim)
+    low, high = bounds(dim)
     if low >= 0:
         return True
-    if high < 0 or core.nominal(dim) < 0:
+    if high < 0 or nominal(dim) < 0:
         return False
     # Proving dim + 1 > 0 over the rationals lets fractions below one be rounded away.
     return _positive(dim + 1, iter(range(_STEPS)))
 
 
-def _positive(dim: core.Dim, steps: Iterator[int]) -> bool:
-    low, high = core.bounds(dim)
+def _positive(dim: Dim, steps: Iterator[int]) -> bool:
+    low, high = bounds(dim)
     if low > 0:
         return True
-    if high <= 0 or not isinstance(dim, core.Expr) or next(steps, None) is None:
+    if high <= 0 or not isinstance(dim, Expr) or next(steps, None) is None:
         return False
     atom = dim.atoms()[-1]
     if any(monomial.count(atom) > 1 for monomial in dim.terms):
         return False
-    factor = core.from_terms(
+    factor = from_terms(
         {tuple(a for a in m if a is not atom): c for m, c in dim.terms.items() if atom in m}
     )
-    rest = core.from_terms({m: c for m, c in dim.terms.items() if atom not in m})
-    least, most = core.bounds(factor)
+    rest = from_terms({m: c for m, c in dim.terms.items() if atom not in m})
+    least, most = bounds(factor)
     if least < 0 < most:
         return False
     return any(
@@ -42,9 +42,9 @@ def _positive(dim: core.Dim, steps: Iterator[int]) -> bool:
     )
 
 
-def _replacements(atom: core.Atom, upper: bool) -> Iterator[Sequence[tuple[core.Dim, core.Dim]]]:
+def _replacements(atom: Atom, upper: bool) -> Iterator[Sequence[tuple[Dim, Dim]]]:
     """Ways to bound an atom. Each is a list of fractions, of which one is a true bound."""
-    if isinstance(atom, core.Apply):
+    if isinstance(atom, Apply):
         first, last = atom.args[0], atom.args[-1]
         if atom.op == "div":
             yield [(first if upper else first - last + 1, last)]
@@ -54,7 +54,7 @@ def _replacements(atom: core.Atom, upper: bool) -> Iterator[Sequence[tuple[core.
             yield from ([(arg, 1)] for arg in atom.args)
         elif atom.op in ("min", "max", "broadcast"):
             yield [(arg, 1) for arg in atom.args]
-    elif upper and isinstance(atom, core.Symbol) and isinstance(atom.limit, core.Expr):
+    elif upper and isinstance(atom, Symbol) and isinstance(atom.limit, Expr):
         yield [(atom.limit, 1)]
     if isinstance(constant := atom.high if upper else atom.low, int):
         yield [(constant, 1)]

@@ -9,19 +9,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import TYPE_CHECKING
 
-from onnxcc.symbolic import expr as core
+from onnxcc.symbolic.expr import (
+    Apply,
+    Bound,
+    Dim,
+    Expr,
+    Monomial,
+    bounds,
+    from_terms,
+    nominal,
+    terms_of,
+)
 from onnxcc.symbolic.proof import prove_not_negative
-
-if TYPE_CHECKING:
-    from onnxcc.symbolic.expr import Bound, Dim, Monomial
 
 
 def _parts(dim: Dim, op: str) -> tuple[Dim, ...] | None:
     """The arguments, if the expression is just one application of `op`."""
-    atom = dim.atom if isinstance(dim, core.Expr) else None
-    return atom.args if isinstance(atom, core.Apply) and atom.op == op else None
+    atom = dim.atom if isinstance(dim, Expr) else None
+    return atom.args if isinstance(atom, Apply) and atom.op == op else None
 
 
 def _rank(monomial: Monomial) -> tuple[int, list[int]]:
@@ -30,7 +36,7 @@ def _rank(monomial: Monomial) -> tuple[int, list[int]]:
 
 def _in_order(dims: Iterable[Dim]) -> tuple[Dim, ...]:
     def key(dim: Dim) -> list[tuple[tuple[int, list[int]], int]]:
-        return sorted((_rank(m), factor) for m, factor in core.terms_of(dim).items())
+        return sorted((_rank(m), factor) for m, factor in terms_of(dim).items())
 
     return tuple(sorted(set(dims), key=key))
 
@@ -38,20 +44,20 @@ def _in_order(dims: Iterable[Dim]) -> tuple[Dim, ...]:
 def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Polynomial long division: `dividend = quotient * divisor + rest`."""
     if isinstance(divisor, int):
-        terms = core.terms_of(dividend)
+        terms = terms_of(dividend)
         whole = {m: c // divisor for m, c in terms.items() if not m or c % divisor == 0}
         rest = {m: c - whole.get(m, 0) * divisor for m, c in terms.items()}
-        return core.from_terms(whole), core.from_terms(rest)
+        return from_terms(whole), from_terms(rest)
     lead = max(divisor.terms, key=_rank)
     quotient: Dim = 0
-    for _ in range(4 * len(core.terms_of(dividend))):
-        for monomial in sorted(core.terms_of(dividend), key=_rank, reverse=True):
-            factor, remainder = divmod(core.terms_of(dividend)[monomial], divisor.terms[lead])
+    for _ in range(4 * len(terms_of(dividend))):
+        for monomial in sorted(terms_of(dividend), key=_rank, reverse=True):
+            factor, remainder = divmod(terms_of(dividend)[monomial], divisor.terms[lead])
             if factor and not remainder and all(monomial.count(a) >= lead.count(a) for a in lead):
                 others = list(monomial)
                 for atom in lead:
                     others.remove(atom)
-                term = core.from_terms({tuple(others): factor})
+                term = from_terms({tuple(others): factor})
                 quotient, dividend = quotient + term, dividend - term * divisor
                 break
         else:
@@ -65,16 +71,16 @@ def _below(value: Dim, limit: Dim) -> bool:
 
 def _common_factor(value: Dim, divisor: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     """Find g, x, y and d with `value = g*x + y`, `divisor = g*d` and `0 <= y < g`."""
-    if len(core.terms_of(divisor)) > 1:
+    if len(terms_of(divisor)) > 1:
         return None
-    ((atoms, constant),) = core.terms_of(divisor).items()
+    ((atoms, constant),) = terms_of(divisor).items()
     candidates = {
         (tuple(a for a in dict.fromkeys(atoms) if a in monomial), math.gcd(factor, constant))
-        for monomial, factor in core.terms_of(value).items()
+        for monomial, factor in terms_of(value).items()
         if monomial
     } - {((), 1), (atoms, constant)}
     for shared, factor in sorted(candidates, key=lambda c: (_rank(c[0]), c[1]), reverse=True):
-        common = core.from_terms({shared: factor})
+        common = from_terms({shared: factor})
         high, low = _divide(value, common)
         if low == 0 or _below(low, common):
             return common, high, low, _divide(divisor, common)[0]
@@ -96,17 +102,17 @@ def floor_div(value: Dim, divisor: Dim) -> Dim:
         return whole
     if split := _common_factor(rest, divisor):  # (g*x + y) // (g*d) = x // d
         return whole + floor_div(split[1], split[3])
-    offset = core.terms_of(rest).get((), 0)
+    offset = terms_of(rest).get((), 0)
     if inner := _parts(rest - offset, "div"):  # (x // a + c) // d = (x + c*a) // (a*d)
         return whole + floor_div(inner[0] + offset * inner[1], inner[1] * divisor)
-    low, high = core.bounds(rest)
+    low, high = bounds(rest)
     if low < 0 and prove_not_negative(rest):
         low = 0
-    least, most = (max(bound, 1) for bound in core.bounds(divisor))
+    least, most = (max(bound, 1) for bound in bounds(divisor))
     low = _floor(low, most if low >= 0 else least)
     high = _floor(high, least if high >= 0 else most)
-    typical = core.nominal(rest) // max(core.nominal(divisor), 1)
-    return whole + core.Apply.of("div", (rest, divisor), low, high, typical)
+    typical = nominal(rest) // max(nominal(divisor), 1)
+    return whole + Apply.of("div", (rest, divisor), low, high, typical)
 
 
 def modulo(value: Dim, divisor: Dim) -> Dim:
@@ -122,8 +128,8 @@ def modulo(value: Dim, divisor: Dim) -> Dim:
         return split[0] * modulo(split[1], split[3]) + split[2]
     if (inner := _parts(rest, "mod")) and _divide(inner[1], divisor)[1] == 0:
         return modulo(inner[0], divisor)  # x % (k*d) % d = x % d
-    typical = core.nominal(rest) % max(core.nominal(divisor), 1)
-    return core.Apply.of("mod", (rest, divisor), 0, max(core.bounds(divisor)[1] - 1, 0), typical)
+    typical = nominal(rest) % max(nominal(divisor), 1)
+    return Apply.of("mod", (rest, divisor), 0, max(bounds(divisor)[1] - 1, 0), typical)
 
 
 def ceil_div(value: Dim, divisor: Dim) -> Dim:
@@ -145,8 +151,8 @@ def _extreme(op: str, pick: Callable[..., Bound], sign: int, dims: tuple[Dim, ..
             kept.append(dim)
     if len(kept) == 1:
         return kept[0]
-    low, high = (pick(side) for side in zip(*map(core.bounds, kept)))
-    return core.Apply.of(op, tuple(kept), low, high, int(pick(map(core.nominal, kept))))
+    low, high = (pick(side) for side in zip(*map(bounds, kept)))
+    return Apply.of(op, tuple(kept), low, high, int(pick(map(nominal, kept))))
 
 
 def minimum(*dims: Dim) -> Dim:
@@ -166,12 +172,12 @@ def broadcast(*dims: Dim) -> Dim:
     parts = _in_order(p for dim in dims for p in _parts(dim, "broadcast") or (dim,) if p != 1)
     if len(parts) < 2:
         return parts[0] if parts else 1
-    lows, highs = zip(*map(core.bounds, parts))
-    typical = min((size for size in map(core.nominal, parts) if size != 1), default=1)
-    return core.Apply.of("broadcast", parts, max(lows) if min(lows) > 0 else 0, max(highs), typical)
+    lows, highs = zip(*map(bounds, parts))
+    typical = min((size for size in map(nominal, parts) if size != 1), default=1)
+    return Apply.of("broadcast", parts, max(lows) if min(lows) > 0 else 0, max(highs), typical)
 
 
-def _content(dim: core.Expr) -> int:
+def _content(dim: Expr) -> int:
     return math.gcd(*(factor for monomial, factor in dim.terms.items() if monomial))
 
 
@@ -179,10 +185,10 @@ def not_negative(dim: Dim) -> Dim:
     """The condition `dim >= 0`."""
     if prove_not_negative(dim):
         return 1
-    if not isinstance(dim, core.Expr) or prove_not_negative(-1 - dim):
+    if not isinstance(dim, Expr) or prove_not_negative(-1 - dim):
         return 0
     dim = _divide(dim, _content(dim))[0]  # g*x + c >= 0 exactly when x + c // g >= 0
-    return core.Apply.of("not_negative", (dim,), 0, 1, int(core.nominal(dim) >= 0))
+    return Apply.of("not_negative", (dim,), 0, 1, int(nominal(dim) >= 0))
 
 
 def equal(left: Dim, right: Dim) -> Dim:
@@ -190,19 +196,19 @@ def equal(left: Dim, right: Dim) -> Dim:
     if left == right:
         return 1
     difference = left - right
-    if not isinstance(difference, core.Expr):
+    if not isinstance(difference, Expr):
         return int(difference == 0)
     reduced, rest = _divide(difference, _content(difference))
     if rest != 0 or prove_not_negative(reduced - 1) or prove_not_negative(-reduced - 1):
         return 0
-    if core.bounds(reduced) == (0, 1):
+    if bounds(reduced) == (0, 1):
         return 1 - reduced
     if prove_not_negative(reduced) and prove_not_negative(-reduced):
         return 1
-    terms = core.terms_of(reduced)
+    terms = terms_of(reduced)
     if terms[max(terms, key=_rank)] < 0:
         reduced = -reduced
-    return core.Apply.of("zero", (reduced,), 0, 1, int(core.nominal(reduced) == 0))
+    return Apply.of("zero", (reduced,), 0, 1, int(nominal(reduced) == 0))
 
 
 def proved(condition: Dim) -> bool:
@@ -217,7 +223,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def all_of(*conditions: Dim) -> Dim:
     # A product of sums would multiply out, so conditions that are sums are joined by `min`.
-    if any(len(core.terms_of(condition)) > 1 for condition in conditions):
+    if any(len(terms_of(condition)) > 1 for condition in conditions):
         return minimum(*(condition + 0 for condition in conditions))
     return product(conditions)
 
@@ -231,9 +237,9 @@ def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
         return if_true if condition else if_false
     if if_true == if_false:
         return if_true
-    lows, highs = zip(core.bounds(if_true), core.bounds(if_false))
-    typical = core.nominal(if_true if core.nominal(condition) else if_false)
-    return core.Apply.of("select", (condition, if_true, if_false), min(lows), max(highs), typical)
+    lows, highs = zip(bounds(if_true), bounds(if_false))
+    typical = nominal(if_true if nominal(condition) else if_false)
+    return Apply.of("select", (condition, if_true, if_false), min(lows), max(highs), typical)
 
 
 def build(op: str, args: Iterable[Dim]) -> Dim:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxcc.symbolic import rules
 from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Monomial, from_terms, terms_of, weight
+from onnxcc.symbolic.rules import build, floor_div, product
 
 
 def _map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
@@ -22,7 +22,7 @@ def _map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
         return dim
     total: dict[Monomial, int] = {}
     for monomial, factor in dim.terms.items():
-        for part, scale in terms_of(rules.product(changed[a] for a in monomial)).items():
+        for part, scale in terms_of(product(changed[a] for a in monomial)).items():
             total[part] = total.get(part, 0) + factor * scale
     return from_terms(total)
 
@@ -38,7 +38,7 @@ def substitute(
         if not isinstance(atom, Apply):
             return foreign(atom) if foreign else atom.expr
         args = tuple(_map_atoms(arg, change) for arg in atom.args)
-        return atom.expr if args == atom.args else rules.build(atom.op, args)
+        return atom.expr if args == atom.args else build(atom.op, args)
 
     return _map_atoms(dim, change)
 
@@ -50,7 +50,7 @@ def recombine(dim: Dim) -> Dim:
         if not isinstance(atom, Apply) or atom.op not in ("div", "mod"):
             return atom.expr
         value, divisor = _map_atoms(atom.args[0], expand), atom.args[1]
-        quotient = rules.floor_div(value, divisor)
+        quotient = floor_div(value, divisor)
         return quotient if atom.op == "div" else value - divisor * quotient
 
     def divisions(candidate: Dim) -> tuple[int, int]:
