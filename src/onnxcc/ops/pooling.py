@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from onnxcc.dtypes import INT64, computed_as
 from onnxcc.loops import Index, Scalar, Tensor, cast, flatten_index, fold, unflatten_index, where
@@ -82,41 +81,41 @@ def max_pool(
     return [peaks, positions.map(column_major) if storage_order else positions]
 
 
-def window_means(
-    x: Tensor,
-    whole_kernel: bool,
-    /,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
+def average_pool_definition(whole_kernel: bool) -> Callable[..., Tensor]:
     """With `whole_kernel`, `count_include_pad` also counts the taps beyond the padding."""
-    expect_rank(x, "an input", 3, 99)
-    geometry = windows(
-        x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
-    )
-    sums = _pooled_by_axis(x, "add", geometry)
 
-    # With ceil_mode a last window may reach past the padding. ONNX's tests count those taps in a
-    # dilated window. PyTorch, which has no dilation here and is where models come from, does not.
-    dilated = any(window.dilation > 1 for window in geometry)
-    whole = count_include_pad and (whole_kernel or dilated or not ceil_mode)
+    def average_pool(
+        x: Tensor,
+        *,
+        kernel_shape: Sequence[int],
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        count_include_pad: int = 0,
+        dilations: Ints = None,
+        pads: Ints = None,
+        strides: Ints = None,
+    ) -> Tensor:
+        expect_rank(x, "an input", 3, 99)
+        geometry = windows(
+            x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
+        )
+        sums = _pooled_by_axis(x, "add", geometry)
 
-    def element(i: Index) -> Scalar:
-        counts = (g.taps(o, bool(count_include_pad))[1] for g, o in zip(geometry, i[2:]))
-        return sums[i] / product(kernel_shape if whole else counts)
+        # With ceil_mode a last window may reach past the padding. ONNX's tests count those taps in
+        # a dilated window. PyTorch, where models come from, has no dilation here and does not.
+        dilated = any(window.dilation > 1 for window in geometry)
+        whole = count_include_pad and (whole_kernel or dilated or not ceil_mode)
 
-    return Tensor(sums.shape, x.dtype, element)
+        def element(i: Index) -> Scalar:
+            counts = (g.taps(o, bool(count_include_pad))[1] for g, o in zip(geometry, i[2:]))
+            return sums[i] / product(kernel_shape if whole else counts)
+
+        return Tensor(sums.shape, x.dtype, element)
+
+    return average_pool
 
 
-@op("AveragePool")
-def average_pool(x: Tensor, **attributes: Any) -> Tensor:
-    return window_means(x, False, **attributes)
+op("AveragePool")(average_pool_definition(whole_kernel=False))
 
 
 @op("GlobalAveragePool")

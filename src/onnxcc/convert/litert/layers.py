@@ -59,9 +59,14 @@ def _pool_windows(values: Values, call: Call) -> list[Window] | None:
     sizes, given = _image_shape(values, call.input), call.attributes
     if sizes is None or len(call.results) > 1 or max(given["dilations"] or [1]) > 1:
         return None
-    names = ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode")
+    names = ("strides", "dilations", "pads", "auto_pad", "ceil_mode")
+    attributes = {name: given[name] for name in names}
     with Scope().active():
-        return products.in_two_axes(windows(sizes, *(given[name] for name in names)))
+        geometry = windows(sizes, given["kernel_shape"], **attributes, overhang=True)
+    short = any(products.number(w.before + w.size + w.after) < w.kernel for w in geometry)
+    if short and not given["ceil_mode"]:
+        return None  # a window that overhangs the padded map
+    return products.in_two_axes(geometry)
 
 
 def _pooled(op: str, x: Node, geometry: Sequence[Window], filler: float) -> tuple[Node, bool]:

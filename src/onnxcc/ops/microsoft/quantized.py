@@ -24,7 +24,7 @@ from onnxcc.ops.linear import matmul, swapped
 from onnxcc.ops.microsoft.domain import microsoft_op, refuse_used
 from onnxcc.ops.microsoft.fused import channels_first, embed_layer_normalization
 from onnxcc.ops.movement import concat, reshape, reshaped, scalar
-from onnxcc.ops.pooling import max_pool, window_means
+from onnxcc.ops.pooling import average_pool_definition, max_pool
 from onnxcc.ops.quantization import (
     dequantize,
     dynamic_quantize,
@@ -92,7 +92,7 @@ def _binary(name: str) -> Callable[..., Tensor]:
 
 for _name in ("GlobalAveragePool", "LeakyRelu", "Sigmoid"):
     microsoft_op(f"QLinear{_name}")(_unary(partial(_standard, _name)))
-microsoft_op("QLinearAveragePool")(_unary(lambda x, **rest: window_means(x, True, **rest)))
+microsoft_op("QLinearAveragePool")(_unary(average_pool_definition(whole_kernel=True)))
 microsoft_op("QLinearSoftmax")(_unary(partial(_standard, "Softmax", axis=-1)))  # in any opset
 for _name in ("Add", "Mul"):
     microsoft_op(f"QLinear{_name}")(_binary(_name))
