@@ -201,7 +201,7 @@ def export(
     model: object,
     out: Output,
     *data: Data,
-    format: Literal["c", "litert", "openvino"] | None = None,
+    format: Literal["c", "litert", "armnn", "openvino"] | None = None,
     name: str | None = None,
     check: bool = True,
     library: bool = False,
@@ -229,9 +229,9 @@ def export(
         with _keeping_inputs(source, settings, data):
             return convert.convert(source, settings, out, kind, data, check, tolerance)
     if kind != "c":
-        raise UsageError(f"--format is {quote(kind)}. Give c, litert or openvino.")
+        raise UsageError(f"--format is {quote(kind)}. Give c, litert, armnn or openvino.")
     if tolerance is not None:
-        raise UsageError("--tolerance is for --format litert and openvino. Leave it out.")
+        raise UsageError("--tolerance is for --format litert, armnn and openvino. Leave it out.")
     feed = first_sample(source, settings, data) if data else None
     with _keeping_inputs(source, settings, data):
         return export_c(source, settings, out, name, feed=feed, check=check, library=library)

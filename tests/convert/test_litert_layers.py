@@ -196,7 +196,14 @@ def test_float16_weights_halve_the_file():
 
 
 def test_the_report_names_what_each_delegate_lacks():
-    on_cpu = checked(model("a = Gelu(x)  b = Cos(a)  y = Tanh(b)")).report.on_cpu
-    assert on_cpu["GPU delegate"] == {"GELU": 1, "COS": 1, "TANH": 1}
-    assert on_cpu["NNAPI delegate"] == {"GELU": 1, "COS": 1}
-    assert on_cpu["Arm NN delegate"] == on_cpu["Arm NN parser"] == {"COS": 1}
+    text = """g (float[1, 4, 5, 5] x) => (float[] y) {
+        grouped = Conv <group = 2> (x, w)
+        a = LeakyRelu(grouped)  b = Gelu(a)  c = Cos(b)  d = Round(c)
+        smaller = Less(a, d)
+        y = Where(smaller, b, c)
+    }"""
+    on_cpu = checked(parse(text, 20, w=floats(4, 2, 1, 1))).report.on_cpu
+    nowhere_else = {"ROUND": 1, "SELECT_V2": 1, "CONV_2D in groups": 1}
+    assert on_cpu["GPU delegate"] == {"ROUND": 1}
+    assert on_cpu["NNAPI delegate"] == nowhere_else | {"GELU": 1}
+    assert on_cpu["Arm NN delegate"] == on_cpu["Arm NN parser"] == nowhere_else | {"COS": 1}

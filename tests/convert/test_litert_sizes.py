@@ -133,18 +133,19 @@ def test_recurrent_layers(op, gates):
 
 
 def test_random_graphs_are_right_or_refused():
-    right = 0
+    right = refused = 0
     for graph in map(fuzz.graph_of, range(0, 900, 3)):
         feed = {x.name: x.arrays[0] for x in graph.inputs}
         if all(x.size for x in feed.values()):
             try:
                 lite = Lite(packed([graph]), feed)
-            except onnxcc.UnsupportedError:
+            except onnxcc.UnsupportedError as error:
+                refused += "computes in float64" not in str(error)
                 continue
             for actual, value in zip(lite.run(**feed), graph.outputs):
                 assert_close(actual, value.arrays[0], 0 if value.exact else 2e-4)
             right += 1
-    assert right >= 270
+    assert refused < right / 20
 
 
 def test_a_loop_needs_a_bound_on_its_count():

@@ -204,7 +204,7 @@ def export(
         Path, Parameter(alias="-o", help="The project's folder, or a .tflite or .xml file.")
     ],
     format: Annotated[
-        Literal["c", "litert", "openvino"] | None,
+        Literal["c", "litert", "armnn", "openvino"] | None,
         Parameter(help="What to write. The default is c, unless --out ends in .tflite or .xml."),
     ] = None,
     name: Annotated[str | None, Parameter(help="What its files and C names start with.")] = None,
@@ -220,7 +220,7 @@ def export(
     ] = None,
     options: Settings = _DEFAULTS,
 ) -> None:
-    """Write a standalone C project, or a file for LiteRT or OpenVINO.
+    """Write a standalone C project, or a file for LiteRT, Arm NN or OpenVINO.
 
     $ onnxcc export model.onnx -o detector --target aarch64-linux
     """

@@ -235,9 +235,9 @@ def conversion(written: Conversion) -> None:
     files = " and ".join(printable(shlex.quote(str(path))) for path in written.files)
     lines(f"Wrote {files} with {counted(sum(written.operators.values()), 'operator')}.")
     if written.error is not None:
-        lines(f"In {written.format} its results are within {written.error:.1e} of onnxcc's.")
+        lines(f"In {written.checked_in} its results are within {written.error:.1e} of onnxcc's.")
     rows = ((delegate, listed(counts)) for delegate, counts in written.on_cpu.items())
-    _table(rows, title="Operators that stay on the CPU, by each project's documentation")
+    _table(rows, title="Operators that each delegate leaves on the CPU")
 
 
 def operators(entries: Sequence[Entry]) -> None:

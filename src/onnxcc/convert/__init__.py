@@ -1,4 +1,4 @@
-"""Writes a model for other runtimes: a .tflite file for LiteRT, or IR for OpenVINO."""
+"""Writes a model for other runtimes: a .tflite file for LiteRT or Arm NN, or IR for OpenVINO."""
 
 from onnxcc.convert.converting import SUFFIXES, Conversion, convert, litert_for
 

@@ -16,6 +16,7 @@ from onnxcc import graph, pipeline
 from onnxcc.convert import litert, openvino
 from onnxcc.convert.checking import Standard, check_results
 from onnxcc.convert.litert import delegates
+from onnxcc.convert.precision import refuse_float64
 from onnxcc.data.files import Feed
 from onnxcc.errors import UsageError, quote
 from onnxcc.files import atomic_write
@@ -26,14 +27,14 @@ from onnxcc.report.samples import Data
 from onnxcc.rewrite import simplify
 from onnxcc.sources import Source
 
-SUFFIXES = {"litert": ".tflite", "openvino": ".xml"}
+SUFFIXES = {"litert": ".tflite", "openvino": ".xml", "armnn": ".tflite"}
 
 
 @dataclass
 class Conversion:
     """What was written. `error` is the largest that the check found, or None without one.
 
-    `on_cpu` has, for each of LiteRT's delegates, the operators that its documentation lacks.
+    `on_cpu` has, for each of LiteRT's delegates, the operators that it does not take.
     """
 
     format: str
@@ -41,6 +42,11 @@ class Conversion:
     operators: dict[str, int]
     on_cpu: dict[str, dict[str, int]] = field(default_factory=dict)
     error: float | None = None
+
+    @property
+    def checked_in(self) -> str:
+        """The runtime of the check. Arm NN is not on PyPI, and LiteRT reads the same file."""
+        return "litert" if self.format == "armnn" else self.format
 
 
 def convert(
@@ -55,17 +61,21 @@ def convert(
     files = _files(Path(out), format)
     if tolerance is not None and not tolerance >= 0:
         raise UsageError(f"--tolerance is {tolerance}. Give 0 or more.")
+    if format == "armnn" and options.half_weights():
+        raise UsageError("Arm NN cannot read float16 weights. Leave out --compress_to_fp16.")
     with ExitStack() as stack:
         targets = [stack.enter_context(atomic_write(path)) for path in files]
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         draft = folder / f"model{SUFFIXES[format]}"
         with pipeline.compiling(source):
             prepared = _simplified(source, options)
-            if format == "litert":
-                result = _write_litert(prepared, options, draft)
-            else:
-                counts = openvino.write(prepared, draft, options.half_weights())
+            refuse_float64(prepared.model, format)
+            if format == "openvino":
+                registry = pipeline.registry(options)
+                counts = openvino.write(prepared, registry, draft, options.half_weights())
                 result = Conversion(format, files, counts)
+            else:
+                result = _write_tflite(prepared, options, draft, format)
         if check:
             if options.half_weights():  # These very weights are the ones to compute with.
                 graph.save(prepared.model, folder / "rounded.onnx")
@@ -73,7 +83,9 @@ def convert(
                 options = options.for_prepared()
             standard = Standard(_is_quantized(prepared), tolerance)
             write = partial(convert, format=format, check=False)
-            result.error = check_results(format, draft, source, options, data, standard, write)
+            result.error = check_results(
+                result.checked_in, draft, source, options, data, standard, write
+            )
         for path, target in zip(files, targets):
             with draft.with_suffix(path.suffix).open("rb") as written:
                 shutil.copyfileobj(written, target)
@@ -84,7 +96,7 @@ def litert_for(source: Source, feed: Feed, folder: Path) -> Source:
     """A .tflite file for the sizes in `feed`, of a model to which the options have been applied."""
     options = Options(input_shape=",".join(str(list(x.shape)) for x in feed.values()))
     with pipeline.compiling(source):
-        _write_litert(_simplified(source, options), options, folder / "model.tflite")
+        _write_tflite(_simplified(source, options), options, folder / "model.tflite", "litert")
     return Source(source.label, folder / "model.tflite")
 
 
@@ -94,7 +106,7 @@ def _files(path: Path, format: str) -> list[Path]:
             f"--format {format} writes a {suffix} file, and {quote(path)} is not named like one. "
             f"Give -o NAME{suffix}."
         )
-    if format == "litert":
+    if format != "openvino":
         return [path]
     weights = path.with_suffix(".bin")
     if weights.exists() and not path.exists():
@@ -114,12 +126,15 @@ def _simplified(source: Source, options: Options) -> graph.Prepared:
     return prepared
 
 
-def _write_litert(prepared: graph.Prepared, options: Options, path: Path) -> Conversion:
-    network = litert.lower(prepared, options)
+def _write_tflite(
+    prepared: graph.Prepared, options: Options, path: Path, format: str
+) -> Conversion:
+    network = litert.lower(prepared, options, for_armnn=format == "armnn")
     path.write_bytes(litert.serialize(network))
     nodes = delegates.operators(network)
     counts = dict(Counter(node.op for node in nodes).most_common())
-    return Conversion("litert", [path], counts, delegates.left_over(nodes))
+    on_cpu = delegates.left_over(nodes) if format == "litert" else {}
+    return Conversion(format, [path], counts, on_cpu)
 
 
 def _is_quantized(prepared: graph.Prepared) -> bool:

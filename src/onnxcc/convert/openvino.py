@@ -12,16 +12,21 @@ from typing import Any
 
 from onnxcc import graph
 from onnxcc.convert.halving import halved
+from onnxcc.convert.openvino_differences import adapt
 from onnxcc.extras import import_openvino, require_extra
+from onnxcc.ops import Registry
 from onnxcc.report.peers import refusals
 
 _NO_OPERATORS = ("Parameter", "Constant", "Result")
 
 
-def write(prepared: graph.Prepared, path: Path, half_weights: bool) -> dict[str, int]:
+def write(
+    prepared: graph.Prepared, registry: Registry, path: Path, half_weights: bool
+) -> dict[str, int]:
     """Write PATH and the .bin beside it, in a folder for drafts. Gives the operators' counts."""
     openvino = import_openvino()
     transformations = require_extra("openvino._offline_transformations", "openvino")
+    adapt(prepared, registry)
     graph.save(prepared.model, original := path.with_name("simplified.onnx"))
     with refusals("openvino"):
         model = openvino.Core().read_model(original)
@@ -31,6 +36,9 @@ def write(prepared: graph.Prepared, path: Path, half_weights: bool) -> dict[str,
             shape[axis] = openvino.Dimension(low, -1 if high is None else high)
         if shapes:
             model.reshape(shapes)
+        for node in model.get_ops():
+            if node.get_type_name() == "TopK" and node.get_attributes()["sort"] != "none":
+                node.set_attribute("stable", True)  # Of equal elements, ONNX takes the first.
         transformations.apply_moc_transformations(model, False)  # Model Optimizer's clean-up
         kinds = Counter(node.get_type_name() for node in model.get_ops())
         if half_weights:

@@ -129,6 +129,8 @@ def _floored(op: str, function: Callable[[Array, Array], Array], x: Node, diviso
     a, b = _nodes((x, divisor))
     if a.array is not None and b.array is not None:
         return constant(function(a.array, b.array), a.dtype)
+    if op == "FLOOR_DIV" and a.dtype == INT64:
+        return _long_quotient(apply("sub", a, floor_mod(a, b)), b)
     return elementwise(op, a, b)
 
 

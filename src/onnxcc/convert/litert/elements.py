@@ -11,13 +11,22 @@ from functools import partial, reduce
 
 import numpy as np
 
+from onnxcc import symbolic
 from onnxcc.convert.litert import arrays, products
-from onnxcc.convert.litert.arithmetic import apply, carrier, converted, floor_div, floor_mod, where
+from onnxcc.convert.litert.arithmetic import (
+    apply,
+    carrier,
+    clamp,
+    converted,
+    floor_div,
+    floor_mod,
+    where,
+)
 from onnxcc.convert.litert.fields import Field, Label, combined, common_axes
 from onnxcc.convert.litert.network import Node, constant, operator
 from onnxcc.convert.litert.reading import read
 from onnxcc.convert.litert.sizes import Sizes
-from onnxcc.dtypes import BOOL, INT32, INTEGERS, integer_range
+from onnxcc.dtypes import BOOL, INT32, INT64, INTEGERS, integer_range
 from onnxcc.errors import UnsupportedError
 from onnxcc.loops import Scalar, Tensor
 from onnxcc.loops.primitives import PRIMITIVES
@@ -27,8 +36,13 @@ from onnxcc.symbolic import Apply, Atom, Dim, Expr
 _OVERFLOWING = ("add", "sub", "mul", "neg")
 
 
-def _on_indices(op: str, *parts: Node) -> Node:
+def _as_index(x: Node) -> Node:
+    return x if x.dtype == INT32 else arrays.cast(clamp(x, *integer_range(INT32)), INT32)
+
+
+def _on_indices(op: str, *operands: Node) -> Node:
     """The operations of `symbolic` that are no polynomials."""
+    parts = [arrays.cast(x, np.result_type(*(y.dtype for y in operands))) for x in operands]
     first, last = parts[0], parts[-1]
     match op:
         case "div" | "mod":
@@ -62,13 +76,22 @@ class Elements:
 
     def index(self, dim: Dim) -> Field:
         """A size, an index or a condition, as int32."""
+        return self._exact(dim).map(_as_index)
+
+    def _exact(self, dim: Dim) -> Field:
+        """The value of an expression, as int64 if it may not fit in int32."""
         dim = self._sizes.simplified(dim)
         if isinstance(dim, Expr) and dim.atom:
             return self._atom(dim.atom)
+        parts = dict(dim.terms) if isinstance(dim, Expr) else {(): dim}
+        largest = max(map(abs, (*symbolic.bounds(dim), *parts.values())))
+        dtype = INT32 if largest <= integer_range(INT32)[1] else INT64
         terms = []
-        for atoms, factor in dim.terms.items() if isinstance(dim, Expr) else [((), dim)]:
-            scale = Field.plain(constant(np.clip(factor, *integer_range(INT32))))
-            terms.append(reduce(partial(pointwise, "mul"), map(self._atom, atoms), scale))
+        for atoms, factor in parts.items():
+            least, most = integer_range(dtype)
+            scale = Field.plain(constant(min(max(factor, least), most), dtype))
+            factors = (self._atom(atom).map(partial(arrays.cast, dtype=dtype)) for atom in atoms)
+            terms.append(reduce(partial(pointwise, "mul"), factors, scale))
         return reduce(partial(pointwise, "add"), terms)
 
     def condition(self, dim: Dim) -> Field:
@@ -86,9 +109,11 @@ class Elements:
     def _atom(self, atom: Atom) -> Field:
         if atom not in self._done:
             if isinstance(atom, Apply):
-                field = combined(partial(_on_indices, atom.op), *map(self.index, atom.args))
+                field = combined(partial(_on_indices, atom.op), *map(self._exact, atom.args))
             elif isinstance(atom, Opaque):
-                field = self.value(atom.value).map(lambda node: arrays.cast(node, INT32))
+                fits = max(-atom.low, atom.high) <= integer_range(INT32)[1]
+                wanted = INT32 if fits or atom.value.dtype == INT32 else INT64
+                field = self.value(atom.value).map(lambda node: arrays.cast(node, wanted))
             elif atom in self.extents:
                 field = Field.counting(atom, self.extents[atom])
             else:
@@ -103,13 +128,15 @@ class Elements:
                 with np.errstate(over="ignore"):
                     return Field.plain(constant(node.detail, dtype))
             case "index":
-                return self.index(node.dims[0]).map(lambda x: arrays.cast(x, dtype))
+                return self._exact(node.dims[0]).map(lambda x: arrays.cast(x, dtype))
             case "load":
                 source = self._load(node.detail)
                 present = [axis for axis in range(len(node.dims)) if axis in source.extents]
                 return read(source, {axis: self.index(node.dims[axis]) for axis in present})
             case "reduce":
                 return self._reduce(node)
+            case "min" | "max" if folded := self._rolled_up(node):
+                return folded
         args = [self.value(arg) for arg in node.args]
         match node.op:
             case "cast" if np.can_cast(node.args[0].dtype, node.dtype):
@@ -129,6 +156,33 @@ class Elements:
             return result.map(lambda x: converted(x, node.dtype))
         return result
 
+    def _rolled_up(self, node: Scalar) -> Field | None:
+        """The least or greatest of single elements of a tensor, as one reduction.
+
+        The check of a short list of indices comes written out, with a term for each of them.
+        """
+        terms, pending = [], [node]
+        while pending:
+            term = pending.pop()
+            if term.op == node.op:
+                pending.extend(reversed(term.args))
+            else:
+                widened = term.op == "cast" and np.can_cast(term.args[0].dtype, term.dtype)
+                terms.append(term.args[0] if widened else term)
+        loads = [x for x in terms if x.op == "load" and all(isinstance(i, int) for i in x.dims)]
+        if len(loads) < 3 or len({load.detail for load in loads}) > 1:
+            return None
+        source, label, places = self._load(loads[0].detail), object(), [x.dims for x in loads]
+        indices: dict[Label, Field] = {
+            axis: Field(constant(column), [label])
+            for axis, column in enumerate(zip(*places))
+            if axis in source.extents
+        }
+        extreme = arrays.reduce(node.op, read(source, indices).laid([label]), [0])
+        parts = [Field.plain(extreme), *(self.value(x) for x in terms if x not in loads)]
+        cast = partial(arrays.cast, dtype=carrier(node.dtype))
+        return reduce(partial(pointwise, node.op), (part.map(cast) for part in parts))
+
     def _reduce(self, node: Scalar) -> Field:
         (primitive, variables), body = node.detail, node.args[0]
         extents = {label: self._sizes.capacity(size) for label, size in zip(variables, node.dims)}
@@ -143,7 +197,7 @@ class Elements:
 
         if primitive == "add" and body.op == "mul":
             factors = [term(factor) for factor in body.args]
-            if product := products.contracted(factors[0], factors[1], extents):
+            if product := products.contracted(factors, body.args, extents):
                 return product
         terms = term(body)
         axes = common_axes([terms], variables)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import reduce
 
 from onnxcc.convert.halving import halved
+from onnxcc.convert.litert import armnn
 from onnxcc.convert.litert.fusing import LAYERS, fuse, join_reshapes
 from onnxcc.convert.litert.integers import Integers, pack_weights
 from onnxcc.convert.litert.network import (
@@ -46,9 +47,11 @@ def _halve(node: Node, _: Counter[Node]) -> Node:
     return operator("DEQUANTIZE", constant(half, FLOAT16), shape=node.shape, dtype=FLOAT32)
 
 
-def finish(network: Network, half_weights: bool) -> Network:
+def finish(network: Network, half_weights: bool, for_armnn: bool) -> Network:
     changes: list[Change] = [_Merger(), fuse, Integers(), join_reshapes, _Merger()]
-    outputs = reduce(rewritten, changes, list(network.outputs.values()))
+    if for_armnn:
+        changes[2:3] = [armnn.replace_operator, Integers(), armnn.adapt_operands]
+    outputs = reduce(rewritten, changes, network.ends)
     layers = [node for node in ordered(outputs) if node.op in LAYERS and node.inputs[1].steps]
     if floating := sum(layer.dtype == FLOAT32 for layer in layers):
         _log.warning(
@@ -57,14 +60,19 @@ def finish(network: Network, half_weights: bool) -> Network:
             "onnxcc quantize --all-integer writes such a model.",
             *(floating, len(layers)),
         )
-    outputs = pack_weights(outputs)
+    if not for_armnn:  # Its layers take only plain constants for weights.
+        outputs = pack_weights(outputs)
     if half_weights:
         outputs = rewritten(outputs, _halve)
     own: list[Node] = []
-    for node in outputs:  # An output is a named tensor that an operator of its own writes.
+    count = len(network.assertions)
+    for node in outputs[count:]:  # An output is a named tensor that an operator of its own writes.
         shared = not node.inputs or node.op == "SECOND" or node in own
         own.append(_copy(node) if shared else node)
-    return Network(network.inputs, dict(zip(network.outputs, own)))
+    finished = Network(network.inputs, dict(zip(network.outputs, own)), outputs[:count])
+    if for_armnn:
+        armnn.require_supported(finished)
+    return finished
 
 
 def _copy(node: Node) -> Node:

@@ -15,6 +15,7 @@ from onnxcc.extras import require_extra
 SIGNATURE = "serving_default"
 _MOST_BYTES = 2**31 - 2**26  # a flatbuffer's limit, less room for the operators
 _ALIGNMENT = 16
+_MOST_AXES = 8
 
 # An operator's options are its name in CamelCase, except for these.
 _OPTIONS = {
@@ -95,7 +96,7 @@ class _Writer:
             tensor.shapeSignature = [
                 -1 if a in node.varying else n for a, n in enumerate(node.shape)
             ]
-        if node.steps and node.dtype.kind == "i":
+        if node.steps and node.dtype.kind in "iu":
             scale, zero = node.steps
             tensor.quantization = self.make(
                 "QuantizationParameters",
@@ -121,6 +122,11 @@ class _Writer:
         if kind is None or dtype in (INT4, UINT4):
             raise UnsupportedError(
                 f"{quote(name)} is {dtype}, which LiteRT cannot take or give. "
+                "Cut the graph short of it with --input or --output."
+            )
+        if len(shape) > _MOST_AXES:
+            raise UnsupportedError(
+                f"{quote(name)} needs {len(shape)} axes, and LiteRT has at most {_MOST_AXES}. "
                 "Cut the graph short of it with --input or --output."
             )
         self.tensors.append(self.make("Tensor", name=name, shape=shape, type=kind, hasRank=True))
@@ -156,9 +162,10 @@ class _Writer:
 def serialize(network: Network) -> bytes:
     """Each input and output must be a node of its own."""
     writer = _Writer()
-    borders = {node: name for side in network for name, node in side.items()}
+    sides = network.inputs, network.outputs
+    borders = {node: name for side in sides for name, node in side.items()}
     writer.names.update(borders.values())
-    for node in ordered(list(borders)):
+    for node in ordered([*network.inputs.values(), *network.ends]):
         writer.add(node, borders.get(node))
     if (size := sum(map(len, writer.buffers))) > _MOST_BYTES:
         raise UnsupportedError(
@@ -170,7 +177,7 @@ def serialize(network: Network) -> bytes:
             writer.make("TensorMap", name=name, tensorIndex=writer.places[x])
             for name, x in side.items()
         ]
-        for side in network
+        for side in sides
     )
     graph = writer.make(
         "SubGraph",

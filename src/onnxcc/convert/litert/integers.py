@@ -101,10 +101,7 @@ def _lone_steps(number: float) -> Steps:
 
 
 def pack_weights(outputs: list[Node]) -> list[Node]:
-    """Store as int8 the quantized weights that float operators read, if that saves much.
-
-    It has a price: older runtimes, such as Debian's Arm NN, take only plain constants for weights.
-    """
+    """Store as int8 the quantized weights that float operators read, if that saves much."""
     candidates = (x for x in ordered(outputs) if x.steps and x.size >= _FEWEST_PACKED)
     stored = {x: small for x in candidates if (small := packed(x))}
     if 3 * sum(x.size for x in stored) < _LEAST_SAVING:
@@ -208,7 +205,8 @@ def _pointwise(layer: Node) -> Node:
 def _requantized(x: Node, steps: Steps) -> Node:
     if x.array is None:
         return _quantized(x, steps)
-    return constant(np.clip(np.rint(x.array / steps.scale) + steps.zero, -128, 127), INT8, steps)
+    counts = np.rint(x.array.astype(np.float64) / steps.scale)
+    return constant(np.clip(counts + steps.zero, -128, 127), INT8, steps)
 
 
 def _like(node: Node, *inputs: Node, steps: Steps | None) -> Node:

@@ -13,7 +13,7 @@ from onnxcc.convert.litert.calls import Call
 from onnxcc.convert.litert.fields import Field, Label, common_axes, in_rows
 from onnxcc.convert.litert.network import Node, constant
 from onnxcc.convert.litert.values import Rule, Values
-from onnxcc.dtypes import FLOAT32, FLOATS, Array
+from onnxcc.dtypes import FLOAT32, FLOATS, INT32, Array
 from onnxcc.loops import Tensor, normalize_axis
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.scalar import from_dim
@@ -143,6 +143,12 @@ def _coordinates(new: int, centres: bool) -> Array:
     return np.asarray(np.arange(new) + centres / 2, FLOAT32)
 
 
+def nearest_picks(old: int, new: int, centres: bool) -> Array:
+    """The positions that LiteRT's nearest-neighbour resize reads along one axis."""
+    places = np.floor(_coordinates(new, centres) * np.float32(old / new))
+    return np.asarray(places.clip(0, old - 1), INT32)
+
+
 def _nearest(call: Call, image: Node, olds: Sequence[int], news: Sequence[int]) -> Node | None:
     """Only if LiteRT picks the very elements that the definition does."""
     result = call.result
@@ -160,10 +166,7 @@ def _nearest(call: Call, image: Node, olds: Sequence[int], news: Sequence[int]) 
         copies = arrays.concatenate([arrays.concatenate([image] * across, 3)] * down, 2)
         return arrays.reshape(copies, (batch, height * down, width * across, channels))
     for centres in (False, True):
-        picks = (
-            np.floor(_coordinates(new, centres) * np.float32(old / new)).clip(0, old - 1)
-            for old, new in zip(olds, news)
-        )
+        picks = (nearest_picks(old, new, centres) for old, new in zip(olds, news))
         if all(map(np.array_equal, picks, tables)):
             return _resized("RESIZE_NEAREST_NEIGHBOR", image, news, False, centres)
     return None

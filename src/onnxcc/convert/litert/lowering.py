@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-
 from onnxcc import pipeline
 from onnxcc.convert.litert import integers, layers, selections
 from onnxcc.convert.litert.calls import Recorder
@@ -18,7 +16,7 @@ from onnxcc.infer import Facts, infer
 from onnxcc.loops import Tensor
 from onnxcc.loops.control import Repeat
 from onnxcc.loops.rewrite import loads
-from onnxcc.loops.scope import Check, Define, Size
+from onnxcc.loops.scope import Define, Size
 from onnxcc.memory.capacities import read_capacities, sizes_behind
 from onnxcc.options import Options
 
@@ -28,10 +26,8 @@ _RULES: dict[str, Rule] = {
     "DequantizeLinear": integers.dequantize_rule,
 }
 
-_log = logging.getLogger(__name__)
 
-
-def lower(prepared: Prepared, options: Options) -> Network:
+def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Network:
     operators = pipeline.registry(options)
     recorder = Recorder(operators, {*_RULES, "QuantizeLinear"})
     facts = infer(prepared, None, recorder)
@@ -48,10 +44,7 @@ def lower(prepared: Prepared, options: Options) -> Network:
     except UnsupportedError as error:
         error.args = (f"{error}.\n  Export the rest by cutting it off with --input or --output.",)
         raise
-    for item in (*facts.scope.early, *items_in(facts.scope.root)):
-        if isinstance(item, Check) and item.choice and "exact as a float" not in item.message:
-            _log.warning("%s %s, and the file does not check that.", item.origin, item.message)
-    return finish(network, options.half_weights())
+    return finish(network, options.half_weights(), for_armnn)
 
 
 def _require_fixed_inputs(facts: Facts) -> None:

@@ -70,6 +70,12 @@ class Node:
 class Network(NamedTuple):
     inputs: dict[str, Node]
     outputs: dict[str, Node]
+    assertions: Sequence[Node] = ()  # operators that nothing reads, and that stop a bad run
+
+    @property
+    def ends(self) -> list[Node]:
+        """The nodes for whose sake all others run."""
+        return [*self.assertions, *self.outputs.values()]
 
 
 Change: TypeAlias = Callable[[Node, Counter[Node]], Node]

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
 from onnxcc.convert.litert import arrays
+from onnxcc.convert.litert.arithmetic import apply, floor_div, floor_mod
 from onnxcc.convert.litert.fields import Extents, Field, Label
 from onnxcc.convert.litert.network import Node, Steps, constant, operator
-from onnxcc.dtypes import FLOAT32, INT64
+from onnxcc.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, integer_range
+from onnxcc.loops import Scalar, Tensor
 from onnxcc.ops.windows import Window, split_padding
+
+_EXACT_IN_FLOAT = 2**24
 
 
 def _no_bias(channels: int) -> Node:
     return constant(np.zeros(channels), FLOAT32)
 
 
-def as_floats(x: Node) -> Node:
-    """LiteRT multiplies integers only as quantized values. Sums up to 2**24 are exact as floats."""
+def _as_floats(x: Node) -> Node:
     if x.dtype != FLOAT32 and x.array is not None and np.ptp(x.array.astype(INT64)) < 256:
         zero = np.asarray(-128 - int(x.array.min()))  # with which they are stored as int8
         if x.array.min() <= 0 <= x.array.max():
@@ -26,33 +30,92 @@ def as_floats(x: Node) -> Node:
     return arrays.cast(x, FLOAT32)
 
 
-def contracted(left: Field, right: Field, summed: Extents) -> Field | None:
-    """The sums of products over some labels, if they are a matrix product."""
-    dtype = left.node.dtype
-    if left.node.array is not None:
-        left, right = right, left
+def _value_range(x: Scalar | Tensor) -> tuple[int, int]:
+    """Bounds on integers, which see through the widening and centring of quantized values."""
+    if isinstance(x, Tensor) and x.is_constant:
+        return int(x.numpy().min(initial=0)), int(x.numpy().max(initial=0))
+    least, most = low, high = integer_range(x.dtype)
+    if isinstance(x, Tensor):
+        return (least, most) if x.body is None else _value_range(x.body)
+    if x.op == "const":
+        low = high = int(x.detail)
+    elif x.op == "load":
+        low, high = _value_range(x.detail)
+    elif x.op == "cast" and x.args[0].dtype not in FLOATS:
+        low, high = integer_range(x.args[0].dtype)
+    elif x.op == "sub" and all(arg.op in ("cast", "const") for arg in x.args):
+        left, right = map(_value_range, x.args)
+        low, high = left[0] - right[1], left[1] - right[0]
+    return (low, high) if least <= low and high <= most else (least, most)
+
+
+def multiplied(
+    product: Callable[[Node, Node], Node],
+    operands: Sequence[Node],
+    sources: Sequence[Scalar | Tensor],
+    depth: int,
+) -> Node | None:
+    """A layer that sums `depth` products, which LiteRT has only for floats, on any operands.
+
+    `sources` are the operands' definitions. If a sum of integers could pass what a float holds
+    exactly, the first operand is multiplied digit by digit. None if even that is not exact.
+    """
+    x, weights = operands
+    if x.dtype == FLOAT32:
+        return product(x, weights)
+    largest, largest_weight = (max(map(abs, _value_range(source))) for source in sources)
+    gain = largest_weight * depth
+    if weights.array is not None:  # No sum takes weights from two slices along the first axis.
+        rows = np.abs(weights.array.astype(FLOAT64)).reshape(weights.shape[0], -1)
+        gain = min(gain, int(rows.sum(1).max()))
+    base = _EXACT_IN_FLOAT // max(gain, 1)
+    if x.dtype != INT32 or base < 2:
+        return None
+    weights, digits = _as_floats(weights), []
+    while largest > base:
+        digits.append(floor_mod(x, base))
+        x, largest = floor_div(x, base), -(-largest // base)
+    sums = (arrays.cast(product(_as_floats(d), weights), INT32) for d in (x, *reversed(digits)))
+    return reduce(lambda high, low: apply("add", apply("mul", high, base), low), sums)
+
+
+def _fully_connected(x: Node, weights: Node) -> Node:
+    shape = (x.shape[0], weights.shape[0])
+    return operator("FULLY_CONNECTED", x, weights, _no_bias(shape[1]), shape=shape)
+
+
+def _batch_matmul(a: Node, b: Node, turned: bool) -> Node:
+    shape = (*a.shape[:3], b.shape[2 if turned else 3])
+    return operator("BATCH_MATMUL", a, b, shape=shape, adjY=turned)
+
+
+def contracted(
+    factors: Sequence[Field], sources: Sequence[Scalar], summed: Extents
+) -> Field | None:
+    """The sums of two factors' products over some labels, if they are a matrix product."""
+    if factors[0].node.array is not None:
+        factors, sources = factors[::-1], sources[::-1]
+    left, right = factors
     depth = [label for label in left.extents if label in summed]
     batch = [label for label in left.extents if label in right.extents and label not in summed]
     rows = [label for label in left.extents if label not in right.extents]
     columns = [label for label in right.extents if label not in left.extents]
     shared = all(label in left.extents and label in right.extents for label in summed)
-    if not shared or not (rows or columns) or left.node.array is not None or dtype == INT64:
+    if not shared or not (rows or columns) or left.node.array is not None:
         return None
-    left, right = left.map(as_floats), right.map(as_floats)
+    product: Callable[[Node, Node], Node] = _fully_connected
     if right.node.array is not None and not batch:
-        x, weights = left.arranged([rows, depth]), right.arranged([columns, depth])
-        shape = (x.shape[0], weights.shape[0])
-        result = operator("FULLY_CONNECTED", x, weights, _no_bias(shape[1]), shape=shape)
+        a, b = left.arranged([rows, depth]), right.arranged([columns, depth])
     else:
         turned = bool(columns) and next(reversed(right.extents)) in depth
         a = left.arranged([(), batch, rows, depth])
         b = right.arranged([(), batch, columns, depth] if turned else [(), batch, depth, columns])
-        sizes = (*a.shape[:3], b.shape[2 if turned else 3])
-        result = operator("BATCH_MATMUL", a, b, shape=sizes, adjY=turned)
+        product = partial(_batch_matmul, turned=turned)
+    if (result := multiplied(product, (a, b), sources, a.shape[-1])) is None:
+        return None
     extents = left.extents | right.extents
     axes: list[Label] = [None] * (left.axes[0] is None) + batch + rows + columns
-    result = arrays.reshape(result, [extents.get(label, 1) for label in axes])
-    return Field(arrays.cast(result, dtype), axes)
+    return Field(arrays.reshape(result, [extents.get(label, 1) for label in axes]), axes)
 
 
 def channels_last(rank: int, first: int = 0, last: int = 1) -> list[Label]:
@@ -106,9 +169,26 @@ def valid_part(x: Node, geometry: Sequence[Window], filler: float = 0) -> Node:
     return arrays.sliced(x, taken)
 
 
+def by_group(convolve: Callable[..., Node], x: Node, *parameters: Node) -> Node:
+    """A grouped convolution as a plain one for each group. The `parameters` have a row a filter."""
+    depth = parameters[0].shape[-1]
+    groups, last = x.shape[-1] // depth, x.rank - 1
+    filters = parameters[0].shape[0] // groups
+    parts = [
+        convolve(
+            arrays.sliced(x, {last: range(k * depth, (k + 1) * depth)}),
+            *(arrays.sliced(p, {0: range(k * filters, (k + 1) * filters)}) for p in parameters),
+        )
+        for k in range(groups)
+    ]
+    return arrays.concatenate(parts, last)
+
+
 def convolved(x: Node, weights: Node, geometry: Sequence[Window], groups: int) -> Node:
     """`x` [N, ..., C] with `weights` [M, ..., C/groups], over two or three spatial axes."""
     filters, *kernel, depth = weights.shape
+    if len(kernel) == 3 and groups > 1:
+        return by_group(partial(convolved, geometry=geometry, groups=1), x, weights)
     shape = output_shape(x, geometry, filters)
     same = is_same(geometry)
     x = x if same else valid_part(x, geometry)

@@ -3,6 +3,7 @@
 Axes whose indices share a label are read together, as one run of elements. Where the positions in
 that run are constants, they often turn out to be a slice, a reshape or a transpose. All else is a
 gather. Indices are clamped, because those in padding and in arms not taken may be out of range.
+The file's assertions have checked all others.
 """
 
 from __future__ import annotations

@@ -14,7 +14,9 @@ from onnxcc.convert.litert.fields import Field, combined, in_rows
 from onnxcc.convert.litert.network import Node, constant, operator, with_second
 from onnxcc.convert.litert.values import Rule, Values
 from onnxcc.dtypes import BOOL, FLOAT32, INT32, INT64, integer_range
-from onnxcc.loops import Tensor, normalize_axis
+from onnxcc.errors import UnsupportedError
+from onnxcc.loops import Routine, Tensor, normalize_axis
+from onnxcc.loops.routine import When
 from onnxcc.loops.scope import Size
 from onnxcc.symbolic import Expr
 
@@ -99,27 +101,25 @@ def _stacked(vectors: Sequence[Node], axis: int) -> Field:
     return Field.plain(arrays.cast(table, INT64))
 
 
-def _non_zero(values: Values, call: Call) -> Results:
-    if call.result.body is not None:
-        return None
-    x = call.input
+def _places(values: Values, x: Tensor, result: Tensor) -> Field:
+    """The coordinates of the elements that are not zero, as NonZero gives them."""
     mask = arrays.cast(_padded_with(values, x, 0).laid(range(x.rank), values.extents(x)), BOOL)
-    positions = _true_first(mask, values.sizes.capacity(call.result.shape[1]))
-    return [_stacked(_coordinates(positions, mask.shape), 0)]
+    positions = _true_first(mask, values.sizes.capacity(result.shape[1]))
+    return _stacked(_coordinates(positions, mask.shape), 0)
 
 
-def _compress(values: Values, call: Call) -> Results:
-    x, condition = call.inputs
-    extents, axis = values.extents(x), call.attributes["axis"]
-    if axis is None and values.shape(x) is None:
-        return None
-    along = list(range(x.rank)) if axis is None else [normalize_axis(axis, x.rank)]
-    rows, others = in_rows(values[x], extents, along)
-    mask = _padded_with(values, condition, 0).laid([0], values.extents(condition))
-    label = 0 if axis is None else along[0]
-    positions = _true_first(mask, values.sizes.capacity(call.result.shape[label]))
-    positions = apply("min", positions, rows.shape[-1] - 1)
-    return [Field(arrays.gather(rows, rows.rank - 1, positions), [*others, label])]
+def _non_zero(values: Values, call: Call) -> Results:
+    return [_places(values, call.input, call.result)] if call.result.body is None else None
+
+
+def translate_compress(values: Values, routine: Routine) -> None:
+    """Give a value to the NonZero inside a Compress, at which its definition then gathers."""
+    (mask,) = (step.value.detail for step in routine.statements() if isinstance(step, When))
+    (result,) = routine.tensors
+    try:
+        values.known[result] = _places(values, mask, result)
+    except UnsupportedError as error:
+        values.known[result] = values.located(error, routine.origin)
 
 
 def _ranked(scores: Node, floor: Node) -> Node:
@@ -211,6 +211,5 @@ RULES: dict[str, Rule] = {
     "ArgMin": _arg_extreme,
     "CumSum": _cumulative_sum,
     "NonZero": _non_zero,
-    "Compress": _compress,
     "NonMaxSuppression": _non_max_suppression,
 }

@@ -15,6 +15,7 @@ from onnxcc.convert.litert.arithmetic import where
 from onnxcc.convert.litert.fields import Field, Label, combined
 from onnxcc.convert.litert.network import MOST_ELEMENTS
 from onnxcc.errors import UnsupportedError
+from onnxcc.limits import MAX_SIZE
 from onnxcc.loops.scope import Size
 from onnxcc.symbolic import Atom, Dim, Symbol
 
@@ -37,9 +38,14 @@ class Sizes:
         self._known: dict[Atom, Dim] = {}
         self._values: dict[Atom, Field | UnsupportedError] = {}
         self._originals: dict[Atom, Size] = {}
+        self._unchecked: dict[Atom, Dim] = {}
 
     def simplified(self, dim: Dim) -> Dim:
         return symbolic.substitute(dim, self._known) if self._known else dim
+
+    def unchecked(self, condition: Dim) -> Dim:
+        """A requirement on symbols whose ranges do not already take it for granted."""
+        return symbolic.substitute(condition, self._unchecked)
 
     def capacity(self, dim: Dim) -> int:
         """The most that a size can be. It is never 0, because LiteRT mishandles empty tensors."""
@@ -98,3 +104,6 @@ class Sizes:
         symbol = Symbol(size.name, min(size.low, high), int(high))
         self._known[size], self._values[symbol] = symbol.expr, value
         self._originals[symbol] = size
+        if size.early:  # Its range has been narrowed to what the model's requirements allow.
+            free = Symbol(size.name, -MAX_SIZE, MAX_SIZE)
+            self._unchecked[size], self._values[free] = free.expr, value

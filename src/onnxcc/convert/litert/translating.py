@@ -2,34 +2,38 @@
 
 The graph that comes out has no control flow, which delegates do not take. Loops are unrolled, and
 where only a run can tell which way the model goes, it goes both and a select keeps one's results.
+A requirement that only a run can check, such as that an index is in range, becomes an assertion.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.convert.litert import arrays, scattering
+from onnxcc.convert.litert import arrays, scattering, selections
 from onnxcc.convert.litert.arithmetic import carrier, where
 from onnxcc.convert.litert.elements import pointwise
 from onnxcc.convert.litert.fields import Extents, Field, combined, joined
 from onnxcc.convert.litert.network import Network, Node, constant, operator
 from onnxcc.convert.litert.values import Values
-from onnxcc.dtypes import INT32
-from onnxcc.errors import UnsupportedError
+from onnxcc.dtypes import INT32, INT64
+from onnxcc.errors import ModelError, UnsupportedError
 from onnxcc.infer import Facts
 from onnxcc.loops import Routine, Tensor
 from onnxcc.loops.control import Assign, Branch, Repeat
 from onnxcc.loops.scalar import as_dim
-from onnxcc.loops.scope import Block, Define, Origin
+from onnxcc.loops.scope import Block, Check, Define, Origin
 from onnxcc.symbolic import Dim
 
 MOST_TRIPS = 2048
+# Assumptions that only a degenerate input breaks, so that they can stand as requirements.
+_SAFE_ASSUMPTIONS = ("exact as a float", "a size in its shape is zero")
 
 
 def translate(facts: Facts, values: Values) -> Network:
@@ -43,7 +47,18 @@ def translate(facts: Facts, values: Values) -> Network:
     walker = _Walker(values)
     for item in (*facts.scope.early, *facts.scope.root.items):
         walker.step(item, None)
-    return Network(inputs, {name: _output(values, tensor) for name, tensor in facts.outputs})
+    outputs = {name: _output(values, tensor) for name, tensor in facts.outputs}
+    return Network(inputs, outputs, [_assertion(walker.failures)] if walker.failures else [])
+
+
+def _assertion(failures: Sequence[Field]) -> Node:
+    """An operator that stops the run if any of the conditions is true.
+
+    It gathers past the end of a table. That is of int64, which keeps it from the accelerators'
+    delegates, as they do not check indices.
+    """
+    failed = reduce(partial(pointwise, "or"), failures).laid([None])
+    return arrays.gather(constant([0], INT64), 0, arrays.cast(failed, INT32))
 
 
 def items_in(block: Block) -> Iterator[object]:
@@ -76,6 +91,7 @@ class _Walker:
         self._values, self._sizes = values, values.sizes
         self._rows: dict[Tensor, list[Field]] = {}
         self._origin = Origin("Model", "inputs")
+        self.failures: list[Field] = []  # for each requirement, whether this run breaks it
 
     def step(self, item: object, active: Field | None) -> None:
         match item:
@@ -84,12 +100,16 @@ class _Walker:
                 self._node_result(item)
             case Define():
                 self._define(item, active)
+            case Check():
+                self._check(item, active)
             case Assign():
                 self._assign(item, active)
             case Branch():
                 self._branch(item, active)
             case Repeat():
                 self._repeat(item, active)
+            case Routine() if item.origin.op_type == "Compress":
+                selections.translate_compress(self._values, item)
             case Routine():
                 with suppress(UnsupportedError):  # Its tensors then raise one when they are read.
                     scattering.translate(self._values, item)
@@ -113,6 +133,22 @@ class _Walker:
             self._sizes.define(item.size, value.map(lambda x: arrays.cast(x, INT32)), bound, unless)
         except UnsupportedError as error:
             self._sizes.fail(item.size, self._values.located(error, self._origin))
+
+    def _check(self, item: Check, active: Field | None) -> None:
+        condition = self._sizes.unchecked(item.condition)
+        broken = self._within(active, self._values.elements().condition(1 - condition))
+        if broken is not None and broken.node.number == 0:
+            return
+        if item.choice and not any(text in item.message for text in _SAFE_ASSUMPTIONS):
+            raise UnsupportedError(
+                f"{item.origin} gives a result whose number of axes or of tensors depends on the "
+                "data, and a LiteRT file can hold only one case"
+            )
+        if broken is None or broken.node.number is not None:
+            values = (self._values.elements().index(value).node.number for value in item.values)
+            shown = ("?" if value is None else value for value in values)
+            raise ModelError(f"{item.origin} {item.message.format(*shown)}")
+        self.failures.append(broken)
 
     def _assign(self, item: Assign, active: Field | None) -> None:
         known, value = self._values.known, self._values[item.source]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from onnxcc.convert.litert import arrays, products
@@ -12,8 +13,10 @@ from onnxcc.convert.litert.elements import Elements
 from onnxcc.convert.litert.fields import Field, Label, joined
 from onnxcc.convert.litert.network import Node, constant
 from onnxcc.convert.litert.sizes import Sizes
+from onnxcc.dtypes import FLOAT64, INTEGERS
 from onnxcc.errors import UnsupportedError
 from onnxcc.loops import Concatenation, Convolution, Tensor
+from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.scope import Origin
 from onnxcc.ops.windows import Window
 from onnxcc.symbolic import Dim, Expr
@@ -76,6 +79,8 @@ class Values:
             return Field.plain(constant(once, carrier(tensor.dtype)))
         if tensor.body is None:
             raise UnsupportedError("cannot be written with LiteRT's built-in operators")
+        if tensor.dtype in INTEGERS and any(x.dtype == FLOAT64 for x in nodes(tensor.body)):
+            raise UnsupportedError("computes integers by way of float64, which LiteRT lacks")
         extents = self.extents(tensor)
         axes: dict[Label, Label] = {
             counter.atom: axis
@@ -122,7 +127,7 @@ class Values:
     def _convolution(self, tensor: Tensor, structure: Convolution) -> Field | None:
         x, weights = structure.input, structure.weights
         fixed = all(isinstance(self.sizes.simplified(size), int) for size in x.shape[2:])
-        if not fixed or x.rank > 5 or (x.rank == 5 and structure.groups > 1):
+        if not fixed or x.rank > 5:
             return None
         sizes, kernel, counts = map(self.extents, (x, weights, tensor))
         geometry = [
@@ -135,8 +140,9 @@ class Values:
         spatial = [axis for axis in self[x].extents if axis not in (0, 1)]
         if spatial == [3, 2] and x.rank == 4:  # The filter is turned rather than the image.
             axes, geometry = [0, 3, 2, 1], geometry[::-1]
-        image, filters = (products.as_floats(self.laid(each, axes)) for each in (x, weights))
-        result = products.convolved(
-            image, filters, products.in_two_axes(geometry), structure.groups
-        )
-        return Field(arrays.cast(result, carrier(tensor.dtype)), axes)
+        image, filters = (self.laid(each, axes) for each in (x, weights))
+        windows = products.in_two_axes(geometry)
+        convolve = partial(products.convolved, geometry=windows, groups=structure.groups)
+        depth = filters.size // filters.shape[0]
+        result = products.multiplied(convolve, (image, filters), (x, weights), depth)
+        return Field(arrays.cast(result, carrier(tensor.dtype)), axes) if result else None
