@@ -142,7 +142,8 @@ def test_correction_makes_up_for_rounded_weights(out):
 def test_moved_tensors_share_a_scale(out):
     model = branches()
     result = onnxcc.quantize(model, out, *batches(10), min_snr=0)
-    assert result.integer_work == pytest.approx(1) and measured(model, out) > 30
+    assert [layer.op_type for layer in result.layers if layer.kept] == ["ConvTranspose"]
+    assert measured(model, out) > 30
     graph = onnx.load(out).graph
     makers = {node.output[0]: node for node in graph.node}
     moves = [

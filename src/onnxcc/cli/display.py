@@ -204,9 +204,10 @@ def simplification(result: Simplification, path: object) -> None:
 
 def quantization(result: Quantization, every_layer: bool) -> None:
     int8 = sum(not layer.kept for layer in result.layers)
+    share = min(result.integer_work, 1 if int8 == len(result.layers) else 0.999)  # not rounded up
     lines(
         f"Wrote {quote(result.path)} with {int8} of {counted(len(result.layers), 'layer')} in "
-        f"int8, which do {result.integer_work:.1%} of the multiplications."
+        f"int8, which do {share:.1%} of the multiplications."
     )
     rows = [
         (x.name, x.op_type, f"{x.work:.1%}", f"{x.snr:.1f} dB" if x.snr else "", x.kept or "int8")
@@ -215,6 +216,12 @@ def quantization(result: Quantization, every_layer: bool) -> None:
     ]
     title = "Layers" if every_layer else "Kept in float for accuracy"
     _table(rows, ("layer", "operator", ">work", ">alone in int8", ""), title)
+    others: dict[tuple[str, str], list[float]] = {}
+    for x in result.layers:
+        if x.kept and x.snr is None and not every_layer:
+            others.setdefault((x.op_type, x.kept), []).append(x.work)
+    kinds = [(str(len(work)), op, f"{sum(work):.1%}", why) for (op, why), work in others.items()]
+    _table(kinds, (">layers", "operator", ">work", ""), "In float for other reasons")
     judged = f"{counted(result.judged_on, 'sample')} that calibration did not see"
     judged = judged if result.judged_on else "the only sample, which calibration saw too"
     rows_by_output = ((name, f"{snr:.1f} dB") for name, snr in result.accuracy.items())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,12 +12,14 @@ import onnx_ir as ir
 from onnxcc.data.files import Sample
 from onnxcc.dtypes import Array
 from onnxcc.errors import UsageError, nearest, quote
+from onnxcc.infer.tracer import origin_of
 from onnxcc.quantize import sensitivity
 from onnxcc.quantize.accuracy import Part, after_selections, decibels, steady_parts
 from onnxcc.quantize.calibrating import Calibration, Engine
 from onnxcc.quantize.findings import LayerChoice
 from onnxcc.quantize.layers import Layer
 from onnxcc.quantize.planning import Plan
+from onnxcc.quantize.products import Product, why_not_a_layer
 from onnxcc.quantize.writing import Unit, Writer
 
 # What float costs more than int8, in int8 multiplications. Only their proportions matter.
@@ -114,9 +117,16 @@ class Choice:
         count = max(sensitivity.fewest_to_keep(trials, order, 10 ** (-floor / 10)), at_least)
         self.kept |= dict.fromkeys(order[:count], "needed for --min-snr")
 
-    def layers(self) -> Iterator[LayerChoice]:
-        whole = sum(self._products.values()) or 1
-        for layer, products in self._products.items():
-            snr = decibels(self._noises[layer].max()) if layer in self._noises else None
-            op_type, kept = layer.node.op_type, self.kept.get(layer)
-            yield LayerChoice(layer.name, op_type, products / whole, snr, kept)
+    def report(self, products: Sequence[Product], on_codes: Collection[str]) -> list[LayerChoice]:
+        """What became of each product. `on_codes` names the results of others that are in int8."""
+        layers, found = {layer.node: layer for layer in self._plan.layers}, []
+        for node, count in products:
+            snr, kept, work = None, None, float(1 if count is None else count)
+            if layer := layers.get(node):
+                snr = decibels(self._noises[layer].max()) if layer in self._noises else None
+                kept, work = self.kept.get(layer), self._products[layer] if count is None else work
+            elif node.graph is not self._model.graph or node.outputs[0].name not in on_codes:
+                kept = why_not_a_layer(node, self._model.graph)
+            found.append(LayerChoice(origin_of(node).name, node.op_type, work, snr, kept))
+        whole = sum(each.work for each in found) or 1
+        return [replace(each, work=each.work / whole) for each in found]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class LayerChoice:
-    """A convolution or matrix product, and what became of it."""
+    """A convolution, matrix product, recurrent layer or attention, and what became of it."""
 
     name: str
     op_type: str

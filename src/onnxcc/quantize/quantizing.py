@@ -7,24 +7,27 @@ import itertools
 import logging
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxcc import graph
+from onnxcc import graph, pipeline
 from onnxcc.data.files import Sample
-from onnxcc.errors import InputError, UnsupportedError, UsageError, quote
+from onnxcc.errors import InputError, UnsupportedError, UsageError, printable, quote
 from onnxcc.graph.editor import tensors_by_name
+from onnxcc.infer.tracer import subgraphs
 from onnxcc.options import Options
 from onnxcc.quantize import preparing
 from onnxcc.quantize.accuracy import decibels, judged_parts, noise_ratios
 from onnxcc.quantize.calibrating import Calibration, Engine
 from onnxcc.quantize.choosing import Choice, named_layers
-from onnxcc.quantize.findings import Quantization
+from onnxcc.quantize.findings import LayerChoice, Quantization
 from onnxcc.quantize.groups import find_groups
 from onnxcc.quantize.layers import find_layers
 from onnxcc.quantize.planning import Plan
+from onnxcc.quantize.products import find_products
 from onnxcc.quantize.recipe import Recipe
 from onnxcc.quantize.samples import Samples, divide, progress, run
 from onnxcc.quantize.writing import Writer
@@ -71,13 +74,29 @@ def quantize(
             model, accuracy = job.all_integer(judging)
         else:
             model, accuracy = job.mixed(lambda most: given.at(_spread(used, most)), judging)
+    products = find_products(prepared.model, pipeline.registry(options), next(given.at(used)))
+    layers = job.choice.report(products, job.writer.on_codes)
     graph.save(model, out)
     worst = min(accuracy, key=accuracy.__getitem__)
     if recipe.min_snr is None and accuracy[worst] < _POOR:
         remedy = "leave out --all-integer" if recipe.all_integer else "set a floor with --min-snr"
         message = "%s reaches only %.1f dB. Give more varied data, or %s."
         _log.warning(message, quote(worst), accuracy[worst], remedy)
-    return Quantization(Path(out), accuracy, len(used), unseen, list(job.choice.layers()))
+    if recipe.all_integer:
+        _warn_of_floats(prepared.model, layers)
+    return Quantization(Path(out), accuracy, len(used), unseen, layers)
+
+
+def _warn_of_floats(model: ir.Model, layers: Sequence[LayerChoice]) -> None:
+    """--all-integer cannot reach into a subgraph, nor into a node such as LSTM."""
+    left = Counter(layer.op_type for layer in layers if layer.kept)
+    for node in model.graph:
+        inner = (value for body in subgraphs(node) for n in body.all_nodes() for value in n.outputs)
+        if any(value.dtype and value.dtype.is_floating_point() for value in inner):
+            left[node.op_type] += 1
+    if left:
+        listed = ", ".join(f"{count} {printable(op_type)}" for op_type, count in left.items())
+        _log.warning("The file is not all integer. These stay in float: %s.", listed)
 
 
 def _spread(numbers: Sequence[int], most: int) -> Sequence[int]:
@@ -91,6 +110,7 @@ _Judged = tuple[ir.Model, dict[str, float]]
 class _Job:
     plan: Plan
     choice: Choice
+    writer: Writer  # of the last model that was made
 
     def __init__(self, model: ir.Model, engine: Engine, recipe: Recipe, samples: int) -> None:
         self._model, self._engine, self._recipe = model, engine, recipe
@@ -130,7 +150,8 @@ class _Job:
                 f"tensor {quote(name)} was empty or not finite on this data, so it has no range. "
                 "Give other data, or leave out --all-integer."
             )
-        model, accuracy = self._judge(Writer(self._model, self.plan).all_integer(), judging)
+        self.writer = Writer(self._model, self.plan)
+        model, accuracy = self._judge(self.writer.all_integer(), judging)
         worst, floor = min(accuracy, key=accuracy.__getitem__), self._recipe.min_snr
         if floor is not None and accuracy[worst] < floor:
             raise UsageError(
@@ -159,7 +180,8 @@ class _Job:
 
     def _chosen(self) -> ir.Model:
         self._require_int8()
-        return Writer(self._model, self.plan).chosen(set(self.choice.units()))
+        self.writer = Writer(self._model, self.plan)
+        return self.writer.chosen(set(self.choice.units()))
 
     def _require_int8(self) -> None:
         if not self.choice.units():

@@ -20,7 +20,7 @@ class Recipe:
     """The least signal to noise at every output, in dB. Layers stay in float until it is met."""
 
     all_integer: bool = False
-    """Keep nothing in float, for processors that have only integers."""
+    """Quantize every operator that can be, for processors that have only integers."""
 
     keep_float: Sequence[str] = ()
     """Keep this layer in float. * matches any text."""

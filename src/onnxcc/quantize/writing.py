@@ -18,7 +18,7 @@ from onnxcc.graph.cutting import prune
 from onnxcc.graph.editor import Editor, prepend, tensors_by_name
 from onnxcc.quantize.flow import data_inputs
 from onnxcc.quantize.groups import moved_inputs
-from onnxcc.quantize.layers import Layer, float_constant, kind
+from onnxcc.quantize.layers import LAYER_TYPES, Layer, float_constant, kind
 from onnxcc.quantize.planning import Plan
 from onnxcc.quantize.ranges import Grid
 from onnxcc.quantize.rounding import Rounded, round_layer
@@ -36,6 +36,8 @@ class Writer:
     """Use it once, for one of `chosen`, `all_integer` and `switched`."""
 
     def __init__(self, model: ir.Model, plan: Plan) -> None:
+        self.on_codes: set[str] = set()
+        """The results of the products that end up with both factors in 8 bits."""
         self._model, self._plan = model.clone(), plan
         self._graph, self._editor = self._model.graph, Editor(self._model)
         self._values = tensors_by_name(self._graph)
@@ -74,6 +76,11 @@ class Writer:
         return self._finished()
 
     def _finished(self) -> ir.Model:
+        for node in (node for node in self._graph if kind(node) in (*LAYER_TYPES, "ConvTranspose")):
+            if all(
+                value and kind(value.producer()) == "DequantizeLinear" for value in node.inputs[:2]
+            ):
+                self.on_codes.add(str(node.outputs[0].name))
         for name, restored in self._restored.items():  # A name goes with what its readers get.
             if not ((old := self._values[name]).is_graph_output() or old.is_graph_input()):
                 self._rename(restored, old)
