@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxcc.codegen.tables import Tables
-from onnxcc.data.arrays import Port
+from onnxcc.data.arrays import Port, kind_of
 from onnxcc.data.random import random_feed
-from onnxcc.dtypes import Array
+from onnxcc.dtypes import INT8, UINT8, Array
+from onnxcc.errors import InputError
 from onnxcc.infer import Facts, solving
 from onnxcc.loops import Tensor
 from onnxcc.loops.structures import Quantized
@@ -25,6 +27,8 @@ _TOLERANCE = 1e-3
 # A last bit of difference can make a narrow value round the other way, and the step then spreads.
 _NARROW_TOLERANCE = 5e-2
 ARENA_FOR_DATA = 256 << 20  # the most that the programs set aside for sizes that hang on data
+_TRIALS = 3  # runs on nudged inputs, which show the near ties
+_MOST_SETTINGS = 8  # elements of an input that may hold sizes or thresholds
 _MODEST = 64  # a free size, so that the vector stays small and a slow device is soon done
 
 
@@ -33,6 +37,7 @@ class Vector(NamedTuple):
     outputs: list[Array]
     flipped: frozenset[str]  # the assumptions that these inputs need to be made the other way
     narrow: bool
+    tied: frozenset[int] = frozenset()  # the outputs that a near tie can change
 
     @property
     def tolerance(self) -> float:
@@ -52,10 +57,37 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
 
 def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]) -> Vector:
     """Call this before lowering."""
-    model = Model(source, replace(options, target="host", precision="f32", threads=1, seed=0))
+    native = replace(options, target="host", precision="f32", threads=1, seed=0)
+    model = Model(source, native)
     build, outputs = model.execute(feed)
     flipped = frozenset(build.manifest.flipped)
-    return Vector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))
+    vector = Vector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))
+    tied, generator = set[int](), np.random.default_rng(0)
+    for _ in range(_TRIALS):
+        inputs = (_nudged(array, vector.tolerance / 10, generator) for array in vector.inputs)
+        with suppress(InputError):  # A new model starts its random numbers again.
+            _, others = Model(source, native).execute(dict(zip(facts.inputs, inputs)))
+            tied |= {k for k, x in enumerate(others) if _differs(x, outputs[k], vector.tolerance)}
+    return vector._replace(tied=frozenset(tied))
+
+
+def _nudged(array: Array, share: float, generator: np.random.Generator) -> Array:
+    """With noise that stands for another processor's rounding. Sizes and settings stay."""
+    if array.size <= _MOST_SETTINGS:
+        return array
+    noise = generator.uniform(-1, 1, array.shape)
+    if kind_of(array.dtype) == "float":
+        return (array * (1 + share * noise)).astype(array.dtype)
+    is_image = array.dtype in (INT8, UINT8) and array.ndim > 2
+    return array ^ (np.abs(noise) < 10 * share) if is_image else array
+
+
+def _differs(actual: Array, expected: Array, tolerance: float) -> bool:
+    if actual.shape != expected.shape or kind_of(expected.dtype) != "float":
+        return not np.array_equal(actual, expected)
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    allowed = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return not np.allclose(actual, expected, 0, allowed, equal_nan=True)
 
 
 def _rounds_narrowly(facts: Facts, options: Options) -> bool:

@@ -95,6 +95,8 @@ def verify(
             if not verdict:
                 wrong = verdict.fault or next(each for each in verdict.outputs if not each.agrees)
                 first = first_divergence(judge, feed, wrong)
+                if first is None and verdict.fault:
+                    first = _divergence(probe, verdict.fault)
                 return Verification(count, tolerance, [*worst.values()], first, ties)
             ties += any(each.tied for each in verdict.outputs)
         return Verification(count, tolerance, [*worst.values()], None, ties)
@@ -116,16 +118,12 @@ def first_divergence(judge: Judge, feed: Feed, wrong: Comparison) -> Divergence 
         _, found = judge.stepwise(feed, names)
         return next((each for each in found.values() if not each.agrees), None)
 
-    def divergence(tensor: Comparison, fused: bool) -> Divergence:
-        node = probe.values[tensor.name].producer()
-        return Divergence(tensor, str(origin_of(node)) if node else "no node", fused)
-
     _log.info("Looking for the first tensor that differs.")
     behind = probe.behind(wrong.name)
     names = [name for name in probe.inner_tensors() if name in behind and name != wrong.name]
     try:
         if first := first_wrong(*names, wrong.name):
-            return divergence(first, fused=False)
+            return _divergence(probe, first)
         while names:
             middle = names[len(names) // 2]
             behind, first = probe.behind(middle), first_wrong(middle)
@@ -133,5 +131,10 @@ def first_divergence(judge: Judge, feed: Feed, wrong: Comparison) -> Divergence 
             names = [name for name in names if (name in behind) == bool(first) and name != middle]
     except Error as error:
         _log.info("The inner tensors cannot be compared: %s", error)
-        return None if wrong.name in probe.outputs else divergence(wrong, fused=False)
-    return divergence(wrong, fused=True)
+        return None
+    return _divergence(probe, wrong, fused=True)
+
+
+def _divergence(probe: Probe, tensor: Comparison, fused: bool = False) -> Divergence:
+    node = probe.values[tensor.name].producer()
+    return Divergence(tensor, str(origin_of(node)) if node else "no node", fused)
