@@ -120,7 +120,7 @@ def main(search, description):
         if arguments.sanitize:
             building.build_library, native.allocate = _build_sanitized, _allocate
         elif arguments.quick:
-            toolchain._FLAGS += ("-O0", "-fno-sanitize=all")
+            toolchain._IN_PROCESS += ("-O0", "-fno-sanitize=all")
         sys.exit(search(arguments) > 0)
 
 
