@@ -9,8 +9,8 @@ import onnxcc
 from onnxcc.report import peers
 
 
-def assert_right(net, folder, tolerance=1e-5, **feed):
-    onnxcc.export(net, folder / "m.xml", check=False)
+def assert_right(net, folder, tolerance=1e-5, target="host", **feed):
+    onnxcc.export(net, folder / "m.xml", check=False, target=target)
     actual = peers.load_openvino(folder / "m.xml", 1, feed)(feed)["y"]
     assert_close(actual, run(net, **feed)[0], tolerance)
 
@@ -30,7 +30,17 @@ def test_a_quantized_recurrent_layer(op, gates, tmp_path):
     weights = {name: floats(1, 8 * gates, 8, seed=k) / 4 for k, name in enumerate("wr")}
     feed = {"x": floats(6, 1, 8)}
     net = quantized(parse(text, **weights), feed, op_types_to_quantize=[op])
-    assert_right(net, tmp_path, 2 / 255, **feed)
+    assert_right(net, tmp_path, 2 / 255, "x86-64-avx2+vnni", **feed)  # which keeps FakeQuantize
+
+
+def test_int8_layers_do_not_overflow_on_processors_without_vnni(tmp_path):
+    net = parse("g (float[1, 64] x) => (float[] y) { y = MatMul(x, w) }", w=np.sign(floats(64, 64)))
+    feed = {"x": np.sign(floats(1, 64, seed=1))}
+    assert_right(int8 := quantized(net, feed), tmp_path, 2 / 255, **feed)
+    for target, kept in (("x86-64-avx2", False), ("x86-64-avx2+vnni", True)):
+        written = onnxcc.export(int8, tmp_path / "m.xml", check=False, target=target)
+        assert ("FakeQuantize" in written.operators) == kept
+        assert written.files[1].stat().st_size < 1.5 * 64 * 64
 
 
 def test_top_k_takes_the_first_of_equals(tmp_path):

@@ -71,9 +71,7 @@ def convert(
             prepared = _simplified(source, options)
             refuse_float64(prepared.model, format)
             if format == "openvino":
-                registry = pipeline.registry(options)
-                counts = openvino.write(prepared, registry, draft, options.half_weights())
-                result = Conversion(format, files, counts)
+                result = Conversion(format, files, openvino.write(prepared, options, draft))
             else:
                 result = _write_tflite(prepared, options, draft, format)
         if check:

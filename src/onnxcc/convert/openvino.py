@@ -10,23 +10,22 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from onnxcc import graph
+from onnxcc import graph, pipeline
 from onnxcc.convert.halving import halved
 from onnxcc.convert.openvino_differences import adapt
 from onnxcc.extras import import_openvino, require_extra
-from onnxcc.ops import Registry
+from onnxcc.options import Options
 from onnxcc.report.peers import refusals
+from onnxcc.target import find_target
 
 _NO_OPERATORS = ("Parameter", "Constant", "Result")
 
 
-def write(
-    prepared: graph.Prepared, registry: Registry, path: Path, half_weights: bool
-) -> dict[str, int]:
+def write(prepared: graph.Prepared, options: Options, path: Path) -> dict[str, int]:
     """Write PATH and the .bin beside it, in a folder for drafts. Gives the operators' counts."""
     openvino = import_openvino()
     transformations = require_extra("openvino._offline_transformations", "openvino")
-    adapt(prepared, registry)
+    adapt(prepared, pipeline.registry(options))
     graph.save(prepared.model, original := path.with_name("simplified.onnx"))
     with refusals("openvino"):
         model = openvino.Core().read_model(original)
@@ -40,12 +39,32 @@ def write(
             if node.get_type_name() == "TopK" and node.get_attributes()["sort"] != "none":
                 node.set_attribute("stable", True)  # Of equal elements, ONNX takes the first.
         transformations.apply_moc_transformations(model, False)  # Model Optimizer's clean-up
+        target = find_target(options.target)
+        if target.machine == "x86_64" and "vnni" not in target.extensions:
+            _round_in_float(openvino.opset13, model)
         kinds = Counter(node.get_type_name() for node in model.get_ops())
-        if half_weights:
+        if options.half_weights():
             _halve_weights(openvino, model)
         # Its own compression would round thresholds and anchors too.
         openvino.save_model(model, path, compress_to_fp16=False)
     return {kind: count for kind, count in kinds.most_common() if kind not in _NO_OPERATORS}
+
+
+def _round_in_float(ops: Any, model: Any) -> None:
+    """Spell out each FakeQuantize, so that the CPU plug-in keeps the layers after it in float.
+
+    Without VNNI, its int8 layers add pairs of products in 16 bits, which overflow on large values.
+    """
+    for node in model.get_ops():
+        if node.get_type_name() != "FakeQuantize":
+            continue
+        x, low, high, first, last = node.input_values()
+        count = ops.constant(node.get_attributes()["levels"] - 1, x.get_element_type())
+        above = ops.subtract(ops.minimum(ops.maximum(x, low), high), low)
+        steps = ops.multiply(above, ops.divide(count, ops.subtract(high, low)))
+        step = ops.divide(ops.subtract(last, first), count)
+        rounded = ops.add(ops.multiply(ops.round(steps, "half_to_even"), step), first)
+        node.output(0).replace(rounded.output(0))
 
 
 def _halve_weights(openvino: Any, model: Any) -> None:
