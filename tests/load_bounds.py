@@ -89,6 +89,8 @@ class _Run:
             match item:
                 case Tensor(body=body) if body is not None:
                     self.compute(item)
+                case Tensor(is_input=False, is_constant=False, static_shape=tuple(shape)):
+                    item._array = np.zeros(shape, item.dtype)  # such as a random generator's state
                 case Define(size, value):
                     self.sizes[size] = _Place(self.sizes).evaluator.value(value)
                 case Check(condition) if not self.number(condition):

@@ -43,6 +43,11 @@ CASES = {
         )
         for sizes in ("6,5", "h,w")
     },
+    "an axis is named twice, and Hardmax gets an empty axis": (
+        """g (float[2,1] x, float[2,n] empty) => (a, b, c) {
+            a = ReduceSum(x, axes)  b = Squeeze(x, axes)  c = Hardmax(empty) }""",
+        {"axes": np.int64([1, -1])}, {"x": floats(2, 1), "empty": floats(2, 0)},
+    ),
     "the frames of a transform have a window and a free length": (
         """g (float[1,16,2] x, float[n] window) => (y) {
             length = Size(window)  y = STFT(x, step, window, length) }""",

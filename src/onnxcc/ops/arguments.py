@@ -39,6 +39,11 @@ def distinct_axes(axes: Sequence[int] | Tensor, rank: int) -> list[int]:
     return normal
 
 
+def axis_set(axes: Tensor, rank: int) -> list[int]:
+    """Axes counted from the front, for operators to which neither order nor repeats matter."""
+    return sorted({normalize_axis(axis, rank) for axis in axes.constant_ints()})
+
+
 def expect_rank(tensor: Tensor, name: str, least: int, most: int | None = None) -> None:
     """Require a rank of exactly `least`, or from there to `most`."""
     if not least <= tensor.rank <= (most or least):

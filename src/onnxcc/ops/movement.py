@@ -26,7 +26,7 @@ from onnxcc.loops import (
     where,
 )
 from onnxcc.loops.scope import current_scope, is_early
-from onnxcc.ops.arguments import distinct_axes, expect_length, one_of
+from onnxcc.ops.arguments import axis_set, distinct_axes, expect_length, one_of
 from onnxcc.ops.registry import op
 from onnxcc.symbolic import Dim, ceil_div, equal, maximum, minimum, product, select
 
@@ -114,7 +114,7 @@ def squeeze(data: Tensor, axes: Tensor | None = None) -> Tensor:
             a for a, size in enumerate(data.shape) if choose(equal(size, 1), f"axis {a} is 1")
         ]
     else:
-        dropped = distinct_axes(axes, data.rank)
+        dropped = axis_set(axes, data.rank)
     for axis in dropped:
         size = data.shape[axis]
         require(equal(size, 1), f"needs axis {axis} to have size 1 and would get {{}}", size)

@@ -48,7 +48,7 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def hardmax(x: Tensor, axis: int) -> Tensor:
-    winner = arg_extreme(x, "max", axis)
+    winner = arg_extreme(x, "max", axis, may_be_empty=True)
     return Tensor(x.shape, x.dtype, lambda i: winner[i].eq(i[axis]))
 
 

@@ -19,7 +19,7 @@ from onnxcc.loops import (
     require,
     where,
 )
-from onnxcc.ops.arguments import distinct_axes, one_of
+from onnxcc.ops.arguments import axis_set, one_of
 from onnxcc.ops.arithmetic import power
 from onnxcc.ops.movement import reshaped
 from onnxcc.ops.registry import op
@@ -108,7 +108,7 @@ def _definition(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
-        along = distinct_axes(axes or [], data.rank)
+        along = axis_set(axes, data.rank) if axes else []
         if not along and not noop_with_empty_axes:
             along = list(range(data.rank))
         return _shaped(function(data, along).cast(data.dtype), along, keepdims)
@@ -120,10 +120,16 @@ for _name, _function in _REDUCTIONS.items():
     op(f"Reduce{_name}")(_definition(_function))
 
 
-def arg_extreme(x: Tensor, primitive: str, axis: int, last: bool = False) -> Tensor:
-    """The position of the least or greatest element. NaN counts as both, as in NumPy."""
+def arg_extreme(
+    x: Tensor, primitive: str, axis: int, last: bool = False, may_be_empty: bool = False
+) -> Tensor:
+    """The position of the least or greatest element. NaN counts as both, as in NumPy.
+
+    With `may_be_empty`, an empty axis gives a meaningless position instead of an error.
+    """
     size = x.shape[axis]
-    require(size >= 1, f"needs at least one element on axis {axis}")
+    if not may_be_empty:
+        require(size >= 1, f"needs at least one element on axis {axis}")
     best = reduced(x.stored(), primitive, [axis])
 
     def element(i: Index) -> Scalar:
