@@ -43,7 +43,7 @@ def error(results, exact):
     pairs = [(a, b) for a, b in zip(results, exact) if b.dtype.kind == "f" and b.size]
     if any(a.shape != b.shape for a, b in pairs):
         return "other shapes"
-    return f"{max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs):.1e}"
+    return f"{np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]):.1e}"
 
 
 def main():

@@ -61,7 +61,9 @@ CASES = {
 def test_agrees_with_onnxruntime(name):
     text, weights, feed = CASES[name]
     model = parse(text, 18, **weights)
-    for actual, expected in zip(onnxcc.compile(model).run(feed).values(), run(model, **feed)):
+    for actual, expected in zip(
+        onnxcc.compile(model).run(feed).values(), run(model, **feed), strict=True
+    ):
         np.testing.assert_allclose(actual, expected, 1e-4, 1e-5, strict=True)
 
 

@@ -22,7 +22,7 @@ def snr(noisy, exact):
 def measured(model, path, feed=None):
     feed = feed or batches(1, seed=7)[0]
     onnx.checker.check_model(path, full_check=True)
-    return min(map(snr, run(onnx.load(path), **feed), run(model, **feed)))
+    return np.min([*map(snr, run(onnx.load(path), **feed), run(model, **feed))])  # keeps a NaN
 
 
 def kinds(path):

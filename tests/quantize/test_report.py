@@ -68,3 +68,9 @@ def test_the_command_lists_what_stays_in_float(name, command):
     shown = command("quantize", "m.onnx", "x.npy", "-o", "q.onnx", "--min-snr", "0").out
     assert f"1 of 2 layers in int8, which do {HEAD / (count + HEAD):.1%}" in shown
     assert f"1 {name} {count / (count + HEAD):.1%}" in " ".join(shown.split())
+
+
+def test_no_accuracy_is_claimed_for_outputs_that_are_not_finite(tmp_path):
+    model = model_with("size = Abs(h) below = Neg(size) z = Log(below)")
+    with pytest.raises(onnxcc.InputError, match="accuracy cannot be judged"):
+        onnxcc.quantize(model, tmp_path / "q.onnx", *DATA)

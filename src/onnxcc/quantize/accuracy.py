@@ -18,7 +18,7 @@ _SELECTIONS = {"NonMaxSuppression", "TopK", "NonZero", "ArgMax", "ArgMin", "Uniq
 _LEAST_NOISE = 1e-15  # float32 itself does no better
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """A tensor, or a stretch of one axis of it."""
 

@@ -11,16 +11,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxcc import graph, pipeline
-from onnxcc.data.files import Sample
+from onnxcc.data.files import Feed, Sample
 from onnxcc.errors import InputError, UnsupportedError, UsageError, printable, quote
 from onnxcc.graph.editor import tensors_by_name
 from onnxcc.infer.tracer import subgraphs
 from onnxcc.options import Options
 from onnxcc.quantize import preparing
-from onnxcc.quantize.accuracy import decibels, judged_parts, noise_ratios
+from onnxcc.quantize.accuracy import Part, decibels, judged_parts, noise_ratios
 from onnxcc.quantize.calibrating import Calibration, Engine
 from onnxcc.quantize.choosing import Choice, named_layers
 from onnxcc.quantize.findings import LayerChoice, Quantization
@@ -140,9 +141,20 @@ class _Job:
 
     def _judge(self, model: ir.Model, judging: _Judging) -> _Judged:
         quantized = self._engine.compile(model, self._judged)
-        pairs = ((run(quantized, sample), run(self._float, sample)) for sample in judging())
-        ratios = noise_ratios(self._parts, pairs)
-        return model, {str(part): decibels(ratio) for part, ratio in zip(self._parts, ratios)}
+        shown: set[Part] = set()
+
+        def pair(sample: Sample) -> tuple[Feed, Feed]:
+            exact = run(self._float, sample)
+            shown.update(x for x in self._parts if np.isfinite(exact[x.tensor][x.index]).any())
+            return run(quantized, sample), exact
+
+        ratios = dict(zip(self._parts, noise_ratios(self._parts, map(pair, judging()))))
+        if not shown:
+            raise InputError(
+                "every output was empty or not finite on this data, so the accuracy cannot be "
+                "judged. Give other data."
+            )
+        return model, {str(part): decibels(ratios[part]) for part in self._parts if part in shown}
 
     def all_integer(self, judging: _Judging) -> _Judged:
         for name in (name for name in self._seen.tensors if name not in self.plan.codings):
