@@ -36,8 +36,11 @@ DECISIONS = {
         y = Gather(table, d)""",
     "QuantizeLinear": "d = QuantizeLinear(s, one, zero) y = DequantizeLinear(d, one, zero)",
     "If": """c = Cast <to = 9> (one)
-        d = If (c) <then_branch = a () => (int64[] p) { p = ArgMax <axis = 2> (s) },
-                    else_branch = b () => (int64[] q) { q = ArgMin <axis = 2> (s) }>
+        d = If (c) <then_branch = a () => (p) { u = Mul(x, gain) p = ArgMax <axis = 2> (u) },
+                    else_branch = b () => (q) { q = ArgMin <axis = 2> (s) }>
+        y = Gather(table, d)""",
+    "Scan": """d = Scan (s) <num_scan_inputs = 1,
+            body = b (float[1, 64] row) => (int64[1, 1] best) { best = ArgMax <axis = 1> (row) }>
         y = Gather(table, d)""",
 }
 ROUNDING = 1 + np.float32(2e-6) * floats(COUNT)
@@ -83,7 +86,11 @@ def test_a_fault_before_a_decision_fails(name, tmp_path):
 
 @pytest.mark.parametrize("name", DECISIONS)
 def test_a_fault_in_a_decision_fails(name, tmp_path):
-    change = {"d": lambda d: ~d if d.dtype == bool else d + (d == d.max()).astype(d.dtype)}
+    change = {
+        "p" if name == "If" else "d": lambda d: (
+            ~d if d.dtype == bool else d + (d == d.max()).astype(d.dtype)
+        )
+    }
     found = verdict(model_with(DECISIONS[name]), tmp_path, change=change)
     assert not found
 
@@ -105,6 +112,24 @@ def test_a_fault_fails_though_the_detector_finds_nothing(tmp_path):
     feed = {"x": FEED["x"] / 2}
     assert verdict(model, tmp_path, feed)
     assert verdict(model, tmp_path, feed, gain=ROUNDING / 2).fault.name == "s"
+
+
+def test_outputs_that_show_nothing_are_warned_of(tmp_path, caplog):
+    assert verdict(model_with("n = Neg(s) y = Sqrt(n)"), tmp_path)
+    assert "empty or NaN" in caplog.text
+
+
+@pytest.mark.parametrize("go", [True, False])
+def test_verify_looks_into_the_branch_that_is_taken(go):
+    text = f"""g (float[{COUNT}] x, bool go) => (y) {{
+        y = If (go) <
+            then_branch = a () => (p) {{ s = Sigmoid(x) v, i = TopK(s, k) p = Gather(table, i) }},
+            else_branch = b () => (q) {{ t = Sigmoid(x) u, j = TopK(t, k) q = Gather(table, j) }}>
+    }}"""
+    model, feed = parse(text, **CONSTANTS), CLOSE | {"go": np.array(go)}
+    assert onnxcc.verify(model, feed, plugin=sigmoid_off_by(1e-4)).ties == 1
+    fault = onnxcc.verify(model, feed, plugin=sigmoid_off_by(1e-2))
+    assert not fault and fault.first.tensor.name == "ts"[go]
 
 
 def test_exact_arithmetic_excuses_no_miss(tmp_path):

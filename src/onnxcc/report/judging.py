@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxcc.data.arrays import Port, kind_of
 from onnxcc.data.files import Feed
@@ -34,8 +35,12 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Verdict:
-    """`fault` is the first tensor that differs on equal inputs, if that could be found out."""
+    """`fault` is the first tensor that differs on equal inputs, if that could be found out.
 
+    `judge` gave the verdict, and its probe has that tensor.
+    """
+
+    judge: Judge
     outputs: list[Comparison]
     fault: Comparison | None = None
 
@@ -54,27 +59,35 @@ class Judge:
     def __init__(
         self, probe: Probe, tested: Load, reference: Load, tolerance: float, by_norm: bool = False
     ) -> None:
-        self.probe = probe
+        self.probe, self._tested = probe, tested
         self._reference, self._tolerance, self._by_norm = reference, tolerance, by_norm
         self._all: list[Decision] | None = None
         self._dtypes: dict[str, np.dtype] = {}
         # Most samples ask for the copies that the last one did.
         self._giving = functools.lru_cache(1)(lambda names: tested(probe.giving(names)))
         self._guided = functools.lru_cache(1)(self._load_guided)
+        self._in_branch = functools.cache(self._judge_of_branch)
 
     def verdict(self, feed: Feed, actual: Feed, expected: Feed) -> Verdict:
         """On the outputs that the two engines gave for `feed`."""
         plain = [self._compare(name, actual.get(name), x) for name, x in expected.items()]
-        settled = Verdict(plain) and _shows_arithmetic(expected)
-        if settled or not self._decisions(feed, list(expected)):
-            return Verdict(plain)
+        if Verdict(self, plain) and _shows_arithmetic(expected):
+            return Verdict(self, plain)
+        if not (decisions := self._decisions(feed, list(expected))):
+            if all(map(_is_void, expected.values())):
+                _log.warning("Every output is empty or NaN, which shows little. Give other data.")
+            return Verdict(self, plain)
         try:
+            if node := next((each.node for each in decisions if each.node.op_type == "If"), None):
+                return self._in_branch(node, self._condition(node, feed)).verdict(
+                    feed, actual, expected
+                )
             probed, found = self.stepwise(feed, list(expected))
         except Error as error:
             _log.info("The inner tensors cannot be compared: %s", error)
-            return Verdict(plain)
+            return Verdict(self, plain)
         if fault := next((each for each in found.values() if not each.agrees), None):
-            return Verdict(plain, fault)
+            return Verdict(self, plain, fault)
         outputs = []
         for each in plain:
             # Only the build with more outputs has been judged, and it speaks for the real one only
@@ -83,7 +96,7 @@ class Judge:
             tied = not each.agrees and same.agrees
             largest = max(same.error, found[each.name].error)
             outputs.append(Comparison(each.name, largest, True, tied=True) if tied else each)
-        return Verdict(outputs)
+        return Verdict(self, outputs)
 
     def stepwise(self, feed: Feed, names: Sequence[str]) -> tuple[Feed, dict[str, Comparison]]:
         """These tensors and those around the decisions before them, and a comparison of each.
@@ -114,6 +127,18 @@ class Judge:
             self._all = find_decisions(graph, self._dtypes, quantizers=not self._by_norm)
         behind = self.probe.behind(*names)
         return tuple(each for each in self._all if any(v.name in behind for v in each.node.outputs))
+
+    def _condition(self, node: ir.Node, feed: Feed) -> bool:
+        """Which way an If goes in the tested engine."""
+        value = node.inputs[0]
+        assert value is not None and value.name
+        if value.const_value is not None:
+            return bool(value.const_value.numpy())
+        return bool((feed if value.name in feed else self._giving((value.name,))(feed))[value.name])
+
+    def _judge_of_branch(self, node: ir.Node, condition: bool) -> Judge:
+        probe = self.probe.in_branch(node, condition)
+        return Judge(probe, self._tested, self._reference, self._tolerance, self._by_norm)
 
     def _load_guided(
         self, outputs: Sequence[str], decisions: Sequence[Decision], given: Sequence[Port]
@@ -159,8 +184,12 @@ class Judge:
 
 def _shows_arithmetic(outputs: Feed) -> bool:
     """Labels alone, or a detector's empty or blank list, can be right after a wrong network."""
-    floats = (x for x in outputs.values() if kind_of(x.dtype) == "float")
-    return all(x.size for x in outputs.values()) and any((x != x.flat[0]).any() for x in floats)
+    floats = (x[np.isfinite(x)] for x in outputs.values() if kind_of(x.dtype) == "float")
+    return all(x.size for x in outputs.values()) and any((x != x[:1]).any() for x in floats)
+
+
+def _is_void(array: Array) -> bool:
+    return not array.size or (kind_of(array.dtype) == "float" and bool(np.isnan(array).all()))
 
 
 def _is_whole(array: Array) -> bool:

@@ -14,9 +14,11 @@ from onnxcc import graph, pipeline
 from onnxcc.backends import choose, partition
 from onnxcc.data.files import Feed
 from onnxcc.errors import UsageError, nearest, quote
-from onnxcc.graph.editor import tensors_by_name
+from onnxcc.graph.editor import Editor, tensors_by_name
+from onnxcc.infer.tracer import subgraphs
 from onnxcc.options import NATIVE, Options
 from onnxcc.report.tracing import trace_for
+from onnxcc.rewrite.control import hoist_branch
 from onnxcc.rewrite.knowledge import reads
 from onnxcc.sources import Source
 
@@ -25,7 +27,7 @@ class Probe:
     """Writes its copies into `folder`. They are compiled with `Options.for_prepared`."""
 
     def __init__(self, source: Source, options: Options, folder: Path) -> None:
-        self._source, self._options, self._folder = source, options, folder
+        self.source, self._options, self._folder = source, options, folder
         self._copies = 0
         with pipeline.compiling(source):
             self.prepared = pipeline.prepare(source, options)
@@ -36,7 +38,7 @@ class Probe:
 
     def inner_tensors(self) -> list[str]:
         """The names of the tensors that the outputs depend on, in the order of their nodes."""
-        with pipeline.compiling(self._source):
+        with pipeline.compiling(self.source):
             facts = pipeline.trace(self.prepared, self._options)
         if facts.error:  # It is compiled for each input's value, so only a run can list them.
             return [name for name, value in self.values.items() if value.uses()]
@@ -67,7 +69,7 @@ class Probe:
 
     def dtypes(self, feed: Feed) -> dict[str, np.dtype]:
         """The type of each tensor. A feed settles the ranks that hang on the inputs."""
-        with pipeline.compiling(self._source):
+        with pipeline.compiling(self.source):
             if self._options.backends == NATIVE:
                 facts = trace_for(self.prepared, self._options, feed).facts
                 return {name: x.dtype for name, x in (facts.inputs | facts.tensors).items()}
@@ -78,6 +80,28 @@ class Probe:
             for name, value in tensors_by_name(copy.model.graph).items()
             if isinstance(value.type, ir.TensorType)
         }
+
+    def in_branch(self, node: ir.Node, condition: bool) -> Probe:
+        """A probe of a copy in which an If is replaced by the nodes of one branch."""
+        model = self.prepared.model.clone()
+        twin = dict(zip(self._graph, model.graph))[node]
+        taken, fresh = tensors_by_name(model.graph), Editor(model).names.fresh
+        for value in [v for body in subgraphs(twin) for v in tensors_by_name(body).values()]:
+            if value.name in taken:
+                value.name = fresh(value.name)
+        for old, result in zip(twin.outputs, hoist_branch(twin, condition)):
+            copy = ir.node("Identity", [result], outputs=[ir.Value(name=old.name)])
+            model.graph.insert_before(twin, copy)
+            old.replace_all_uses_with(copy.outputs[0], replace_graph_outputs=True)
+        model.graph.remove(twin, safe=True)
+        return self.of_copy(model)
+
+    def of_copy(self, model: ir.Model) -> Probe:
+        """A probe of an edited copy."""
+        self._copies += 1
+        source = self.saved(model, str(self._copies))
+        (folder := self._folder / str(self._copies)).mkdir()
+        return Probe(source, self._options.for_prepared(), folder)
 
     def giving(self, names: Sequence[str]) -> Source:
         """A copy with these outputs."""
@@ -94,4 +118,4 @@ class Probe:
         """A file for an edited copy. It replaces the last one of that stem."""
         path = self._folder / f"{stem}.onnx"
         graph.save(model, path)
-        return Source(self._source.label, path)
+        return Source(self.source.label, path)

@@ -76,9 +76,8 @@ def verify(
         probe, run = Probe(source, options, Path(folder)), build(source, options)
         if fix_noise(probe.prepared, pipeline.registry(options)):
             _log.info("Both engines are given fixed noise in place of the random operators.")
-            fixed, settings = probe.saved(probe.prepared.model, "noise"), options.for_prepared()
-            probe = Probe(fixed, settings, Path(tempfile.mkdtemp(dir=folder)))
-            run = build(fixed, settings)
+            probe = probe.of_copy(probe.prepared.model)
+            run = build(probe.source, options.for_prepared())
         reference = load_reference(probe.giving(probe.outputs).path)
         judge = Judge(
             probe,
@@ -94,9 +93,9 @@ def verify(
                 worst[found.name] = max(worst.get(found.name, found), found, key=_severity)
             if not verdict:
                 wrong = verdict.fault or next(each for each in verdict.outputs if not each.agrees)
-                first = first_divergence(judge, feed, wrong)
+                first = first_divergence(verdict.judge, feed, wrong)
                 if first is None and verdict.fault:
-                    first = _divergence(probe, verdict.fault)
+                    first = _divergence(verdict.judge.probe, verdict.fault)
                 return Verification(count, tolerance, [*worst.values()], first, ties)
             ties += any(each.tied for each in verdict.outputs)
         return Verification(count, tolerance, [*worst.values()], None, ties)

@@ -15,6 +15,11 @@ _LONGEST_STORED = 1 << 16
 def decided_if(node: ir.Node, draft: Draft) -> list[ir.Value]:
     """An If that always takes one branch is that branch."""
     (condition,) = need(draft.known.integers(node.inputs[0]))
+    return hoist_branch(node, bool(condition))
+
+
+def hoist_branch(node: ir.Node, condition: bool) -> list[ir.Value]:
+    """Move one branch of an If to just before it, and return that branch's results."""
     branch: ir.Graph = attribute(node, "then_branch" if condition else "else_branch")
     results, nodes, graph = list(branch.outputs), list(branch), need(node.graph)
     branch.outputs.clear()
