@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import onnxcc
-from onnxcc.convert import SUFFIXES
-from onnxcc.report import peers
-from onnxcc.report.comparing import compare
+from onnxcc.tools.convert import SUFFIXES
+from onnxcc.tools.report import peers
+from onnxcc.tools.report.comparing import compare
 
 TOLERANCE = 3e-4
 

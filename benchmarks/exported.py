@@ -19,9 +19,9 @@ import numpy as np
 from table import print_row, processor
 
 import onnxcc
-from onnxcc.report.peers import load_onnxruntime
-from onnxcc.report.timing import repeated
-from onnxcc.report.units import duration
+from onnxcc.tools.report.peers import load_onnxruntime
+from onnxcc.tools.report.timing import repeated
+from onnxcc.tools.report.units import duration
 
 TURNS = 5
 

@@ -16,8 +16,9 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import onnxcc
-from onnxcc import pipeline, sources
-from onnxcc.options import Options
+from onnxcc.base import sources
+from onnxcc.base.options import Options
+from onnxcc.compiler import pipeline
 
 _MOST_BYTES = 1500  # of a model that is mutated
 _MOST_ELEMENTS = 100_000  # of an input that is made up

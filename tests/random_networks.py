@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxcc import pipeline, sources
-from onnxcc.options import Options
+from onnxcc.base import sources
+from onnxcc.base.options import Options
+from onnxcc.compiler import pipeline
 
 
 class Network:

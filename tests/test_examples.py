@@ -11,7 +11,7 @@ import small_models
 from PIL import Image
 from text_models import run
 
-from onnxcc.data.arrays import Port
+from onnxcc.base.arrays import Port
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ import pytest
 from text_models import parse, run
 
 import onnxcc
-from onnxcc import limits, pipeline, sources
-from onnxcc.options import Options
+from onnxcc.base import limits, sources
+from onnxcc.base.options import Options
+from onnxcc.compiler import pipeline
 
 _UNDER_A_CAP = """
 import resource, sys, onnxcc

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from onnxcc.errors import UsageError
-from onnxcc.option_syntax import Bound
-from onnxcc.options import Options
+from onnxcc.base.errors import UsageError
+from onnxcc.base.option_syntax import Bound
+from onnxcc.base.options import Options
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,8 @@ def test_a_prepared_model_keeps_the_build_options_only():
 
 def test_a_cached_start_needs_no_heavy_imports():
     code = (
-        "import sys, onnxcc.options, onnxcc.sources, onnxcc.runtime.cache, onnxcc.data.files\n"
+        "import sys, onnxcc.base.options, onnxcc.base.sources, onnxcc.runtime.cache\n"
+        "import onnxcc.tools.data.files\n"
         "assert not {'onnx', 'onnx_ir', 'PIL', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

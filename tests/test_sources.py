@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import errors
 from text_models import floats, parse, prepare, run
 
-from onnxcc.errors import Error, UsageError
-from onnxcc.files import atomic_write
-from onnxcc.sources import resolve
+from onnxcc.base.errors import Error, UsageError
+from onnxcc.base.files import atomic_write
+from onnxcc.base.sources import resolve
 
 ADD = "g (float[4] x) => (float[4] y) { y = Add(x, w) }"
 

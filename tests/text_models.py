@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxcc import graph, sources
 from onnxcc.backends.exact import reference_session
-from onnxcc.options import Options
+from onnxcc.base import sources
+from onnxcc.base.options import Options
+from onnxcc.frontend import graph
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

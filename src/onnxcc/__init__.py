@@ -1,8 +1,5 @@
 """An ONNX compiler: symbolic shapes, planned memory and fast generated C."""
 
-import sys
-from types import ModuleType
-
 from onnxcc.api import (
     bench,
     compile,
@@ -15,8 +12,8 @@ from onnxcc.api import (
     simplify,
     verify,
 )
-from onnxcc.errors import Error, InputError, ModelError, UnsupportedError, UsageError
-from onnxcc.options import Options
+from onnxcc.base.errors import Error, InputError, ModelError, UnsupportedError, UsageError
+from onnxcc.base.options import Options
 from onnxcc.session import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -54,13 +51,3 @@ __all__ = [
     "simplify",
     "verify",
 ]
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: object) -> None:
-        # Importing the subpackage `export` would put it in the place of the function.
-        if not (name in __all__ and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

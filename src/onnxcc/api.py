@@ -12,22 +12,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from onnxcc import files, sources, startup
-from onnxcc.errors import UsageError, quote
-from onnxcc.options import Options
+from onnxcc.base import files, sources, startup
+from onnxcc.base.errors import UsageError, quote
+from onnxcc.base.options import Options
 
 if TYPE_CHECKING:
-    from onnxcc.convert import Conversion
-    from onnxcc.data.files import Feed
-    from onnxcc.editing import Graph, Simplification
-    from onnxcc.export import Project
-    from onnxcc.ops.catalog import Entry
-    from onnxcc.quantize.findings import Quantization
-    from onnxcc.report.benchmark import Benchmark
-    from onnxcc.report.findings import Report
-    from onnxcc.report.samples import Data
-    from onnxcc.report.verification import Verification
+    from onnxcc.frontend.ops.catalog import Entry
     from onnxcc.runtime.model import Model
+    from onnxcc.tools.convert import Conversion
+    from onnxcc.tools.data.files import Feed
+    from onnxcc.tools.editing import Graph, Simplification
+    from onnxcc.tools.export import Project
+    from onnxcc.tools.quantize.findings import Quantization
+    from onnxcc.tools.report.benchmark import Benchmark
+    from onnxcc.tools.report.findings import Report
+    from onnxcc.tools.report.samples import Data
+    from onnxcc.tools.report.verification import Verification
 
 TOLERANCE = 1e-3
 SECONDS = 1.0
@@ -56,7 +56,7 @@ def load(model: object, **options: Any) -> Graph:
     graph.cut(outputs=["features"]).save("backbone.onnx")
     """
     with startup.importing():
-        from onnxcc import editing
+        from onnxcc.tools import editing
 
     return editing.load(sources.resolve(model), Options.of(**options))
 
@@ -85,7 +85,7 @@ def run_each(
     **options: Any,
 ) -> Iterator[Feed]:
     """Like `run`, but holding one sample at a time, however large the folder."""
-    from onnxcc.report.running import results
+    from onnxcc.tools.report.running import results
 
     source, settings = _resolved(model, options, data)
     with _keeping_inputs(source, settings, data, out):
@@ -109,7 +109,7 @@ def inspect(
         print(report.memory.arena, report.why("boxes"))
     """
     with startup.importing():
-        from onnxcc.report import diagram, inspection, page
+        from onnxcc.tools.report import diagram, inspection, page
 
     if time and shapes_only:
         raise UsageError("--time runs the model, which --shapes_only rules out. Give only one.")
@@ -140,7 +140,7 @@ def verify(
     With `exported` it is the C project that is built and run, under a `runner` such as an emulator.
     """
     with startup.importing():
-        from onnxcc.report import verification
+        from onnxcc.tools.report import verification
 
     source, settings = _resolved(model, options, data)
     return verification.verify(source, settings, data, tolerance, exported, runner)
@@ -156,8 +156,8 @@ def bench(
 ) -> Benchmark:
     """Time the first sample, by layer too, and beside "onnxruntime", "openvino" and "litert"."""
     with startup.importing():
-        from onnxcc.convert import litert_for
-        from onnxcc.report import benchmark
+        from onnxcc.tools.convert import litert_for
+        from onnxcc.tools.report import benchmark
 
     source, settings = _resolved(model, options, data)
     return benchmark.bench(source, settings, data, layers, _listed(against), seconds, litert_for)
@@ -168,7 +168,7 @@ def simplify(
 ) -> Simplification:
     """A smaller, equivalent model without the operators in `avoid`, saved to `out` if given."""
     with startup.importing():
-        from onnxcc import editing
+        from onnxcc.tools import editing
 
     source, settings = sources.resolve(model), Options.of(**options)
     with _keeping_inputs(source, settings, (), out):
@@ -186,8 +186,8 @@ def quantize(
     Accuracy is judged on `validation`, or else on a part of `data` that is held out.
     """
     with startup.importing():
-        from onnxcc.quantize import quantizing
-        from onnxcc.quantize.recipe import Recipe
+        from onnxcc.tools.quantize import quantizing
+        from onnxcc.tools.quantize.recipe import Recipe
 
     names = {field.name for field in dataclasses.fields(Recipe)} & options.keys()
     recipe = Recipe(**{name: options.pop(name) for name in names})
@@ -214,9 +214,9 @@ def export(
     it in their own runtime, and are written only if the results are ours within `tolerance`.
     """
     with startup.importing():
-        from onnxcc import convert
-        from onnxcc.export import export_c
-        from onnxcc.report.samples import first_sample
+        from onnxcc.tools import convert
+        from onnxcc.tools.export import export_c
+        from onnxcc.tools.report.samples import first_sample
 
     source, settings = _resolved(model, options, data)
     named = (kind for kind, suffix in convert.SUFFIXES.items() if os.fspath(out).endswith(suffix))
@@ -240,8 +240,8 @@ def export(
 def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
     """The operators that compile, each with its domain and versions. This is `onnxcc ops`."""
     with startup.importing():
-        from onnxcc import pipeline
-        from onnxcc.ops import catalog
+        from onnxcc.compiler import pipeline
+        from onnxcc.frontend.ops import catalog
 
     return catalog.supported(pipeline.registry(Options(plugin=plugin)))
 
@@ -249,7 +249,7 @@ def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
 def _resolved(
     model: object, options: Mapping[str, Any], data: Sequence[Data]
 ) -> tuple[sources.Source, Options]:
-    from onnxcc.report.samples import overriding
+    from onnxcc.tools.report.samples import overriding
 
     source = sources.resolve(model)
     return source, overriding(source, Options.of(**options), data)
@@ -260,7 +260,7 @@ def _keeping_inputs(
     source: sources.Source, options: Options, data: Sequence[Data], *outputs: Output | None
 ) -> Iterator[None]:
     """Refuse to write over any file that a call reads. `outputs` are checked before the work."""
-    from onnxcc.data.files import files_of
+    from onnxcc.tools.data.files import files_of
 
     def inputs() -> Iterator[Output]:
         yield from source.files()

@@ -11,7 +11,7 @@ from onnx.backend import base
 
 import onnxcc
 import onnxcc.runtime.building  # loaded now, so that a runner that forks for each test does it once
-from onnxcc.errors import InputError
+from onnxcc.base.errors import InputError
 from onnxcc.runtime.model import Model
 
 

@@ -12,12 +12,12 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from onnxcc import sources
-from onnxcc.errors import InputError, UsageError, nearest, quote
-from onnxcc.options import Options
+from onnxcc.base import sources
+from onnxcc.base.errors import InputError, UsageError, nearest, quote
+from onnxcc.base.options import Options
 
 if TYPE_CHECKING:
-    from onnxcc.dtypes import Array
+    from onnxcc.base.dtypes import Array
     from onnxcc.runtime.manifest import Declared
 
 _CPU = "CPUExecutionProvider"
@@ -173,7 +173,7 @@ class InferenceSession:
         """The inputs that have a default. `run` takes values for them too."""
         if not self.model.optional:
             return []
-        from onnxcc import pipeline
+        from onnxcc.compiler import pipeline
         from onnxcc.runtime.describing import declaration
 
         defaults = pipeline.prepare(self._source, self._options).defaults

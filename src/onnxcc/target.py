@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from onnxcc.errors import UsageError, nearest, quote
+from onnxcc.base.errors import UsageError, nearest, quote
 
 _KB = 1024
 

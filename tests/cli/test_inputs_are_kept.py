@@ -9,7 +9,8 @@ import pytest
 from text_models import floats, parse
 
 import onnxcc
-from onnxcc import files, graph
+from onnxcc.base import files
+from onnxcc.frontend import graph
 
 
 def save_model(location):
@@ -81,7 +82,7 @@ def test_the_weights_file_of_a_saved_model_is_checked_too():
     save_model("old.onnx.data")
     Path("old.onnx").touch()
     before, model = contents(), onnxcc.load("m.onnx").model
-    with files.protecting(onnxcc.sources.resolve("m.onnx").files):
+    with files.protecting(onnxcc.base.sources.resolve("m.onnx").files):
         with pytest.raises(onnxcc.UsageError, match="is an input"):
             graph.save(model, "old.onnx", inline_bytes=0)
         assert contents() == before

@@ -12,9 +12,9 @@ from converted import assert_close, quantized, random_feed
 from text_models import floats, parse, run
 
 import onnxcc
-from onnxcc.convert import converting
-from onnxcc.extras import import_openvino
-from onnxcc.report import peers
+from onnxcc.base.extras import import_openvino
+from onnxcc.tools.convert import converting
+from onnxcc.tools.report import peers
 
 FILES = pytest.mark.parametrize("file", ["m.tflite", "m.xml"])
 

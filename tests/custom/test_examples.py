@@ -9,8 +9,8 @@ import pytest
 from text_models import floats, run
 
 import onnxcc
-from onnxcc.export import export_c
-from onnxcc.sources import resolve
+from onnxcc.base.sources import resolve
+from onnxcc.tools.export import export_c
 
 FOLDER = Path(__file__).parents[2] / "examples" / "reorg"
 MODEL = runpy.run_path(FOLDER / "make_model.py")["make_model"]()

@@ -2,9 +2,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxcc.data.arrays import Port, coerce
-from onnxcc.data.random import random_feed
-from onnxcc.errors import InputError
+from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.errors import InputError
+from onnxcc.tools.data.random import random_feed
 
 
 def port(dtype, shape=None, name="x"):

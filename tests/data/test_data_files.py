@@ -7,9 +7,9 @@ import onnx
 import pytest
 from PIL import Image
 
-from onnxcc.data.arrays import Port
-from onnxcc.data.files import read_feeds, results_file
-from onnxcc.errors import InputError
+from onnxcc.base.arrays import Port
+from onnxcc.base.errors import InputError
+from onnxcc.tools.data.files import read_feeds, results_file
 
 A, B = Port("a", np.dtype("f"), ()), Port("b", np.dtype("f"), ())
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onnxcc.data.arrays import Port
-from onnxcc.data.files import read_feeds
-from onnxcc.errors import InputError
+from onnxcc.base.arrays import Port
+from onnxcc.base.errors import InputError
+from onnxcc.tools.data.files import read_feeds
 
 
 @pytest.fixture

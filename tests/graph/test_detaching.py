@@ -10,7 +10,8 @@ import pytest
 from text_models import floats, parse
 
 import onnxcc
-from onnxcc import graph, sources
+from onnxcc.base import sources
+from onnxcc.frontend import graph
 
 W = floats(101, 67)
 

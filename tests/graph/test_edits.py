@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 from text_models import floats, input_shapes, op_types, parse, prepare, run
 
-from onnxcc.errors import UnsupportedError, UsageError
+from onnxcc.base.errors import UnsupportedError, UsageError
 
 PAIR = """g (float[1,3,4,5] x, float[1] ratio) => (float[1,3,4,5] y) {
     [first] a = Relu(x)  b = Mul(a, ratio)  y = Neg(b)

@@ -8,8 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 from text_models import floats, input_shapes, op_types, parse, prepare, run
 
-from onnxcc import graph
-from onnxcc.errors import Error, ModelError, UnsupportedError, UsageError
+from onnxcc.base.errors import Error, ModelError, UnsupportedError, UsageError
+from onnxcc.frontend import graph
 
 ADD = "g (float[4] x) => (float[4] y) { y = Add(x, w) }"
 BRANCHES = """g (float[4] x, bool c) => (float[4] y) {

@@ -6,7 +6,8 @@ import pytest
 from text_models import floats, parse, run
 
 import onnxcc
-from onnxcc import backend, limits
+from onnxcc import backend
+from onnxcc.base import limits
 
 
 def results(model, **feed):

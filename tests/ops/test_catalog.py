@@ -2,8 +2,8 @@ from pathlib import Path
 
 import onnx
 
-from onnxcc import limits
-from onnxcc.ops import catalog
+from onnxcc.base import limits
+from onnxcc.frontend.ops import catalog
 
 
 def test_the_page_is_current():

@@ -15,9 +15,11 @@ from onnx import numpy_helper
 from onnx.backend.test.runner import Runner
 
 import onnxcc
-from onnxcc import backend, pipeline, sources
-from onnxcc.infer import Specialize
-from onnxcc.options import Options
+from onnxcc import backend
+from onnxcc.base import sources
+from onnxcc.base.options import Options
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.infer import Specialize
 
 SHARDS = 8
 _PACK = 60

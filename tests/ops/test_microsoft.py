@@ -8,7 +8,7 @@ from microsoft_nodes import NODES, grouped, i32, model_of, node, real
 from text_models import session
 
 import onnxcc
-from onnxcc.ops import catalog
+from onnxcc.frontend.ops import catalog
 
 _GPU_ONLY = {"BiasAdd", "BiasSplitGelu", "GroupNorm"}
 

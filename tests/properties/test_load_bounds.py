@@ -18,11 +18,12 @@ from onnx import helper, numpy_helper
 from text_models import floats, parse
 
 import onnxcc
-from onnxcc import pipeline, sources
-from onnxcc.infer import Specialize, infer
+from onnxcc.base import sources
+from onnxcc.base.options import Options
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.infer import Specialize, infer
+from onnxcc.frontend.ops import Registry
 from onnxcc.loops import Tensor
-from onnxcc.ops import Registry
-from onnxcc.options import Options
 
 SHARDS = 16
 _TRIES = 16  # sets of sizes for each model

@@ -8,9 +8,10 @@ import pytest
 from text_models import run
 
 import onnxcc
-from onnxcc import pipeline, sources
-from onnxcc.infer import solving
-from onnxcc.options import Options
+from onnxcc.base import sources
+from onnxcc.base.options import Options
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.infer import solving
 
 # Whether these work hangs on data, or onnxruntime refuses or misjudges sizes that ONNX allows.
 _UNDECIDED = {

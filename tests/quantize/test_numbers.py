@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from text_models import floats, parse, prepare, run
 
-from onnxcc.quantize.equalizing import Equalizer, aligned
-from onnxcc.quantize.layers import find_layers
-from onnxcc.quantize.ranges import Grid, choose_grid
-from onnxcc.quantize.recipe import Recipe
-from onnxcc.quantize.rounding import round_layer
-from onnxcc.quantize.statistics import PatchStatistics, TensorStatistics
+from onnxcc.tools.quantize.equalizing import Equalizer, aligned
+from onnxcc.tools.quantize.layers import find_layers
+from onnxcc.tools.quantize.ranges import Grid, choose_grid
+from onnxcc.tools.quantize.recipe import Recipe
+from onnxcc.tools.quantize.rounding import round_layer
+from onnxcc.tools.quantize.statistics import PatchStatistics, TensorStatistics
 
 
 @pytest.mark.parametrize("ends", [(-1, 1), (0, 6), (-1e-4, 9), (-9, 1e-4), (2, 3), (-3, -2)])

@@ -6,7 +6,7 @@ import pytest
 from text_models import floats, parse, run
 
 import onnxcc
-from onnxcc.quantize.sensitivity import worth_keeping
+from onnxcc.tools.quantize.sensitivity import worth_keeping
 
 SHAPE = (1, 4, 12, 12)
 

@@ -7,9 +7,9 @@ from text_models import floats, parse, session
 
 import onnxcc
 from onnxcc.custom import Operators, standard
-from onnxcc.report.judging import Judge
-from onnxcc.report.peers import load_reference
-from onnxcc.report.probing import Probe
+from onnxcc.tools.report.judging import Judge
+from onnxcc.tools.report.peers import load_reference
+from onnxcc.tools.report.probing import Probe
 
 COUNT = 64
 # All of s = x * gain lies within rounding of 2.5, so that every decision below is a near tie.
@@ -230,7 +230,8 @@ def test_an_export_passes_a_tie_and_is_refused_for_a_fault(name, tmp_path, monke
     def plant(error):
         plugin = sigmoid_off_by(error)
         monkeypatch.setattr(
-            "onnxcc.convert.checking.Model", lambda source, _: onnxcc.compile(source, plugin=plugin)
+            "onnxcc.tools.convert.checking.Model",
+            lambda source, _: onnxcc.compile(source, plugin=plugin),
         )
 
     plant(1e-2)

@@ -11,7 +11,7 @@ from browser import evaluate, needs_chromium
 from text_models import floats, parse, run
 
 import onnxcc
-from onnxcc.errors import printable
+from onnxcc.base.errors import printable
 
 HOSTILE = "</script><img src=x>\"'*/ [bold]x[/bold] {{7*7}} `a` #35; ??/\\\n\x1b[2J é%s"
 INPUT, MIDDLE, OUTPUT, NODE = (f"{role}{HOSTILE}" for role in ("in", "mid", "out", "node"))

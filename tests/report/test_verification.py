@@ -6,11 +6,11 @@ from text_models import floats, parse
 
 import onnxcc
 from onnxcc.custom import Operators, standard
-from onnxcc.report.comparing import Comparison, compare
-from onnxcc.report.judging import Judge
-from onnxcc.report.peers import load_reference
-from onnxcc.report.probing import Probe
-from onnxcc.report.verification import first_divergence
+from onnxcc.tools.report.comparing import Comparison, compare
+from onnxcc.tools.report.judging import Judge
+from onnxcc.tools.report.peers import load_reference
+from onnxcc.tools.report.probing import Probe
+from onnxcc.tools.report.verification import first_divergence
 
 CHAIN = parse(
     """g (float[1, 4, 6, 6] x) => (float[] y) {

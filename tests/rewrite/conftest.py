@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 from text_models import op_types, prepare, run
 
-from onnxcc.rewrite import simplify
+from onnxcc.frontend.simplify import simplify
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 from text_models import floats, op_types, parse, prepare, run
 
 from onnxcc import UnsupportedError, UsageError
-from onnxcc.rewrite import simplify
+from onnxcc.frontend.simplify import simplify
 
 IMAGES = [{"x": floats(*shape) * 3} for shape in ((1, 4, 3, 5), (2, 4, 1, 2), (1, 4, 6, 1))]
 

@@ -5,7 +5,7 @@ import pytest
 from text_models import floats, op_types, parse, prepare
 
 from onnxcc import ModelError
-from onnxcc.rewrite import simplify
+from onnxcc.frontend.simplify import simplify
 
 
 def xs(*shapes):

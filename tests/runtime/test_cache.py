@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from onnxcc.errors import ModelError
+from onnxcc.base.errors import ModelError
 from onnxcc.runtime import cache
 
 BLOB = bytes(range(256)) * 8192

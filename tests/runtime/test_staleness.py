@@ -11,7 +11,7 @@ import pytest
 from text_models import parse
 
 import onnxcc
-from onnxcc import sources
+from onnxcc.base import sources
 from onnxcc.custom import Operators, Result, call_c
 from onnxcc.runtime import cache, pinning
 

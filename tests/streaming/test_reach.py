@@ -6,8 +6,8 @@ from fractions import Fraction
 import pytest
 
 from onnxcc import symbolic
+from onnxcc.frontend.ops.windows import Window
 from onnxcc.loops.scalar import Counter
-from onnxcc.ops.windows import Window
 from onnxcc.streaming.reach import Reach, reach
 
 ROW = Counter(40)

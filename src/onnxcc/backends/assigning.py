@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from onnxcc.backends.choosing import NATIVE, Choice, name_of
 from onnxcc.backends.interface import Backend, failures
-from onnxcc.dtypes import SUPPORTED
-from onnxcc.errors import Error, UnsupportedError, printable, quote
-from onnxcc.graph import Prepared
-from onnxcc.infer.tracer import Tracer, origin_of
-from onnxcc.ops import Registry
-from onnxcc.rewrite.annotating import ShapeWriter
-from onnxcc.rewrite.knowledge import Knowledge, UnknownRank, reads
-from onnxcc.rewrite.standard import standard_types
+from onnxcc.base.dtypes import SUPPORTED
+from onnxcc.base.errors import Error, UnsupportedError, printable, quote
+from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.infer.tracer import Tracer, origin_of
+from onnxcc.frontend.ops import Registry
+from onnxcc.frontend.simplify.annotating import ShapeWriter
+from onnxcc.frontend.simplify.knowledge import Knowledge, UnknownRank, reads
+from onnxcc.frontend.simplify.standard import standard_types
 
 _LISTED = 5  # nodes that no backend takes
 

@@ -7,8 +7,8 @@ from typing import Final, Literal, TypeAlias
 
 from onnxcc.backends.engines import OnnxRuntime, OpenVINO
 from onnxcc.backends.interface import Backend
+from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.custom.plugins import run_file
-from onnxcc.errors import UsageError, nearest, quote
 
 NATIVE: Final = "native"
 Choice: TypeAlias = Backend | Literal["native"]

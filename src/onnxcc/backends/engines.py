@@ -16,9 +16,9 @@ import onnx_ir as ir
 
 from onnxcc.backends.exact import CPU, exact_session, saturates
 from onnxcc.backends.interface import Backend, Run, alone, cause_of, failures
-from onnxcc.errors import UsageError, quote
-from onnxcc.extras import import_onnxruntime, import_openvino
-from onnxcc.rewrite.knowledge import reads
+from onnxcc.base.errors import UsageError, quote
+from onnxcc.base.extras import import_onnxruntime, import_openvino
+from onnxcc.frontend.simplify.knowledge import reads
 
 _SUFFIX = "ExecutionProvider"
 

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from onnxcc.extras import import_onnxruntime
+from onnxcc.base.extras import import_onnxruntime
 
 CPU = "CPUExecutionProvider"
 

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxcc.errors import Error, UnsupportedError, printable
-from onnxcc.rewrite.knowledge import reads
+from onnxcc.base.errors import Error, UnsupportedError, printable
+from onnxcc.frontend.simplify.knowledge import reads
 
 Run: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 """Takes a piece's inputs by name and gives its outputs. Several threads may call it at once."""

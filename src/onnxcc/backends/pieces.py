@@ -12,10 +12,10 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from onnxcc.backends.assigning import Assignment
 from onnxcc.backends.choosing import NATIVE, Choice, name_of
 from onnxcc.backends.interface import model_of
-from onnxcc.graph import Prepared
-from onnxcc.ops import Registry
-from onnxcc.rewrite.knowledge import reads
-from onnxcc.rewrite.simplifying import remove_unused
+from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.ops import Registry
+from onnxcc.frontend.simplify.knowledge import reads
+from onnxcc.frontend.simplify.simplifying import remove_unused
 
 _BEAM = 32  # orders that are followed at once; two backends never have more than two
 

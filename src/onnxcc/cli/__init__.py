@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
+from onnxcc.base.errors import Error, UsageError, printable, quote
 from onnxcc.cli.commands import app
-from onnxcc.errors import Error, UsageError, printable, quote
 
 # Model Optimizer's short flags. `Options` cannot declare them without importing the parser.
 _SHORT = {"-b": "--batch", "-s": "--scale"}

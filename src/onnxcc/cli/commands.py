@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter
 
 from onnxcc import api
-from onnxcc.option_syntax import split_entries, syntax_error
-from onnxcc.options import Options
-from onnxcc.quantize.recipe import Recipe
+from onnxcc.base.option_syntax import split_entries, syntax_error
+from onnxcc.base.options import Options
+from onnxcc.tools.quantize.recipe import Recipe
 
 app = App(
     name="onnxcc",
@@ -225,7 +225,7 @@ def export(
     $ onnxcc export model.onnx -o detector --target aarch64-linux
     """
     from onnxcc.cli import display
-    from onnxcc.export import Project
+    from onnxcc.tools.export import Project
 
     written = api.export(
         model,

@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from onnxcc import limits
+from onnxcc.base import limits
+from onnxcc.base.errors import quote
 from onnxcc.codegen import support
 from onnxcc.codegen.support import TOO_LARGE
 from onnxcc.codegen.tables import Driver, Tables
 from onnxcc.emit import Buffer
-from onnxcc.errors import quote
 from onnxcc.loops.scope import is_early
 from onnxcc.memory.ceilings import at_worst
 from onnxcc.symbolic import Expr

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import resources
 from string import Template
 
-from onnxcc import limits
+from onnxcc.base import limits
 from onnxcc.codegen.tables import Tables
 from onnxcc.emit.function import ALIGNMENT, PARAMETERS
 

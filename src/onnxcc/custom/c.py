@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxcc.dtypes import INT64, DType
+from onnxcc.base.dtypes import INT64, DType
+from onnxcc.base.errors import UsageError, quote
 from onnxcc.emit.ctext import storage_type
-from onnxcc.errors import UsageError, quote
-from onnxcc.infer import Facts
+from onnxcc.frontend.infer import Facts
 from onnxcc.loops import Routine, Tensor, require, to_size
 from onnxcc.loops.control import Assign
 from onnxcc.loops.routine import Argument, Invoke

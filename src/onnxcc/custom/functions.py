@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxcc.errors import ModelError, UsageError, printable, quote
-from onnxcc.infer.tracer import Tracer
+from onnxcc.base.errors import ModelError, UsageError, printable, quote
+from onnxcc.frontend.infer.tracer import Tracer
+from onnxcc.frontend.ops import BUILT_IN, Registry
 from onnxcc.loops import Tensor
-from onnxcc.ops import BUILT_IN, Registry
 from onnxcc.symbolic import Expr
 
 

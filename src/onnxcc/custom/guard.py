@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.errors import Error, UsageError, printable, quote
+from onnxcc.base.errors import Error, UsageError, printable, quote
+from onnxcc.frontend.ops import Definition
 from onnxcc.loops import Scalar, Tensor, holds, require
 from onnxcc.loops.scope import Size, current_scope
-from onnxcc.ops import Definition
 
 _LIBRARIES = (Path(__file__).parents[1], Path(np.__file__).parent)
 

@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
+from onnxcc.base.errors import ModelError, UnsupportedError, UsageError, nearest, quote
+from onnxcc.base.variant import Kinds
 from onnxcc.custom import functions, guard, python
 from onnxcc.custom.skeleton import skeleton
-from onnxcc.errors import ModelError, UnsupportedError, UsageError, nearest, quote
-from onnxcc.infer import Facts
-from onnxcc.infer.tracer import origin_of
+from onnxcc.frontend.infer import Facts
+from onnxcc.frontend.infer.tracer import origin_of
+from onnxcc.frontend.ops import BUILT_IN, Definition, Registry
 from onnxcc.loops.scope import Origin
-from onnxcc.ops import BUILT_IN, Definition, Registry
-from onnxcc.variant import Kinds
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -8,10 +8,10 @@ import runpy
 from collections.abc import Iterable
 from typing import Any, cast
 
+from onnxcc.base.errors import Error, UsageError, quote
+from onnxcc.base.options import Options
 from onnxcc.custom.guard import exception_text
 from onnxcc.custom.operators import Operators
-from onnxcc.errors import Error, UsageError, quote
-from onnxcc.options import Options
 
 
 def load_plugins(plugins: Iterable[object]) -> list[Operators]:

@@ -16,20 +16,21 @@ from typing import Any
 
 import numpy as np
 
-from onnxcc import limits, symbolic
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.arrays import kind_of
+from onnxcc.base.dtypes import FLOAT32, INT64, INTEGERS, SUPPORTED, Array, DType
+from onnxcc.base.errors import UsageError
+from onnxcc.base.variant import Kinds, OtherResults
 from onnxcc.custom import guard
 from onnxcc.custom.c import checked, dense, invocations, invoke
-from onnxcc.data.arrays import kind_of
-from onnxcc.dtypes import FLOAT32, INT64, INTEGERS, SUPPORTED, Array, DType
-from onnxcc.errors import UsageError
-from onnxcc.graph.protos import Names
-from onnxcc.infer import Facts
+from onnxcc.frontend.graph.protos import Names
+from onnxcc.frontend.infer import Facts
 from onnxcc.loops import Tensor
 from onnxcc.loops.scalar import as_dim
 from onnxcc.loops.scope import Define, Origin, current_scope
 from onnxcc.loops.tensor import SMALL
 from onnxcc.symbolic import Dim
-from onnxcc.variant import Kinds, OtherResults
 
 _SAMPLE = 1 << 24  # the most elements of a sample input
 _UNKNOWN = -1  # in place of a size that the function decides

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from onnxcc import symbolic
-from onnxcc.dtypes import Array, DType
+from onnxcc.base.dtypes import Array, DType
 from onnxcc.loops import Scalar, Shape
 from onnxcc.symbolic import Dim
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxcc import dtypes
-from onnxcc.dtypes import DType, computed_as
+from onnxcc.base import dtypes
+from onnxcc.base.dtypes import DType, computed_as
 
 _NAMES = {dtypes.FLOAT32: "float", dtypes.FLOAT64: "double", dtypes.BOOL: "uint8_t"}
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, DType
+from onnxcc.base.dtypes import FLOAT32, DType
 from onnxcc.emit.buffers import Buffer, Space
 from onnxcc.emit.ctext import storage_type
 from onnxcc.emit.writer import Writer

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from onnxcc.dtypes import FLOAT32
+from onnxcc.base.dtypes import FLOAT32
 from onnxcc.emit.ctext import either, literal
 from onnxcc.target import Target
 

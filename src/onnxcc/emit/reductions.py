@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from onnxcc import dtypes, symbolic
+from onnxcc import symbolic
+from onnxcc.base import dtypes
 from onnxcc.emit import estimates, vectors
 from onnxcc.emit import writer as writers
 from onnxcc.emit.axes import Loop

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnxcc import limits
-from onnxcc.dtypes import FLOAT32
+from onnxcc.base import limits
+from onnxcc.base.dtypes import FLOAT32
 from onnxcc.emit.ctext import literal, string, value_type
 from onnxcc.emit.function import Function
 from onnxcc.loops import Routine, Scalar, Tensor

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from onnxcc import dtypes, symbolic
-from onnxcc.dtypes import BOOL, FLOAT32, INT32, DType
+from onnxcc import symbolic
+from onnxcc.base import dtypes
+from onnxcc.base.dtypes import BOOL, FLOAT32, INT32, DType
 from onnxcc.emit import reductions
 from onnxcc.emit.buffers import Buffer
 from onnxcc.emit.ctext import table

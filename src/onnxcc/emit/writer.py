@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from onnxcc import dtypes, symbolic
-from onnxcc.dtypes import DType, computed_as
+from onnxcc import symbolic
+from onnxcc.base import dtypes
+from onnxcc.base.dtypes import DType, computed_as
 from onnxcc.emit import reductions
 from onnxcc.emit.buffers import Buffer
 from onnxcc.emit.ctext import literal, table, value_type

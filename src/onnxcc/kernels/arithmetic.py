@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from onnxcc.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, Array, DType
+from onnxcc.base.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, Array, DType
 from onnxcc.emit import Function
 from onnxcc.kernels.interface import copy, padded, round_up, typical
 from onnxcc.kernels.rows import Rows

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, INT8, INT32, UINT8, Array
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from onnxcc.kernels.arithmetic import Arithmetic, bfloat16_arithmetic, integer_arithmetic
 from onnxcc.kernels.depthwise import Depthwise
 from onnxcc.kernels.direct import PatchConvolution, StripConvolution, WindowConvolution

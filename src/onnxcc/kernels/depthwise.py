@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, Array, DType
+from onnxcc.base.dtypes import FLOAT32, Array, DType
 from onnxcc.emit import Function, View
 from onnxcc.emit.ctext import block, function, loop, storage_type
 from onnxcc.kernels.interface import (

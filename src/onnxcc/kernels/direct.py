@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Self
 
 from onnxcc import symbolic
-from onnxcc.dtypes import INT32, INT64, Array
+from onnxcc.base.dtypes import INT32, INT64, Array
 from onnxcc.emit import Buffer, Function, View
 from onnxcc.emit.axes import loops_over
 from onnxcc.emit.prefetch import prefetch

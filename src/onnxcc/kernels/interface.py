@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, Array, DType
+from onnxcc.base.dtypes import FLOAT32, Array, DType
 from onnxcc.emit import Assignment, Buffer, Function, Space, View, emit_nest
 from onnxcc.emit.axes import loops_over
 from onnxcc.emit.prefetch import prefetch

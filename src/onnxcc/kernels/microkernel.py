@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from onnxcc.dtypes import DType
+from onnxcc.base.dtypes import DType
 from onnxcc.emit import Buffer, Function, Space
 from onnxcc.emit.ctext import block, digest, function, storage_type
 from onnxcc.emit.vectors import Lanes, vector_type

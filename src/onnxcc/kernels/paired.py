@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, UINT32, Array, DType
+from onnxcc.base.dtypes import FLOAT32, UINT32, Array, DType
 from onnxcc.emit import Function, Space
 from onnxcc.emit.ctext import block, function, loop
 from onnxcc.kernels.arithmetic import Arithmetic, Matrix

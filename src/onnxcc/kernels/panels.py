@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, INT32, Array
+from onnxcc.base.dtypes import FLOAT32, INT32, Array
 from onnxcc.emit import Function
 from onnxcc.kernels.arithmetic import Arithmetic, Matrix
 from onnxcc.kernels.interface import Output, padded, round_up, typical, weights_buffer

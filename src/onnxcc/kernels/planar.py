@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxcc import symbolic
-from onnxcc.dtypes import Array
+from onnxcc.base.dtypes import Array
 from onnxcc.emit import View
 from onnxcc.kernels.interface import typical
 from onnxcc.loops import Convolution, Index, Tensor

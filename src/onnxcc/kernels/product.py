@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnxcc import symbolic
-from onnxcc.dtypes import Array
+from onnxcc.base.dtypes import Array
 from onnxcc.emit import Function, View
 from onnxcc.kernels.arithmetic import Arithmetic
 from onnxcc.kernels.interface import Operand, Output, is_merged, labelled, merged_stride, typical

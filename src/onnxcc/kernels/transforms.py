@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from onnxcc.dtypes import FLOAT32, Array
+from onnxcc.base.dtypes import FLOAT32, Array
 from onnxcc.emit.ctext import literal
 
 # Interpolation points, by their number. Pairs of opposite sign halve the work of the transforms,

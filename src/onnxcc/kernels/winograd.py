@@ -18,7 +18,7 @@ from itertools import accumulate
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, Array
+from onnxcc.base.dtypes import FLOAT32, Array
 from onnxcc.emit import Function, View
 from onnxcc.kernels import microkernel, winograd_source
 from onnxcc.kernels.interface import (

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxcc import limits, symbolic
-from onnxcc.dtypes import BOOL
-from onnxcc.errors import ModelError, UnsupportedError
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.dtypes import BOOL
+from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.loops.scalar import Scalar, from_dim
 from onnxcc.loops.scope import (
     Block,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import Array, computed_as
+from onnxcc.base.dtypes import Array, computed_as
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.loops.scalar import Opaque, Scalar, convert, identity_of
 from onnxcc.symbolic import Atom, Dim, Expr

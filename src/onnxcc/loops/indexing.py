@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from onnxcc import symbolic
-from onnxcc.dtypes import INT64, INTEGERS, DType
-from onnxcc.errors import ModelError
+from onnxcc.base.dtypes import INT64, INTEGERS, DType
+from onnxcc.base.errors import ModelError
 from onnxcc.loops.scalar import Scalar, fold, where
 from onnxcc.loops.scope import current_scope, holds, require, require_equal
 from onnxcc.loops.sizes import to_size

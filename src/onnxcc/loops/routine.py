@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxcc.dtypes import BOOL, INT64, DType
+from onnxcc.base.dtypes import BOOL, INT64, DType
 from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.scalar import Counter, Operand, Scalar, cast
 from onnxcc.loops.scope import current_scope

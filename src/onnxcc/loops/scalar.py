@@ -23,7 +23,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import (
+from onnxcc.base.dtypes import (
     BOOL,
     FLOAT32,
     FLOATS,
@@ -34,7 +34,7 @@ from onnxcc.dtypes import (
     computed_as,
     integer_range,
 )
-from onnxcc.errors import ModelError, UnsupportedError
+from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.symbolic import Atom, Dim, Expr, Symbol
 from onnxcc.symbolic.expr import Interned

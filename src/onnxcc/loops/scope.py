@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onnxcc import limits, symbolic
-from onnxcc.errors import ModelError, UnsupportedError, quote
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.errors import ModelError, UnsupportedError, quote
 from onnxcc.loops.equalities import Equalities
 from onnxcc.loops.scalar import Scalar
 from onnxcc.symbolic import Apply, Dim, Expr, Symbol

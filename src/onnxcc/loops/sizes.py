@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from onnxcc import limits, symbolic
-from onnxcc.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from onnxcc.loops.rewrite import Rewriter, cost, loads, nodes
 from onnxcc.loops.scalar import (
     LONGEST_FORMULA,

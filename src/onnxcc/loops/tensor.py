@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxcc import limits, symbolic
-from onnxcc.dtypes import INT64, SUPPORTED, Array, DType
-from onnxcc.errors import ModelError, UnsupportedError
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.dtypes import INT64, SUPPORTED, Array, DType
+from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.rewrite import Rewriter, cost, loads
 from onnxcc.loops.scalar import Counter, Operand, Scalar, cast, const, lift, where

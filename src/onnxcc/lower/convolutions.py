@@ -9,7 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from onnxcc.dtypes import FLOAT32, INT32
+from onnxcc.base.dtypes import FLOAT32, INT32
+from onnxcc.frontend.ops.convolution import convolved
+from onnxcc.frontend.ops.linear import multiplied
+from onnxcc.frontend.ops.movement import inside
+from onnxcc.frontend.ops.windows import Window
 from onnxcc.loops import (
     Convolution,
     Index,
@@ -23,10 +27,6 @@ from onnxcc.loops import (
 )
 from onnxcc.loops.scope import Scope
 from onnxcc.lower.blocks import redefine, revise
-from onnxcc.ops.convolution import convolved
-from onnxcc.ops.linear import multiplied
-from onnxcc.ops.movement import inside
-from onnxcc.ops.windows import Window
 from onnxcc.symbolic import Dim, nominal, proved
 from onnxcc.target import Target
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from onnxcc.infer import Facts
+from onnxcc.frontend.infer import Facts
 from onnxcc.kernels import Kernel, choose_kernel
 from onnxcc.kernels.traffic import Traffic
 from onnxcc.loops import Concatenation, Tensor, replace

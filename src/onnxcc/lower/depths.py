@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from onnxcc.dtypes import FLOAT32
+from onnxcc.base.dtypes import FLOAT32
+from onnxcc.frontend.ops.convolution import convolved
+from onnxcc.frontend.ops.linear import multiplied
+from onnxcc.frontend.ops.movement import narrowed
 from onnxcc.kernels import choose_kernel
 from onnxcc.kernels.interface import round_up, typical
 from onnxcc.kernels.traffic import Traffic
@@ -13,9 +16,6 @@ from onnxcc.loops import Convolution, Product, Tensor
 from onnxcc.loops.scope import Scope
 from onnxcc.lower.blocks import redefine, revise
 from onnxcc.lower.convolutions import windows_of
-from onnxcc.ops.convolution import convolved
-from onnxcc.ops.linear import multiplied
-from onnxcc.ops.movement import narrowed
 
 _LINES = 256  # of the full depth that must fit: a block of rows, two panels, and room to spare
 _MOST_PARTS = 16  # each of which has its sums stored

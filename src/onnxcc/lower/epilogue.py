@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.dtypes import FLOAT32, INT32, Array
+from onnxcc.base.dtypes import FLOAT32, INT32, Array
 from onnxcc.loops import Scalar
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.rewrite import children, loads, nodes

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onnxcc.dtypes import FLOAT32
+from onnxcc.base.dtypes import FLOAT32
+from onnxcc.frontend.ops.activations import soft_plus
 from onnxcc.loops import Scalar, apply
 from onnxcc.loops.rewrite import Rewriter, nodes
-from onnxcc.ops.activations import soft_plus
 
 
 def cheapened(value: Scalar) -> Scalar:

@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc.dtypes import FLOAT32, INT8, INT32, UINT8, Array
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array
+from onnxcc.frontend.ops.convolution import convolved
+from onnxcc.frontend.ops.linear import multiplied
+from onnxcc.frontend.ops.movement import concat, padded, reshaped
+from onnxcc.frontend.ops.quantization import quantize
+from onnxcc.frontend.ops.windows import Window
 from onnxcc.loops import Concatenation, Convolution, Index, Product, Scalar, Tensor, broadcast_index
 from onnxcc.loops.rewrite import Rewriter
 from onnxcc.loops.scope import Scope
 from onnxcc.loops.structures import Dequantized, Quantized
 from onnxcc.lower.blocks import follow, redefine, revise
 from onnxcc.lower.convolutions import windows_of
-from onnxcc.ops.convolution import convolved
-from onnxcc.ops.linear import multiplied
-from onnxcc.ops.movement import concat, padded, reshaped
-from onnxcc.ops.quantization import quantize
-from onnxcc.ops.windows import Window
 from onnxcc.symbolic import maximum
 
 _LONGEST = 16  # rearrangements in a row that are looked through

@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from onnxcc.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8
 from onnxcc.loops import Scalar, apply
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.rewrite import Rewriter, children, cost, loads, nodes

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnxcc import symbolic
-from onnxcc.dtypes import UINT8
+from onnxcc.base.dtypes import UINT8
 from onnxcc.emit import Assignment, Buffer, Function, Space, View, emit_nest
 from onnxcc.emit.axes import ArrangeReductions, loops_over
 from onnxcc.emit.statements import emit_routine
-from onnxcc.infer import Facts
+from onnxcc.frontend.infer import Facts
 from onnxcc.kernels import Operand, Output
 from onnxcc.loops import Index, Routine, Scalar, Tensor, control
 from onnxcc.loops.rewrite import Load, Rewriter, nodes

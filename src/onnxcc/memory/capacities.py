@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from onnxcc import limits, symbolic
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.emit import Buffer
-from onnxcc.errors import UsageError, nearest, quote
 from onnxcc.loops.scope import Define, Size
 from onnxcc.lower.program import Program, walk
 from onnxcc.symbolic import Dim

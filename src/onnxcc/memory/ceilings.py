@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from onnxcc import limits, symbolic
+from onnxcc import symbolic
+from onnxcc.base import limits
 from onnxcc.emit import Buffer
 from onnxcc.loops.scope import Size, is_early
 from onnxcc.memory.placement import Placement, aligned

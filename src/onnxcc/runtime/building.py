@@ -15,19 +15,21 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import BinaryIO, cast
 
-from onnxcc import custom, limits, pipeline
+from onnxcc import custom
+from onnxcc.base import limits
+from onnxcc.base.errors import UsageError, printable
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.base.variant import Variant
 from onnxcc.codegen import Generated, support
-from onnxcc.errors import UsageError, printable
-from onnxcc.infer import Specialize
-from onnxcc.options import Options
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.infer import Specialize
 from onnxcc.runtime import describing
 from onnxcc.runtime.describing import port as port
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
 from onnxcc.runtime.pinning import file_version
 from onnxcc.runtime.toolchain import build_library, preprocessed
 from onnxcc.runtime.units import units
-from onnxcc.sources import Source
-from onnxcc.variant import Variant
 
 _GLUE = Path(__file__).with_name("glue")
 

@@ -27,8 +27,8 @@ from typing import NamedTuple
 
 import platformdirs
 
-from onnxcc.errors import UsageError, quote
-from onnxcc.files import atomic_write
+from onnxcc.base.errors import UsageError, quote
+from onnxcc.base.files import atomic_write
 
 MAX_BYTES = 8 * 2**30
 MAX_ENTRIES = 500

@@ -11,20 +11,21 @@ import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
-from onnxcc import custom, pipeline
+from onnxcc import custom
 from onnxcc.backends import Backend, Piece, Run, partition
 from onnxcc.backends.choosing import Choice
 from onnxcc.backends.interface import failures
-from onnxcc.errors import Error, InputError, UnsupportedError, UsageError, printable, quote
-from onnxcc.infer.tracer import origin_of
-from onnxcc.options import NATIVE, Options
+from onnxcc.base.errors import Error, InputError, UnsupportedError, UsageError, printable, quote
+from onnxcc.base.options import NATIVE, Options
+from onnxcc.base.sources import Source
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.runtime import describing
 from onnxcc.runtime.loading import check_declared
 from onnxcc.runtime.manifest import Layer
-from onnxcc.sources import Source
 
 if TYPE_CHECKING:
-    from onnxcc.dtypes import Array
+    from onnxcc.base.dtypes import Array
 
 
 class _Step(NamedTuple):

@@ -9,14 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc import symbolic
+from onnxcc.base.arrays import Port
 from onnxcc.codegen import Generated
-from onnxcc.data.arrays import Port
-from onnxcc.graph import Prepared
-from onnxcc.infer import Facts, Specialize
+from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.infer import Facts, Specialize
+from onnxcc.frontend.ops.arguments import dtype_of
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Check, Define
 from onnxcc.lower.program import buffers_of
-from onnxcc.ops.arguments import dtype_of
 from onnxcc.runtime.manifest import Declared, Layer, Manifest, Requirement
 from onnxcc.symbolic import Atom
 

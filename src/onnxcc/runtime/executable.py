@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onnxcc.errors import InputError
+from onnxcc.base.errors import InputError
 from onnxcc.runtime import native
 from onnxcc.runtime.explain import check_shapes, refusal
 from onnxcc.runtime.native import Fault, Library, Plan, Status, Workspace
 
 if TYPE_CHECKING:
+    from onnxcc.base.dtypes import Array
     from onnxcc.custom import PythonCall
-    from onnxcc.dtypes import Array
 
 _PLANS = 256  # sets of sizes whose plans are kept
 _SPARE = 1 << 22  # arena for the buffers whose sizes hang on data, to begin with

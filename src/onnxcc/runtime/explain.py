@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from onnxcc.data.arrays import Port
-from onnxcc.errors import InputError, nearest, printable, quote
+from onnxcc.base.arrays import Port
+from onnxcc.base.errors import InputError, nearest, printable, quote
 from onnxcc.runtime.native import Fault, Library
 
 if TYPE_CHECKING:
-    from onnxcc.dtypes import Array
+    from onnxcc.base.dtypes import Array
 
 Axis: TypeAlias = tuple[int, int]  # an input's position, and one of its axes
 

@@ -7,23 +7,23 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxcc import startup
-from onnxcc.errors import UsageError, printable, quote, reporting_lack_of_memory
-from onnxcc.options import Options
+from onnxcc.base import startup
+from onnxcc.base.errors import UsageError, printable, quote, reporting_lack_of_memory
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.base.variant import Variant
 from onnxcc.runtime import cache
 from onnxcc.runtime.executable import Executable
 from onnxcc.runtime.explain import check_shapes
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.native import Library
 from onnxcc.runtime.pinning import file_version
-from onnxcc.sources import Source
 from onnxcc.target import Target
-from onnxcc.variant import Variant
 
 if TYPE_CHECKING:
+    from onnxcc.base.arrays import Port
+    from onnxcc.base.dtypes import Array
     from onnxcc.custom import PythonCall
-    from onnxcc.data.arrays import Port
-    from onnxcc.dtypes import Array
     from onnxcc.runtime.building import Draft
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxcc.data.arrays import Port
-from onnxcc.variant import Aspect
+from onnxcc.base.arrays import Port
+from onnxcc.base.variant import Aspect
 
 MANIFEST, LIBRARY, WEIGHTS = "manifest.json", "model.so", "weights.bin"
 FAULT_VALUES = 40

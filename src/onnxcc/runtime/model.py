@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxcc import wire
-from onnxcc.data.arrays import Port, coerce
-from onnxcc.errors import InputError, ModelError, UnsupportedError, UsageError, quote
-from onnxcc.options import NATIVE, Options
+from onnxcc.base import wire
+from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.errors import InputError, ModelError, UnsupportedError, UsageError, quote
+from onnxcc.base.options import NATIVE, Options
+from onnxcc.base.sources import Source
+from onnxcc.base.variant import OtherResults, Variant
 from onnxcc.runtime import explain
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
@@ -23,12 +25,10 @@ from onnxcc.runtime.loading import check_declared, load
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.pinning import changed, pin
 from onnxcc.runtime.state import Stateful
-from onnxcc.sources import Source
 from onnxcc.target import find_target, runs_here
-from onnxcc.variant import OtherResults, Variant
 
 if TYPE_CHECKING:
-    from onnxcc.dtypes import Array
+    from onnxcc.base.dtypes import Array
     from onnxcc.runtime.chain import Chain
 
 _BUILDS = 64  # variants that stay loaded

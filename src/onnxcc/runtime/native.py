@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc import limits
-from onnxcc.dtypes import Array
-from onnxcc.errors import InputError
+from onnxcc.base import limits
+from onnxcc.base.dtypes import Array
+from onnxcc.base.errors import InputError
 from onnxcc.runtime import cache as disk
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, WEIGHTS, Manifest
 

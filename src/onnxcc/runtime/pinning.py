@@ -9,9 +9,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxcc.errors import ModelError, UsageError, quote
+from onnxcc.base.errors import ModelError, UsageError, quote
+from onnxcc.base.sources import Source
 from onnxcc.runtime import cache
-from onnxcc.sources import Source
 
 _LARGE = 1 << 20  # bytes; a smaller file is hashed in the time that looking its hash up would take
 _SETTLED = 3 * 10**9  # nanoseconds; more than the coarsest tick of a file system's clock

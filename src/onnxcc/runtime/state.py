@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from onnxcc.data.arrays import Port, coerce, kind_of
-from onnxcc.errors import UsageError, nearest, quote
+from onnxcc.base.arrays import Port, coerce, kind_of
+from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.runtime.explain import misnamed
 
 if TYPE_CHECKING:
-    from onnxcc.dtypes import Array
+    from onnxcc.base.dtypes import Array
     from onnxcc.runtime.manifest import Manifest
 
 

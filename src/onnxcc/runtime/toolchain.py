@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from onnxcc.errors import UsageError, lack_of_memory, quote
+from onnxcc.base.errors import UsageError, lack_of_memory, quote
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.processes import run_program
 from onnxcc.target import SEMANTICS, Target

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from onnxcc import symbolic
-from onnxcc.dtypes import UINT8
+from onnxcc.base.dtypes import UINT8
 from onnxcc.emit import Buffer, Function, View
 from onnxcc.emit.ctext import digest
 from onnxcc.emit.function import ALIGNMENT, PARAMETERS
-from onnxcc.infer import Facts
+from onnxcc.frontend.infer import Facts
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Size
 from onnxcc.lower import Program

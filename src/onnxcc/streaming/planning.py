@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnxcc.dtypes import UINT8
+from onnxcc.base.dtypes import UINT8
 from onnxcc.emit import Buffer
 from onnxcc.loops.scope import is_early
 from onnxcc.memory.lifetimes import Lifetime

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnxcc import limits, symbolic
+from onnxcc import symbolic
+from onnxcc.base import limits
 from onnxcc.emit import Buffer, View
 from onnxcc.loops import replace
 from onnxcc.loops.scalar import from_dim

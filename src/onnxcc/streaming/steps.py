@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from onnxcc.emit import View
-from onnxcc.infer import Facts
+from onnxcc.frontend.infer import Facts
 from onnxcc.loops import Scalar, Tensor, apply, const, replace
 from onnxcc.loops.rewrite import Rewriter
 from onnxcc.loops.scalar import Counter, Fold, identity_of

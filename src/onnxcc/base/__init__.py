@@ -1,0 +1,1 @@
+"""What every layer uses: errors, element types, limits, options and users' files."""

@@ -1,0 +1,58 @@
+"""What a build of a model assumes beyond the file and the options.
+
+Nearly every model needs one build. Others are made when a run shows that an assumption about a rank
+was wrong, gives the value of an input that names axes, or shows what a NumPy operator returns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from onnxcc.base.dtypes import Array, DType
+
+Aspect: TypeAlias = Literal["rank", "shape", "value"]
+Kinds: TypeAlias = tuple[tuple[str, int], ...]  # the type's name and the rank of each result
+
+
+class OtherResults(Exception):
+    """A NumPy operator returned other types or ranks than the build expects."""
+
+    def __init__(self, node: str, kinds: Kinds) -> None:
+        super().__init__(f"{node} returns arrays whose type or rank changes within one run")
+        self.node, self.kinds = node, kinds
+
+
+@dataclass(frozen=True)
+class Variant:
+    flipped: frozenset[str] = frozenset()
+    shapes: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
+    values: tuple[tuple[str, bytes], ...] = ()
+    results: tuple[tuple[str, Kinds], ...] = ()  # of NumPy operators, by node
+
+    def flip(self, choice: str) -> Variant:
+        return replace(self, flipped=self.flipped ^ {choice})
+
+    def returning(self, node: str, kinds: Kinds) -> Variant:
+        return replace(self, results=tuple((dict(self.results) | {node: kinds}).items()))
+
+    def knowing(self, needs: Mapping[str, Aspect], feed: Mapping[str, Array]) -> Variant:
+        """This variant, specialised on some aspects of the given inputs."""
+        shapes, values = dict(self.shapes), dict(self.values)
+        for name, aspect in needs.items():
+            shapes[name] = (None,) * feed[name].ndim if aspect == "rank" else feed[name].shape
+            if aspect == "value":
+                values[name] = feed[name].tobytes()
+        return replace(self, shapes=tuple(shapes.items()), values=tuple(values.items()))
+
+    def value_of(self, name: str, dtype: DType) -> Array | None:
+        if (data := dict(self.values).get(name)) is None:
+            return None
+        return np.frombuffer(data, dtype).reshape([size or 0 for size in dict(self.shapes)[name]])
+
+    def fingerprint(self) -> str:
+        return repr((sorted(self.flipped), self.shapes, self.values, self.results))

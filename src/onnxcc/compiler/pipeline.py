@@ -1,0 +1,102 @@
+"""The compiler's stages in order, from a source to C. Every command goes through these.
+
+with pipeline.compiling(source):
+    prepared = pipeline.prepare(source, options)
+    facts = pipeline.trace(prepared, options)
+    generated = pipeline.translate(facts, options)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx_ir as ir
+
+from onnxcc import custom
+from onnxcc.base import startup
+from onnxcc.base.dtypes import DType
+from onnxcc.base.errors import ModelError, UnsupportedError, quote, reporting_lack_of_memory
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.base.variant import Variant
+from onnxcc.codegen import Generated, generate
+from onnxcc.frontend import graph
+from onnxcc.frontend.infer import Facts, infer
+from onnxcc.lower import Program
+from onnxcc.memory import Placement, place
+from onnxcc.streaming import lower_for_memory, lower_for_speed
+from onnxcc.target import find_target
+
+
+@contextmanager
+def compiling(source: Source | None = None) -> Iterator[None]:
+    """Put the source's name on what is found wrong with the model.
+
+    This also pauses the cycle collector, which would rescan the growing graph again and again.
+    """
+    try:
+        with startup.collector_paused(), reporting_lack_of_memory(source.label if source else None):
+            yield
+    except (ModelError, UnsupportedError) as error:
+        if source and quote(source.label) not in str(error):
+            error.args = (f"{quote(source.label)}: {error}",)
+        raise
+
+
+def registry(options: Options, variant: Variant | None = None) -> custom.Extended:
+    """The operators that a model may use: the built-in ones, and those of the plug-ins."""
+    rules = [rule for each in custom.load_plugins(options.plugin) for rule in each.rules]
+    return custom.Extended(rules, dict(variant.results if variant else ()))
+
+
+def prepare(source: Source, options: Options) -> graph.Prepared:
+    """Load the model and edit it as the options say."""
+
+    def describe(model: ir.Model, name: str) -> tuple[DType, list[int | None]]:
+        facts = trace(graph.Prepared(model, {}, ()), options, dead_too=True)
+        if (tensor := facts.tensors.get(name)) is None:
+            raise facts.error or ModelError(f"the type and shape of {quote(name)} are not known")
+        return tensor.dtype, [size if isinstance(size, int) else None for size in tensor.shape]
+
+    return graph.prepare(source, options, describe)
+
+
+def trace(
+    prepared: graph.Prepared,
+    options: Options,
+    variant: Variant | None = None,
+    dead_too: bool = False,
+) -> Facts:
+    """Infer shapes, types and requirements. A fault of the model is left in `Facts.error`."""
+    operators = registry(options, variant)
+    facts = infer(prepared, variant, operators, dead_too)
+    operators.review(prepared.model, facts)
+    return facts
+
+
+def schedule(facts: Facts, options: Options) -> tuple[Program, Placement]:
+    """Choose kernels and their order, and place the buffers. This uses up the facts."""
+    if facts.error:
+        raise facts.error
+    target = find_target(options.target, options.optimize, options.precision)
+    program = (lower_for_memory if target.lean else lower_for_speed)(facts, target)
+    return program, place(program, options.capacity)
+
+
+def refuse_python_calls(facts: Facts) -> None:
+    """Raise for a NumPy operator that has not been connected to this process."""
+    for call in custom.python_calls(facts):
+        if not (call.hook.is_input or facts.error):
+            raise UnsupportedError(
+                f"{call.origin} is a NumPy operator, which runs only inside Python. "
+                "Define it over tensors, as an ONNX function or in C."
+            )
+
+
+def translate(
+    facts: Facts, options: Options, name: str = "model", rank: int = 0, values: int = 0
+) -> Generated:
+    """Schedule the model and write its C. The last three arguments are those of `generate`."""
+    refuse_python_calls(facts)
+    return generate(*schedule(facts, options), name, rank, values)

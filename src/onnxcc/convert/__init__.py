@@ -1,5 +1,0 @@
-"""Writes a model for other runtimes: a .tflite file for LiteRT or Arm NN, or IR for OpenVINO."""
-
-from onnxcc.convert.converting import SUFFIXES, Conversion, convert, litert_for
-
-__all__ = ["SUFFIXES", "Conversion", "convert", "litert_for"]

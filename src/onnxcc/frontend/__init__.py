@@ -1,0 +1,1 @@
+"""From an ONNX file to tensors with symbolic shapes: loading, operators, inference, simplifying."""

@@ -1,0 +1,87 @@
+"""Small edits to a model's main graph, shared by the options."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcc.base.errors import UsageError, nearest, quote
+from onnxcc.frontend.graph.protos import Names
+
+
+class Editor:
+    """Adds nodes and constants under names that no graph of the model uses."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.graph = model.graph
+        tensors = [name for graph in model.graphs() for name in tensors_by_name(graph)]
+        self.names = Names(
+            [*tensors, *(node.name for node in model.graph.all_nodes() if node.name)]
+        )
+
+    def constant(self, stem: str, array: np.ndarray) -> ir.Value:
+        """Add an initializer."""
+        value = ir.Value(name=self.names.fresh(stem))
+        store(self.graph, value, array)
+        return value
+
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value], stem: str, **attributes: Any
+    ) -> ir.Node:
+        """Make a node with one output, for the caller to place."""
+        name = self.names.fresh(f"{stem}/{op_type}")
+        attrs = ir.convenience.convert_attributes(attributes)
+        return ir.Node("", op_type, inputs, attrs, outputs=[ir.Value(name=name)], name=name)
+
+
+def store(graph: ir.Graph, value: ir.Value, array: np.ndarray) -> None:
+    """Make a value an initializer that holds this array."""
+    tensor = value.const_value = ir.Tensor(array, name=value.name)
+    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
+    graph.register_initializer(value)
+
+
+def prepend(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+    """Put nodes before all others."""
+    if len(graph):
+        graph.insert_before(graph[0], nodes)
+    else:
+        graph.extend(nodes)
+
+
+def tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    """The values that a graph itself defines."""
+    made = (value for node in graph for value in node.outputs)
+    values = (*graph.inputs, *graph.initializers.values(), *made)
+    return {value.name: value for value in values if value.name}
+
+
+def pick(flag: str, name: str, values: Sequence[ir.Value], kind: str) -> ir.Value:
+    """The value with a name that the user gave."""
+    for value in values:
+        if value.name == name:
+            return value
+    names = [str(value.name) for value in values]
+    remedy = nearest(name, names) or f" It has {', '.join(map(quote, names[:8])) or 'none'}."
+    raise UsageError(f"{flag}: the model has no {kind} {quote(name)}.{remedy}")
+
+
+def by_position(flag: str, count: int, *choices: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    """The first list of inputs that is as long as an option's entries without names."""
+    for inputs in choices:
+        if len(inputs) == count:
+            return inputs
+    names = ", ".join(quote(value.name) for value in choices[0]) or "none"
+    raise UsageError(
+        f"{flag} has {count} without a name, for {len(choices[0])} inputs ({names}). "
+        "Give one for each input, or name the inputs."
+    )
+
+
+def fixed_sizes(value: ir.Value) -> list[int | None]:
+    """A value's sizes, with None for each unknown one."""
+    return [size if isinstance(size, int) else None for size in value.shape or ()]

@@ -1,0 +1,211 @@
+"""Softmax and the normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnxcc.base.dtypes import computed_as
+from onnxcc.base.errors import UnsupportedError
+from onnxcc.frontend.ops.arguments import dtype_of, expect_rank, one_of
+from onnxcc.frontend.ops.movement import reshaped
+from onnxcc.frontend.ops.reduction import arg_extreme, averaged, lp_norm, reduced
+from onnxcc.frontend.ops.registry import op
+from onnxcc.frontend.ops.windows import windows
+from onnxcc.loops import (
+    Index,
+    Scalar,
+    Tensor,
+    apply,
+    elementwise,
+    fold,
+    normalize_axis,
+    replace,
+    require,
+    require_broadcastable,
+    where,
+)
+from onnxcc.symbolic import equal, product
+
+
+def _shifted(x: Tensor, axis: int) -> Tensor:
+    x = x.cast(computed_as(x.dtype))
+    return elementwise(lambda v, peak: v - peak, x, reduced(x, "max", [axis]))
+
+
+def softmax(x: Tensor, axis: int) -> Tensor:
+    powers = _shifted(x, axis).map(lambda v: apply("decay", v))
+    scale = reduced(powers, "add", [axis]).map(lambda total: 1 / total)
+    return elementwise(lambda v, s: v * s, powers, scale, dtype=x.dtype)
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = _shifted(x, axis)
+    # The peak's own term is 1. Leaving it out of the sum keeps results near zero accurate.
+    peaks = reduced(shifted.map(lambda v: v.eq(0)), "add", [axis])
+    rest = reduced(shifted.map(lambda v: where(v.eq(0), 0, apply("decay", v))), "add", [axis])
+    offset = elementwise(lambda r, count: apply("log1p", r + (count - 1)), rest, peaks)
+    return elementwise(lambda v, o: v - o, shifted, offset, dtype=x.dtype)
+
+
+def hardmax(x: Tensor, axis: int) -> Tensor:
+    winner = arg_extreme(x, "max", axis, may_be_empty=True)
+    return Tensor(x.shape, x.dtype, lambda i: winner[i].eq(i[axis]))
+
+
+def _register(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
+    @op(name)
+    def over_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
+        axis = normalize_axis(axis, x.rank)
+        rows = reshaped(x, (*x.shape[:axis], product(x.shape[axis:])))
+        return reshaped(function(rows, axis), x.shape)
+
+    @op(name, since=13)
+    def over_one_axis(x: Tensor, *, axis: int = -1) -> Tensor:
+        return function(x, normalize_axis(axis, x.rank))
+
+
+_register("Softmax", softmax)
+_register("LogSoftmax", log_softmax)
+_register("Hardmax", hardmax)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Parameters for the axes of `x` from the second on, shaped and typed to combine with it."""
+    shape = (*values.shape, *[1] * (x.rank - 1 - values.rank))
+    require_broadcastable(shape, x.shape[1:] or [1])
+    return reshaped(values, shape).cast(computed_as(x.dtype))
+
+
+def scaled(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+    x = elementwise(lambda v, s: v.cast(scale.dtype) * s, x, scale, dtype=scale.dtype)
+    return x if shift is None else elementwise(lambda v, b: v + b.cast(v.dtype), x, shift)
+
+
+@op("BatchNormalization")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    outputs: int = 1,
+) -> Tensor:
+    if training_mode or outputs > 1:
+        raise UnsupportedError("is in training mode; export the model for inference")
+    scale, bias, mean, variance = (per_channel(p, x) for p in (scale, bias, mean, variance))
+    factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), scale, variance)
+    centred = elementwise(lambda v, m: v.cast(m.dtype) - m, x, mean, dtype=mean.dtype)
+    return scaled(centred, factor, bias).cast(x.dtype)
+
+
+def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with zero mean and unit variance over the axes, the mean, and the factor applied."""
+    x = x.cast(computed_as(x.dtype))
+    mean = averaged(x, axes)
+    centred = elementwise(lambda v, m: v - m, x, mean)
+    variance = averaged(centred.map(lambda v: v * v), axes)
+    factor = variance.map(lambda v: 1 / apply("sqrt", v + epsilon))
+    return scaled(centred, factor, None), mean, factor
+
+
+@op("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    for parameter in filter(None, (scale, bias)):
+        require_broadcastable(parameter.shape, x.shape)
+    normal, mean, factor = standardized(x, range(normalize_axis(axis, x.rank), x.rank), epsilon)
+    result, stash = scaled(normal, scale.cast(normal.dtype), bias), dtype_of(stash_type)
+    return result.cast(x.dtype), mean.cast(stash), factor.cast(stash)
+
+
+@op("InstanceNormalization")
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    expect_rank(x, "an input", 2, 99)
+    normal = standardized(x, range(2, x.rank), epsilon)[0]
+    return scaled(normal, per_channel(scale, x), per_channel(bias, x)).cast(x.dtype)
+
+
+@op("GroupNormalization")
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    expect_rank(x, "an input", 2, 99)
+    channels = x.shape[1]
+    divides = equal(channels % num_groups, 0) if num_groups > 0 else 0
+    require(divides, f"cannot divide {{}} channels into {num_groups} groups", channels)
+    width = channels // num_groups
+    grouped = reshaped(x, replace(x.shape, 1, num_groups, width))
+    normal = reshaped(standardized(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
+
+    def parameter(values: Tensor) -> Tensor:
+        if values.shape == (num_groups,):  # as before opset 21
+            return per_channel(Tensor([channels], values.dtype, lambda i: values[i[0] // width]), x)
+        return per_channel(values, x)
+
+    return scaled(normal, parameter(scale), parameter(bias)).cast(x.dtype)
+
+
+def root_mean_square(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x` over its root mean square from `axis` on, times `scale`; and the factor applied."""
+    require_broadcastable(scale.shape, x.shape)
+    x = x.cast(computed_as(x.dtype))
+    squares = averaged(x.map(lambda v: v * v), range(normalize_axis(axis, x.rank), x.rank))
+    factor = squares.map(lambda v: 1 / apply("sqrt", v + epsilon))
+    return scaled(scaled(x, factor, None), scale.cast(x.dtype), None).cast(scale.dtype), factor
+
+
+@op("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return root_mean_square(x, scale, axis, epsilon)[0]
+
+
+@op("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    one_of("p", p, 1, 2)
+    norm = lp_norm(x, p, lambda powers: reduced(powers, "add", [normalize_axis(axis, x.rank)]))
+    return elementwise(lambda v, n: where(n.eq(0), 0, v.cast(n.dtype) / n), x, norm)
+
+
+@op("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    expect_rank(x, "an input", 2, 99)
+    (window,) = windows(x.shape[1:2], [size], pads=[(size - 1) // 2, size // 2])
+    wide = x.cast(computed_as(x.dtype))
+
+    def element(i: Index) -> Scalar:
+        first, count = window.taps(i[1])
+
+        def square(k: Index) -> Scalar:
+            value = wide[replace(i, 1, window.source(i[1], first + k[0]))]
+            return value * value
+
+        base = fold("add", [count], square) * (alpha / size) + bias
+        if beta == 0.75:  # nearly every model's, and two roots cost far less than a power
+            return wide[i] / apply("sqrt", base * apply("sqrt", base))
+        return wide[i] / apply("pow", base, beta)
+
+    return Tensor(x.shape, x.dtype, element)

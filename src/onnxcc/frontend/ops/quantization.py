@@ -1,0 +1,220 @@
+"""Linear quantization, and products of quantized tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from onnxcc.base.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT8,
+    DType,
+    computed_as,
+    integer_range,
+)
+from onnxcc.base.errors import ModelError
+from onnxcc.frontend.ops.activations import clamp
+from onnxcc.frontend.ops.arguments import dtype_of, expect_rank
+from onnxcc.frontend.ops.convolution import biased, conv
+from onnxcc.frontend.ops.linear import matrix_product
+from onnxcc.frontend.ops.movement import reshaped, scalar
+from onnxcc.frontend.ops.reduction import reduced
+from onnxcc.frontend.ops.registry import op
+from onnxcc.loops import (
+    Scalar,
+    Tensor,
+    apply,
+    elementwise,
+    normalize_axis,
+    replace,
+    require_broadcastable,
+    require_equal,
+    where,
+)
+from onnxcc.loops.structures import Dequantized, Quantized
+from onnxcc.symbolic import ceil_div
+
+
+def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or zero point for the whole tensor, an axis or its blocks, to broadcast with `x`."""
+    if parameter.size == 1:
+        return reshaped(parameter, ())
+    if block_size > 0:
+        axis = normalize_axis(axis, x.rank)
+        expect_rank(parameter, "a scale for blocks", x.rank)
+        blocks = replace(x.shape, axis, ceil_div(x.shape[axis], block_size))
+        for have, want in zip(parameter.shape, blocks):
+            require_equal(have, want, "has {} scales or zero points for {} blocks")
+        return Tensor(
+            x.shape, parameter.dtype, lambda i: parameter[replace(i, axis, i[axis] // block_size)]
+        )
+    if parameter.rank == 1:
+        trailing = x.rank - 1 - normalize_axis(axis, x.rank)
+        parameter = reshaped(parameter, (*parameter.shape, *[1] * trailing))
+    require_broadcastable(parameter.shape, x.shape)
+    return parameter
+
+
+def saturated(steps: Tensor, zero_point: Tensor) -> Tensor:
+    """Round a real number of steps, add the zero point, and clamp to that one's type."""
+    dtype = zero_point.dtype
+    if dtype not in INTEGERS:
+        raise ModelError(f"needs a zero point of an integer type and gets {dtype}")
+    working = computed_as(steps.dtype) if dtype.itemsize < 4 else FLOAT64
+
+    def nearest(value: Scalar, zero: Scalar) -> Scalar:
+        moved = apply("round", value.cast(working)) + zero.cast(working)
+        return clamp(moved, *integer_range(dtype))
+
+    return elementwise(nearest, steps, zero_point, dtype=dtype)
+
+
+def centred(x: Tensor, zero_point: Tensor | None, axis: int = 1, block_size: int = 0) -> Tensor:
+    """Quantized values less their zero point, in a type that holds the difference."""
+    if x.dtype not in INTEGERS:
+        raise ModelError(f"needs quantized integers and gets {x.dtype}")
+    wide = INT32 if x.dtype.itemsize < 4 or x.dtype == INT32 else INT64
+    if zero_point is None:
+        return Tensor(x.shape, wide, x.__getitem__, Dequantized(x, None))
+    if zero_point.dtype != x.dtype:
+        raise ModelError(f"has values of {x.dtype} and a zero point of {zero_point.dtype}")
+    zero = spread(zero_point, x, axis, block_size)
+    steps = elementwise(lambda v, z: v.cast(wide) - z.cast(wide), x, zero, dtype=wide)
+    steps.structure = Dequantized(x, zero)
+    return steps
+
+
+@op("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = dtype_of(output_dtype) if output_dtype else (zero_point.dtype if zero_point else UINT8)
+    zero = zero_point or Tensor.constant(0, dtype)
+    if zero.dtype != dtype:
+        raise ModelError(f"has output_dtype {dtype} and a zero point of {zero.dtype}")
+    exact = dtype_of(precision) if precision else scale.dtype
+    exact = FLOAT64 if exact in INTEGERS else exact
+    working = computed_as(exact)
+    steps = elementwise(
+        lambda v, s: v.cast(exact).cast(working) / s.cast(exact).cast(working),
+        x,
+        spread(scale, x, axis, block_size),
+        dtype=exact,
+    )
+    result = saturated(steps, spread(zero, x, axis, block_size))
+    if scale.size == 1 == zero.size and x.dtype == exact == FLOAT32:
+        result.structure = Quantized(x, zero, scale)
+    return result
+
+
+@op("DequantizeLinear")
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    steps, scale = centred(x, zero_point, axis, block_size), spread(scale, x, axis, block_size)
+    result = rescaled(steps, scale, dtype)
+    if isinstance(steps.structure, Dequantized) and dtype == FLOAT32:
+        result.structure = dataclasses.replace(steps.structure, scale=scale)
+    return result
+
+
+def rescaled(steps: Tensor, scale: Tensor, dtype: DType = FLOAT32) -> Tensor:
+    working = computed_as(dtype)
+    return elementwise(lambda v, s: v.cast(working) * s.cast(working), steps, scale, dtype=dtype)
+
+
+@op("DynamicQuantizeLinear")
+def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def extreme(primitive: str) -> Tensor:
+        found = reshaped(reduced(x, primitive, range(x.rank)), ())
+        return found.map(lambda v: apply(primitive, v, 0))
+
+    low, high = extreme("min"), extreme("max")
+    scale = elementwise(lambda a, b: where(a.eq(b), 1, (b - a) / 255), low, high)
+    zero_point = quantize(low.map(Scalar.__neg__), scale)
+    return quantize(x, scale, zero_point), scale, zero_point
+
+
+@op("MatMulInteger")
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    return matrix_product(centred(a, a_zero_point, -2), centred(b, b_zero_point, -1))
+
+
+def requantized(
+    sums: Tensor, left_scale: Tensor, right_scale: Tensor, scale: Tensor, zero_point: Tensor
+) -> Tensor:
+    """Integer sums of products in the output's steps, by one multiplication as runtimes do it."""
+    factor = elementwise(
+        lambda a, b, y: a.cast(FLOAT32) * b.cast(FLOAT32) / y.cast(FLOAT32),
+        left_scale,
+        right_scale,
+        spread(scale, sums, -1),
+        dtype=FLOAT32,
+    )
+    require_broadcastable(factor.shape, sums.shape)
+    return saturated(rescaled(sums, factor), spread(zero_point, sums, -1))
+
+
+@op("QLinearMatMul")
+def quantized_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+) -> Tensor:
+    sums = matmul_integer(a, b, a_zero_point, b_zero_point)
+    return requantized(sums, spread(a_scale, a, -2), spread(b_scale, b, -1), y_scale, y_zero_point)
+
+
+@op("ConvInteger")
+def conv_integer(
+    x: Tensor,
+    w: Tensor,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    **geometry: Any,
+) -> Tensor:
+    return conv(centred(x, x_zero_point), centred(w, w_zero_point, 0), **geometry)
+
+
+@op("QLinearConv")
+def quantized_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    bias: Tensor | None = None,
+    **geometry: Any,
+) -> Tensor:
+    sums = biased(conv_integer(x, w, x_zero_point, w_zero_point, **geometry), bias)
+    scales = scalar(x_scale), spread(w_scale, sums, 1)
+    return requantized(sums, *scales, y_scale, y_zero_point)

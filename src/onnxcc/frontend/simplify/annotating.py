@@ -1,0 +1,68 @@
+"""Writes the inferred types and shapes into a model."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from onnxcc import symbolic
+from onnxcc.frontend.graph.protos import Names
+from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.symbolic import Dim
+
+_LONGEST_NAME = 48
+
+
+class ShapeWriter:
+    """Replaces what the file stored. Two sizes get one name only if they are always equal."""
+
+    def __init__(self, graph: ir.Graph, known: Knowledge) -> None:
+        self._known = known
+        self._names, self._taken = _declared_names(graph, known)
+        dims = (dim for value in graph.inputs for dim in value.shape or ())
+        uses = Counter(dim.value for dim in dims if isinstance(dim, ir.SymbolicDim))
+        self._shared = {name for name, count in uses.items() if count > 1}
+
+    def meanings(self) -> dict[str, Dim]:
+        """The size behind each name, but for a name that several axes of the inputs go by."""
+        return {name: size for size, name in self._names.items() if name not in self._shared}
+
+    def write(self, node: ir.Node) -> None:
+        for value in node.outputs:
+            if (tensor := self._known.tensor(value)) is not None:
+                value.type = ir.TensorType(ir.DataType.from_numpy(tensor.dtype))
+                value.shape = ir.Shape(map(self._written, tensor.shape))
+
+    def _written(self, size: Dim) -> int | str:
+        if isinstance(size, int):
+            return size
+        if size not in self._names:
+            text = symbolic.show(size) if symbolic.weight(size) < _LONGEST_NAME else "size"
+            self._names[size] = self._taken.fresh(text if len(text) <= _LONGEST_NAME else "size")
+        return self._names[size]
+
+
+def write_shapes(model: ir.Model, known: Knowledge) -> None:
+    writer = ShapeWriter(model.graph, known)
+    for node in model.graph.all_nodes():
+        writer.write(node)
+
+
+def _declared_names(graph: ir.Graph, known: Knowledge) -> tuple[dict[Dim, str], Names]:
+    """The names that the inputs and outputs give to sizes, where a name has one meaning."""
+    pairs = {
+        (size, dim.value): None
+        for value in (*graph.inputs, *graph.outputs)
+        for size, dim in zip(known.shape(value) or (), value.shape or ())
+        if isinstance(dim, ir.SymbolicDim) and dim.value and not isinstance(size, int)
+    }
+    seen: Counter[str] = Counter()
+    names: dict[Dim, str] = {}
+    for size, name in pairs:
+        seen[name] += 1
+        if seen[name] == 1:
+            names.setdefault(size, name)
+    values = (*graph.inputs, *graph.outputs)
+    dims = (dim for value in values for dim in value.shape or () if isinstance(dim, ir.SymbolicDim))
+    return names, Names(dim.value for dim in dims if dim.value)

@@ -1,0 +1,126 @@
+"""Turns what is the same in every run into initializers, without making the file larger."""
+
+from __future__ import annotations
+
+import heapq
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcc.base.dtypes import Array
+from onnxcc.frontend.graph.editor import store
+from onnxcc.frontend.simplify.drafting import Workspace, discard
+from onnxcc.frontend.simplify.knowledge import Knowledge
+
+_TINY_BYTES = 64  # no more than a node takes in the file
+
+
+def fold_constants(workspace: Workspace, graph: ir.Graph, grow: bool) -> bool:
+    """Fold a graph's constant nodes. Unless it may `grow`, as many as what they free pays for."""
+    known = workspace.known
+    folded: dict[ir.Node, None] = {}
+    expanded: set[ir.Value | None] = set()
+    for node in graph:
+        if _unpacks(node) or (not expanded.isdisjoint(node.inputs) and node.op_type != "Shape"):
+            expanded.update(node.outputs)
+        elif _is_constant(node, known):
+            folded[node] = None
+    if not grow:
+        _keep_within_budget(folded, known)
+    changed = False
+    for value in [v for node in folded for v in node.outputs if _is_read(v, folded)]:
+        constant = ir.Value(name=workspace.editor.names.fresh("folded"))
+        store(graph, constant, np.asarray(_contents(value, known), order="C"))
+        changed |= workspace.replace(value, constant, fresh=True)
+    for node in folded:
+        discard(node)
+    return changed
+
+
+def _unpacks(node: ir.Node) -> bool:
+    """Whether it widens weights that are stored small on purpose."""
+    source = node.inputs[0] if node.inputs else None
+    if node.op_type == "Cast" and source is not None and (weights := source.const_value):
+        half = weights.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        return half and weights.nbytes > _TINY_BYTES
+    return node.op_type == "DequantizeLinear"
+
+
+def _is_constant(node: ir.Node, known: Knowledge) -> bool:
+    first = node.inputs[0] if node.inputs else None
+    if node.op_type == "Identity" and first is not None and first.is_initializer():
+        return False  # the way in which a constant becomes an output
+
+    def constant(value: ir.Value) -> bool:
+        if (tensor := known.tensor(value)) is None:
+            return False
+        if tensor.is_constant:
+            return True
+        elements = known.elements(value)
+        return elements is not None and all(item.op == "const" for item in elements)
+
+    return all(constant(value) for value in node.outputs if value.name)
+
+
+def _contents(value: ir.Value, known: Knowledge) -> Array:
+    tensor = known.tensor(value)
+    assert tensor is not None and tensor.static_shape is not None
+    if tensor.is_constant:
+        return tensor.numpy()
+    elements = [item.detail for item in known.elements(value) or ()]
+    return np.array(elements, tensor.dtype).reshape(tensor.static_shape)
+
+
+def _is_read(value: ir.Value, folded: dict[ir.Node, None]) -> bool:
+    return value.is_graph_output() or any(node not in folded for node in value.consumers())
+
+
+def _bytes(value: ir.Value, known: Knowledge) -> int:
+    tensor = known.tensor(value)
+    return 0 if tensor is None else tensor.nominal_size * tensor.dtype.itemsize
+
+
+def _node_bytes(node: ir.Node, known: Knowledge) -> int:
+    """No more than a node takes in the file."""
+    names = [node.name, node.op_type, *(value.name for value in node.inputs if value)]
+    held = _bytes(node.outputs[0], known) if node.op_type == "Constant" else 0
+    return held + sum(len(name or "") for name in names)
+
+
+def _keep_within_budget(folded: dict[ir.Node, None], known: Knowledge) -> None:
+    """Take nodes out of `folded`, those that inflate their inputs most first, until it pays."""
+    origin: dict[ir.Value | None, int] = {}  # the stored bytes that each result is made from
+    for node in folded:
+        own = _bytes(node.outputs[0], known) if node.op_type == "Constant" else 0
+        read = (
+            _bytes(value, known) if value.is_initializer() else origin.get(value, 0)
+            for value in node.inputs
+            if value
+        )
+        origin |= dict.fromkeys(node.outputs, own + max(read, default=0))
+    position = {node: place for place, node in enumerate(folded)}
+    queue: list[tuple[int, int, int]] = []
+    costs: dict[ir.Value, int] = {}
+
+    def account(value: ir.Value) -> int:
+        """Bring a value's share of the growth up to date, and give the change."""
+        cost, read, producer = 0, _is_read(value, folded), value.producer()
+        if producer in folded and read:
+            cost = _bytes(value, known)
+            if producer and producer.op_type != "Constant" and cost > _TINY_BYTES:
+                heapq.heappush(queue, (origin[value] - cost, -cost, position[producer]))
+        elif value.is_initializer() and not read:
+            cost = -_bytes(value, known)
+        change, costs[value] = cost - costs.get(value, 0), cost
+        return change
+
+    def touched(node: ir.Node) -> list[ir.Value]:
+        return [value for value in (*node.inputs, *node.outputs) if value]
+
+    nodes = list(folded)
+    growth = sum(sum(map(account, touched(node))) - _node_bytes(node, known) for node in nodes)
+    while growth > 0 and queue:
+        node = nodes[heapq.heappop(queue)[2]]
+        if node in folded:
+            del folded[node]
+            growth += _node_bytes(node, known) + sum(map(account, touched(node)))

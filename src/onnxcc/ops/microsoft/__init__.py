@@ -1,3 +1,0 @@
-"""The operators that onnxruntime's optimizer and quantizer leave in the files that they save."""
-
-from onnxcc.ops.microsoft import attention, fused, group_query, quantized  # noqa: F401

@@ -1,0 +1,102 @@
+"""Runs a converted model in its own runtime, and compares the results with onnxcc's."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxcc.base.errors import UnsupportedError, quote
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.runtime.model import Model
+from onnxcc.tools.data.files import Feed
+from onnxcc.tools.report.benchmark import Worker
+from onnxcc.tools.report.judging import Judge
+from onnxcc.tools.report.peers import Run
+from onnxcc.tools.report.probing import Probe
+from onnxcc.tools.report.samples import Data, samples
+
+_TOLERANCE = 1e-3
+_QUANTIZED_TOLERANCE = 0.25
+
+
+@dataclass(frozen=True)
+class Standard:
+    """How near the results must be.
+
+    Runtimes round int8 sums differently. A step here and there grows from layer to layer until it
+    is as large as the noise of quantization itself, so such a model is judged by the error's norm.
+    """
+
+    quantized: bool
+    given: float | None
+
+    @property
+    def tolerance(self) -> float:
+        default = _QUANTIZED_TOLERANCE if self.quantized else _TOLERANCE
+        return default if self.given is None else self.given
+
+
+def check_results(
+    engine: str,
+    path: Path,
+    source: Source,
+    options: Options,
+    data: Sequence[Data],
+    standard: Standard,
+    write: Callable[[Source, Options, Path], object],
+) -> float:
+    """The largest error on the first sample. One above the tolerance is raised.
+
+    `write` converts a model as the file at `path` was converted, for copies that give more outputs.
+    """
+    native = replace(options, target="host", precision="f32", capacity=None, threads=1)
+    model = Model(source, native)
+    feed = next(samples(source, native, data, model.inputs))
+    numbers = itertools.count()
+    with tempfile.TemporaryDirectory() as folder:
+
+        def converted(copy: Source) -> Run:
+            file = Path(folder, f"{next(numbers)}{path.suffix}")
+            write(copy, options.for_prepared(), file)
+            return lambda given: _run(engine, Source(source.label, file), given)
+
+        judge = Judge(
+            Probe(source, native, Path(folder)),
+            converted,
+            lambda copy: Model(copy, native.for_prepared()).run,
+            standard.tolerance,
+            by_norm=standard.quantized,
+        )
+        expected = model.run(feed)
+        verdict = judge.verdict(feed, _run(engine, Source(source.label, path), feed), expected)
+    if not verdict:
+        wrong = [each for each in verdict.outputs if not each.agrees]
+        lines = [
+            f"{engine} gives other results than onnxcc, so nothing was written",
+            *(f"  Output {quote(each.name)} {each.detail}." for each in wrong),
+        ]
+        if fault := verdict.fault:
+            lines.append(f"  On equal inputs, tensor {quote(fault.name)} {fault.detail}.")
+        lines.append(
+            f"  If that is only rounding, give {'other' if data else 'real'} DATA, "
+            f"a --tolerance above {standard.tolerance:g}, or --no-check."
+        )
+        raise UnsupportedError("\n".join(lines))
+    return max((each.error for each in verdict.outputs), default=0.0)
+
+
+def _run(engine: str, file: Source, feed: Feed) -> Feed:
+    """In a process of its own, because a runtime may crash."""
+    # LiteRT refuses NumPy's other name for int64, which arrays from onnxruntime have.
+    feed = {name: array.view(array.dtype.name) for name, array in feed.items()}
+    with ExitStack() as stack:
+        try:
+            return dict(Worker(engine, stack).ask((engine, file, Options(threads=1), feed)))
+        except UnsupportedError as error:
+            remedy = "Nothing was written. --no-check writes the file without trying it."
+            raise UnsupportedError(f"{error}\n  {remedy}") from None

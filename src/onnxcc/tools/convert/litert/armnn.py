@@ -1,0 +1,230 @@
+"""Rewrites a network into what Arm NN's parser of .tflite files computes rightly.
+
+The standard is release 20.08, which Debian ships. It lacks many operators, and it ignores some
+options of others without a message. The network that comes out is still valid for LiteRT.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array
+from onnxcc.base.errors import UnsupportedError, quote
+from onnxcc.tools.convert.litert import arrays, products
+from onnxcc.tools.convert.litert.arithmetic import apply, erf
+from onnxcc.tools.convert.litert.flatbuffer import is_grouped
+from onnxcc.tools.convert.litert.fusing import LAYERS
+from onnxcc.tools.convert.litert.layers import nearest_picks
+from onnxcc.tools.convert.litert.network import Network, Node, Steps, constant, ordered
+from onnxcc.tools.convert.litert.slicing import in_three_axes, taken
+
+_BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
+_SUPPORTED = {
+    *_BROADCASTING,
+    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"),
+    *("AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN", "RESIZE_BILINEAR", "SOFTMAX"),
+    *("EXP", "HARD_SWISH", "LEAKY_RELU", "LOGISTIC", "RELU", "RELU6", "TANH"),
+    *("CONCATENATION", "PAD", "RESHAPE", "STRIDED_SLICE", "TRANSPOSE", "DEQUANTIZE", "QUANTIZE"),
+}
+
+
+def _array(x: Node) -> Array:
+    assert x.array is not None
+    return x.array
+
+
+def _along(values: Array, axis: int, rank: int) -> Node:
+    return constant(values.reshape([-1 if a == axis else 1 for a in range(rank)]), FLOAT32)
+
+
+def _gather(node: Node) -> Node:
+    x, positions = node.inputs
+    return node if positions.array is None else taken(x, node.options["axis"], positions.array)
+
+
+def _bilinear(node: Node) -> Node:
+    """The parser reads neither option, and always puts the first pixels on each other."""
+    x, corners = node.inputs[0], node.options["alignCorners"]
+    if not (corners or node.options["halfPixelCenters"]):
+        return node
+    for axis in (1, 2):
+        old, new = x.shape[axis], node.shape[axis]
+        if corners:
+            places = np.arange(new) * (old - 1) / max(new - 1, 1)
+        else:
+            places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+        below = np.floor(places).astype(INT32)
+        first, second = (taken(x, axis, np.minimum(below + k, old - 1)) for k in (0, 1))
+        if (share := places - below).any():
+            step = apply("mul", apply("sub", second, first), _along(share, axis, x.rank))
+            first = apply("add", first, step)
+        x = first
+    return x
+
+
+def _nearest(node: Node) -> Node:
+    x = node.inputs[0]
+    for axis in (1, 2):
+        picks = nearest_picks(x.shape[axis], node.shape[axis], node.options["halfPixelCenters"])
+        x = taken(x, axis, picks)
+    return x
+
+
+def _mirror_pad(node: Node) -> Node:
+    x = node.inputs[0]
+    for axis, amounts in enumerate(_array(node.inputs[1])):
+        x = taken(x, axis, np.pad(np.arange(x.shape[axis]), amounts, "reflect"))
+    return x
+
+
+def _padded_by_constants(node: Node, filler: float) -> Node:
+    x = node.inputs[0]
+    for axis, amounts in enumerate(_array(node.inputs[1])):
+        shapes = ((*x.shape[:axis], amount, *x.shape[axis + 1 :]) for amount in amounts)
+        before, after = (constant(np.full(shape, filler), x.dtype, x.steps) for shape in shapes)
+        x = arrays.concatenate([part for part in (before, x, after) if part.size], axis)
+        x.steps = node.steps
+    return x
+
+
+def _sum(node: Node) -> Node:
+    return apply("mul", replace(node, op="MEAN"), node.inputs[0].size // node.size)
+
+
+def _maximum(x: Node, axes: Array) -> Node:
+    for axis in axes:
+        rows = in_three_axes(x, axis)
+        rows = arrays.reshape(rows, (1, *rows.shape))
+        window = {"filterHeight": 1, "filterWidth": x.shape[axis], "strideH": 1, "strideW": 1}
+        shape = (*rows.shape[:2], 1, rows.shape[3])
+        pooled = Node("MAX_POOL_2D", (rows,), shape, x.dtype, {"padding": "VALID", **window})
+        x = arrays.reshape(pooled, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return x
+
+
+def _minimum(x: Node, axes: Array) -> Node:
+    return apply("neg", _maximum(apply("neg", x), axes))
+
+
+def _batch_matmul(node: Node) -> Node:
+    a, b = node.inputs
+    b = b if node.options["adjY"] else arrays.transpose(b, (0, 1, 3, 2))
+    (_, batch, rows, depth), columns = a.shape, node.shape[3]
+    a, b = arrays.reshape(a, (batch, rows, 1, depth)), arrays.reshape(b, (batch, 1, columns, depth))
+    return arrays.reshape(_sum(arrays.reduce("add", apply("mul", a, b), [3])), node.shape)
+
+
+def _convolution(node: Node) -> Node:
+    def one_group(*inputs: Node) -> Node:
+        return replace(node, inputs=inputs, shape=(*node.shape[:3], inputs[1].shape[0]))
+
+    return products.by_group(one_group, *node.inputs) if is_grouped(node) else node
+
+
+def _without_bias(layer: Node) -> Node:
+    *inputs, bias = layer.inputs
+    return apply("add", replace(layer, inputs=tuple(inputs)), bias)
+
+
+def _gelu(x: Node) -> Node:
+    gate = apply("add", erf(apply("mul", x, 0.5**0.5)), 1)
+    return arrays.elementwise("MUL", x, apply("mul", gate, 0.5))
+
+
+def _rectified(x: Node, below_zero: Callable[[Node], Node]) -> Node:
+    return apply("add", apply("max", x, 0), below_zero(apply("min", x, 0)))
+
+
+_REPLACEMENTS: dict[str, Callable[..., Node]] = {
+    "GATHER": lambda node, *_: _gather(node),
+    "RESIZE_BILINEAR": lambda node, *_: _bilinear(node),
+    "RESIZE_NEAREST_NEIGHBOR": lambda node, *_: _nearest(node),
+    "MIRROR_PAD": lambda node, *_: _mirror_pad(node),
+    "PADV2": lambda node, x, amounts, filler: _padded_by_constants(node, filler.number),
+    "SUM": lambda node, *_: _sum(node),
+    "REDUCE_MAX": lambda _, x, axes: _maximum(x, axes.array),
+    "REDUCE_MIN": lambda _, x, axes: _minimum(x, axes.array),
+    "BATCH_MATMUL": lambda node, *_: _batch_matmul(node),
+    "CONV_2D": lambda node, *_: _convolution(node),
+    "TRANSPOSE_CONV": lambda node, *_: _without_bias(node),
+    "GELU": lambda _, x: _gelu(x),
+    "ABS": lambda _, x: apply("max", x, apply("neg", x)),
+    "PRELU": lambda _, x, slope: _rectified(x, lambda low: apply("mul", low, slope)),
+    "ELU": lambda _, x: _rectified(x, lambda low: apply("expm1", low)),
+}
+
+
+def replace_operator(node: Node, _: Counter[Node]) -> Node:
+    """A change for `rewritten`, before operators become integer ones."""
+    if node.dtype != FLOAT32 or node.op not in _REPLACEMENTS:
+        return node
+    return _REPLACEMENTS[node.op](node, *node.inputs)
+
+
+def adapt_operands(node: Node, _: Counter[Node]) -> Node:
+    """A change for `rewritten`, once the types are final."""
+    if node.op == "PAD" and node.steps and node.steps.zero:  # Arm NN would pad with the integer 0.
+        return _padded_by_constants(node, node.steps.zero.item())
+    if node.op in _BROADCASTING:
+        return replace(node, inputs=tuple(_with_rank(x, node.rank) for x in node.inputs))
+    if node.op == "CAST" and node.dtype == FLOAT32 and node.inputs[0].op == "INPUT":
+        return _widened(node)
+    return node
+
+
+def _with_rank(x: Node, rank: int) -> Node:
+    shaped = arrays.reshape(x, (1,) * (rank - x.rank) + x.shape)
+    shaped.steps = x.steps
+    return shaped
+
+
+def _widened(cast: Node) -> Node:
+    """An 8-bit input is read as quantized values whose step is 1."""
+    (x,) = cast.inputs
+    if x.dtype not in (INT8, UINT8):
+        return cast
+    x.steps = Steps(np.ones((), FLOAT32), np.zeros((), INT32))
+    return replace(cast, op="DEQUANTIZE")
+
+
+def require_supported(network: Network) -> None:
+    for output, last in network.outputs.items():
+        nodes = [node for node in ordered([last]) if node.inputs]
+        for place, node in enumerate(nodes):
+            if not (lacking := _lacking(node)):
+                continue
+            name = next((later.name for later in nodes[place:] if later.name), output)
+            raise UnsupportedError(
+                f"{quote(name)} needs {lacking}, which Arm NN's parser lacks.\n"
+                "  Cut that part off with --input or --output, or use --format litert "
+                "with Arm NN's delegate, which leaves it to LiteRT."
+            )
+    used = set(ordered(network.ends))
+    if unused := [name for name, node in network.inputs.items() if node not in used]:
+        raise UnsupportedError(
+            f"no output depends on the values of input {quote(unused[0])}, and Arm NN cannot take "
+            f"such an input.\n  Freeze it with --input {quote(unused[0] + '->VALUE')}."
+        )
+    if network.assertions:
+        raise UnsupportedError(
+            "the model has indices or sizes that must be checked in each run, which Arm NN "
+            "cannot do.\n  Freeze the inputs that decide them, or use --format litert."
+        )
+
+
+def _lacking(node: Node) -> str | None:
+    if node.op not in _SUPPORTED:
+        return node.op
+    if node.dtype != FLOAT32 and not node.steps:
+        return f"{node.op} of {node.dtype}"
+    for rank in (node.rank, node.inputs[0].rank):
+        if not 0 < rank <= arrays.MOST_AXES + (node.op == "RESHAPE"):
+            return f"{node.op} on {rank} axes"
+    parameters = node.inputs[1:2] if node.op == "TRANSPOSE_CONV" else node.inputs[1:]
+    if node.op in LAYERS and any(x.array is None for x in parameters):
+        return f"{node.op} with weights that are no constants"
+    return None

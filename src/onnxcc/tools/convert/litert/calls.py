@@ -1,0 +1,61 @@
+"""Remembers which call of an operator made a tensor, for those that LiteRT has a layer for."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnxcc.frontend.ops import BUILT_IN, Registry
+from onnxcc.frontend.ops.registry import Definition
+from onnxcc.loops import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """`attributes` has the definition's defaults filled in, and `inputs` None for those skipped."""
+
+    op_type: str
+    since: int
+    inputs: tuple[Any, ...]
+    attributes: dict[str, Any]
+    results: list[Tensor]
+
+    @property
+    def input(self) -> Tensor:
+        first: Tensor = self.inputs[0]
+        return first
+
+    @property
+    def result(self) -> Tensor:
+        return self.results[0]
+
+
+class Recorder(Registry):
+    """The operators of another registry. It notes the calls of some built-in ones by result."""
+
+    def __init__(self, operators: Registry, op_types: Collection[str]) -> None:
+        super().__init__()
+        self._operators, self._op_types = operators, op_types
+        self.calls: dict[Tensor, Call] = {}
+
+    def find(self, domain: str, name: str, opset: int, node: str = "") -> Definition | None:
+        found = self._operators.find(domain, name, opset, node)
+        if found and name in self._op_types and found is BUILT_IN.find("", name, opset):
+            return self._recording(found)
+        return found
+
+    def _recording(self, definition: Definition) -> Definition:
+        @functools.wraps(definition.function)
+        def function(*inputs: Any, **attributes: Any) -> Any:
+            given = definition.function(*inputs, **attributes)
+            results = list(given) if isinstance(given, tuple | list) else [given]
+            arguments = inspect.signature(definition.function).bind(*inputs, **attributes)
+            arguments.apply_defaults()
+            call = Call(definition.name, definition.since, inputs, arguments.kwargs, results)
+            self.calls |= {result: call for result in results if result not in inputs}
+            return given
+
+        return replace(definition, function=function)

@@ -1,0 +1,205 @@
+"""Computes an operator's definition, which gives one element, for all elements at once.
+
+This is why an operator needs no rule of its own to be exported. Each counter becomes an axis, each
+load a way of reading, and each reduction a LiteRT reduction or a matrix product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+
+import numpy as np
+
+from onnxcc import symbolic
+from onnxcc.base.dtypes import BOOL, INT32, INT64, INTEGERS, integer_range
+from onnxcc.base.errors import UnsupportedError
+from onnxcc.loops import Scalar, Tensor
+from onnxcc.loops.primitives import PRIMITIVES
+from onnxcc.loops.scalar import Opaque, identity_of
+from onnxcc.symbolic import Apply, Atom, Dim, Expr
+from onnxcc.tools.convert.litert import arrays, products
+from onnxcc.tools.convert.litert.arithmetic import (
+    apply,
+    carrier,
+    clamp,
+    converted,
+    floor_div,
+    floor_mod,
+    where,
+)
+from onnxcc.tools.convert.litert.fields import Field, Label, combined, common_axes
+from onnxcc.tools.convert.litert.network import Node, constant, operator
+from onnxcc.tools.convert.litert.reading import read
+from onnxcc.tools.convert.litert.sizes import Sizes
+
+_OVERFLOWING = ("add", "sub", "mul", "neg")
+
+
+def _as_index(x: Node) -> Node:
+    return x if x.dtype == INT32 else arrays.cast(clamp(x, *integer_range(INT32)), INT32)
+
+
+def _on_indices(op: str, *operands: Node) -> Node:
+    """The operations of `symbolic` that are no polynomials."""
+    parts = [arrays.cast(x, np.result_type(*(y.dtype for y in operands))) for x in operands]
+    first, last = parts[0], parts[-1]
+    match op:
+        case "div" | "mod":
+            return (floor_div if op == "div" else floor_mod)(first, apply("max", last, 1))
+        case "broadcast":
+            return reduce(lambda a, b: where(apply("eq", a, 1), b, a), parts)
+        case "not_negative" | "zero":
+            return arrays.cast(apply("eq" if op == "zero" else "le", 0, first), INT32)
+        case "select":
+            return where(arrays.cast(first, BOOL), parts[1], last)
+    return reduce(partial(apply, op), parts)
+
+
+def pointwise(primitive: str, *fields: Field) -> Field:
+    return combined(partial(apply, primitive), *fields)
+
+
+class Elements:
+    """Evaluates expressions over the counters in `extents`. `load` gives a tensor's elements."""
+
+    def __init__(
+        self, sizes: Sizes, load: Callable[[Tensor], Field], extents: Mapping[Label, int]
+    ) -> None:
+        self._sizes, self._load, self.extents = sizes, load, dict(extents)
+        self._done: dict[Scalar | Atom, Field] = {}
+
+    def value(self, node: Scalar) -> Field:
+        if node not in self._done:
+            self._done[node] = self._compute(node)
+        return self._done[node]
+
+    def index(self, dim: Dim) -> Field:
+        """A size, an index or a condition, as int32."""
+        return self._exact(dim).map(_as_index)
+
+    def _exact(self, dim: Dim) -> Field:
+        """The value of an expression, as int64 if it may not fit in int32."""
+        dim = self._sizes.simplified(dim)
+        if isinstance(dim, Expr) and dim.atom:
+            return self._atom(dim.atom)
+        parts = dict(dim.terms) if isinstance(dim, Expr) else {(): dim}
+        largest = max(map(abs, (*symbolic.bounds(dim), *parts.values())))
+        dtype = INT32 if largest <= integer_range(INT32)[1] else INT64
+        terms = []
+        for atoms, factor in parts.items():
+            least, most = integer_range(dtype)
+            scale = Field.plain(constant(min(max(factor, least), most), dtype))
+            factors = (self._atom(atom).map(partial(arrays.cast, dtype=dtype)) for atom in atoms)
+            terms.append(reduce(partial(pointwise, "mul"), factors, scale))
+        return reduce(partial(pointwise, "add"), terms)
+
+    def condition(self, dim: Dim) -> Field:
+        return self.index(dim).map(lambda node: arrays.cast(node, BOOL))
+
+    def in_range(self, sizes: Mapping[Label, Dim]) -> Field | None:
+        """Which positions along some labels lie below the true sizes, unless all of them do."""
+        tests = [
+            pointwise("lt", Field.counting(label, self.extents[label]), self.index(size))
+            for label, size in sizes.items()
+            if self._sizes.simplified(size) != self.extents[label]
+        ]
+        return reduce(partial(pointwise, "and"), tests) if tests else None
+
+    def _atom(self, atom: Atom) -> Field:
+        if atom not in self._done:
+            if isinstance(atom, Apply):
+                field = combined(partial(_on_indices, atom.op), *map(self._exact, atom.args))
+            elif isinstance(atom, Opaque):
+                fits = max(-atom.low, atom.high) <= integer_range(INT32)[1]
+                wanted = INT32 if fits or atom.value.dtype == INT32 else INT64
+                field = self.value(atom.value).map(lambda node: arrays.cast(node, wanted))
+            elif atom in self.extents:
+                field = Field.counting(atom, self.extents[atom])
+            else:
+                field = self._sizes.value(atom)
+            self._done[atom] = field
+        return self._done[atom]
+
+    def _compute(self, node: Scalar) -> Field:
+        dtype = carrier(node.dtype)
+        match node.op:
+            case "const":
+                with np.errstate(over="ignore"):
+                    return Field.plain(constant(node.detail, dtype))
+            case "index":
+                return self._exact(node.dims[0]).map(lambda x: arrays.cast(x, dtype))
+            case "load":
+                source = self._load(node.detail)
+                present = [axis for axis in range(len(node.dims)) if axis in source.extents]
+                return read(source, {axis: self.index(node.dims[axis]) for axis in present})
+            case "reduce":
+                return self._reduce(node)
+            case "min" | "max" if folded := self._rolled_up(node):
+                return folded
+        args = [self.value(arg) for arg in node.args]
+        match node.op:
+            case "cast" if np.can_cast(node.args[0].dtype, node.dtype):
+                return args[0].map(lambda x: arrays.cast(x, dtype))
+            case "cast":
+                return args[0].map(lambda x: converted(x, node.dtype))
+            case "bitcast" if node.dtype == dtype and node.args[0].dtype == args[0].node.dtype:
+                return args[0].map(lambda x: operator("BITCAST", x, shape=x.shape, dtype=dtype))
+            case "select":
+                return combined(where, *args)
+            case "guard":
+                return combined(where, self.condition(node.dims[0]), *args)
+        if node.op not in PRIMITIVES:
+            raise UnsupportedError(f"needs a {node.op} of {node.dtype}, which LiteRT lacks")
+        result = pointwise(node.op, *args)
+        if node.op in _OVERFLOWING and node.dtype in INTEGERS:
+            return result.map(lambda x: converted(x, node.dtype))
+        return result
+
+    def _rolled_up(self, node: Scalar) -> Field | None:
+        """The least or greatest of single elements of a tensor, as one reduction.
+
+        The check of a short list of indices comes written out, with a term for each of them.
+        """
+        terms, pending = [], [node]
+        while pending:
+            term = pending.pop()
+            if term.op == node.op:
+                pending.extend(reversed(term.args))
+            else:
+                widened = term.op == "cast" and np.can_cast(term.args[0].dtype, term.dtype)
+                terms.append(term.args[0] if widened else term)
+        loads = [x for x in terms if x.op == "load" and all(isinstance(i, int) for i in x.dims)]
+        if len(loads) < 3 or len({load.detail for load in loads}) > 1:
+            return None
+        source, label, places = self._load(loads[0].detail), object(), [x.dims for x in loads]
+        indices: dict[Label, Field] = {
+            axis: Field(constant(column), [label])
+            for axis, column in enumerate(zip(*places))
+            if axis in source.extents
+        }
+        extreme = arrays.reduce(node.op, read(source, indices).laid([label]), [0])
+        parts = [Field.plain(extreme), *(self.value(x) for x in terms if x not in loads)]
+        cast = partial(arrays.cast, dtype=carrier(node.dtype))
+        return reduce(partial(pointwise, node.op), (part.map(cast) for part in parts))
+
+    def _reduce(self, node: Scalar) -> Field:
+        (primitive, variables), body = node.detail, node.args[0]
+        extents = {label: self._sizes.capacity(size) for label, size in zip(variables, node.dims)}
+        self.extents |= extents
+        counted = self.in_range(dict(zip(variables, node.dims)))
+
+        def term(part: Scalar) -> Field:
+            if counted is None:
+                return self.value(part)
+            neutral = self.value(identity_of(primitive, body.dtype))
+            return combined(where, counted, self.value(part), neutral)
+
+        if primitive == "add" and body.op == "mul":
+            factors = [term(factor) for factor in body.args]
+            if product := products.contracted(factors, body.args, extents):
+                return product
+        terms = term(body)
+        axes = common_axes([terms], variables)
+        along = [axes.index(label) for label in variables]
+        return Field(arrays.reduce(primitive, terms.laid(axes, extents), along), axes)

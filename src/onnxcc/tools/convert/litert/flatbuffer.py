@@ -1,0 +1,202 @@
+"""Writes a network as a .tflite file, with the schema that ai-edge-litert ships."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from onnxcc.base.dtypes import FLOAT16, INT4, INT8, UINT4, DType
+from onnxcc.base.errors import UnsupportedError, quote
+from onnxcc.base.extras import require_extra
+from onnxcc.tools.convert.litert.network import Network, Node, Shape, ordered
+
+SIGNATURE = "serving_default"
+_MOST_BYTES = 2**31 - 2**26  # a flatbuffer's limit, less room for the operators
+_ALIGNMENT = 16
+_MOST_AXES = 8
+
+# An operator's options are its name in CamelCase, except for these.
+_OPTIONS = {
+    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), "Pool2D"),
+    **dict.fromkeys(("SUM", "MEAN", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"), "Reducer"),
+    "BATCH_MATMUL": "BatchMatMul",
+}
+_ENUMERATIONS = {
+    "padding": "Padding",
+    "fusedActivationFunction": "ActivationFunctionType",
+    "outputType": "TensorType",
+}
+_INT8_VERSIONS = {
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), 3),
+    **dict.fromkeys(("QUANTIZE", "RESHAPE", "HARD_SWISH", "LEAKY_RELU"), 1),
+    "FULLY_CONNECTED": 4,
+}
+
+
+def _version(node: Node) -> int:
+    """The first version of the operator that has the features used, for older runtimes to see."""
+    options, source = node.options, node.inputs[0]
+    dilated = max(options.get("dilationHFactor", 1), options.get("dilationWFactor", 1)) > 1
+    needs = [
+        (_INT8_VERSIONS.get(node.op, 2), source.dtype == INT8 and source.steps),
+        (2, node.op == "DEPTHWISE_CONV_2D" and dilated),
+        (3, node.op == "TRANSPOSE_CONV" or options.get("halfPixelCenters")),
+        (3, node.op == "DEQUANTIZE" and source.dtype == FLOAT16),
+        (5, node.op == "DEQUANTIZE" and source.steps and source.steps.scale.ndim),
+        (6, is_grouped(node)),
+    ]
+    return max((version for version, needed in needs if needed), default=1)
+
+
+def is_grouped(node: Node) -> bool:
+    return node.op == "CONV_2D" and node.inputs[0].shape[3] != node.inputs[1].shape[3]
+
+
+class _Buffer:
+    """Takes the place of the schema's BufferT, whose Python form ignores the data's alignment."""
+
+    def __init__(self, schema: Any, data: bytes) -> None:
+        self._schema, self._data = schema, data
+
+    def Pack(self, builder: Any) -> Any:
+        builder.Prep(_ALIGNMENT, len(self._data))
+        data = builder.CreateByteVector(self._data)
+        self._schema.BufferStart(builder)
+        self._schema.BufferAddData(builder, data)
+        return self._schema.BufferEnd(builder)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.schema = require_extra("ai_edge_litert.schema_py_generated", "litert")
+        self.tensors: list[Any] = []
+        self.operators: list[Any] = []
+        self.places: dict[Node, int] = {}
+        self.codes: dict[tuple[str, int], int] = {}
+        self.buffers: dict[bytes, int] = {}  # each at its place in the model's, after an empty one
+        self.names: set[str] = set()
+
+    def make(self, table: str, **fields: Any) -> Any:
+        made = getattr(self.schema, f"{table}T")()
+        for name, value in fields.items():
+            setattr(made, name, value)
+        return made
+
+    def add(self, node: Node, name: str | None) -> None:
+        if node.op == "SECOND":
+            self.places[node] = self.places[node.inputs[0]] + 1
+            return
+        place = self.places[node] = len(self.tensors)
+        tensor = self._tensor(
+            name or self._fresh(node.name or node.op.lower()), node.shape, node.dtype
+        )
+        if node.varying:
+            tensor.shapeSignature = [
+                -1 if a in node.varying else n for a, n in enumerate(node.shape)
+            ]
+        if node.steps and node.dtype.kind in "iu":
+            scale, zero = node.steps
+            tensor.quantization = self.make(
+                "QuantizationParameters",
+                scale=scale.ravel(),
+                zeroPoint=zero.ravel().astype(np.int64),
+                quantizedDimension=int(np.argmax(scale.shape)) if scale.ndim else 0,
+            )
+        if node.array is not None:
+            tensor.buffer = self.buffers.setdefault(node.array.tobytes(), len(self.buffers) + 1)
+        if node.second:
+            self._tensor(self._fresh(tensor.name), *node.second)
+        if node.inputs:
+            self._operator(node, list(range(place, len(self.tensors))))
+
+    def _fresh(self, name: str) -> str:
+        while name in self.names:
+            name = f"{name}_{len(self.tensors)}"
+        self.names.add(name)
+        return name
+
+    def _tensor(self, name: str, shape: Shape, dtype: DType) -> Any:
+        kind = getattr(self.schema.TensorType, dtype.name.upper(), None)
+        if kind is None or dtype in (INT4, UINT4):
+            raise UnsupportedError(
+                f"{quote(name)} is {dtype}, which LiteRT cannot take or give. "
+                "Cut the graph short of it with --input or --output."
+            )
+        if len(shape) > _MOST_AXES:
+            raise UnsupportedError(
+                f"{quote(name)} needs {len(shape)} axes, and LiteRT has at most {_MOST_AXES}. "
+                "Cut the graph short of it with --input or --output."
+            )
+        self.tensors.append(self.make("Tensor", name=name, shape=shape, type=kind, hasRank=True))
+        return self.tensors[-1]
+
+    def _operator(self, node: Node, outputs: list[int]) -> None:
+        made = self.make(
+            "Operator",
+            opcodeIndex=self.codes.setdefault((node.op, _version(node)), len(self.codes)),
+            inputs=[self.places[source] for source in node.inputs],
+            outputs=outputs,
+        )
+        table = _OPTIONS.get(node.op, node.op.title().replace("_", "")) + "Options"
+        if hasattr(self.schema.BuiltinOptions, table):
+            made.builtinOptionsType = getattr(self.schema.BuiltinOptions, table)
+            made.builtinOptions = self.make(table, **dict(self._options(node)))
+        self.operators.append(made)
+
+    def _options(self, node: Node) -> Iterator[tuple[str, Any]]:
+        for name, value in node.options.items():
+            kind = _ENUMERATIONS.get(name)
+            yield name, getattr(getattr(self.schema, kind), value) if kind else value
+
+    def code(self, op: str, version: int) -> Any:
+        number = getattr(self.schema.BuiltinOperator, op)
+        short = min(number, self.schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+        # Readers from before 2021, such as Debian's Arm NN, know only the one-byte field.
+        return self.make(
+            "OperatorCode", builtinCode=number, deprecatedBuiltinCode=short, version=version
+        )
+
+
+def serialize(network: Network) -> bytes:
+    """Each input and output must be a node of its own."""
+    writer = _Writer()
+    sides = network.inputs, network.outputs
+    borders = {node: name for side in sides for name, node in side.items()}
+    writer.names.update(borders.values())
+    for node in ordered([*network.inputs.values(), *network.ends]):
+        writer.add(node, borders.get(node))
+    if (size := sum(map(len, writer.buffers))) > _MOST_BYTES:
+        raise UnsupportedError(
+            f"the weights take {size:,} bytes, and a .tflite file holds 2 GB. "
+            "Quantize the model, or use --compress_to_fp16."
+        )
+    inputs, outputs = (
+        [
+            writer.make("TensorMap", name=name, tensorIndex=writer.places[x])
+            for name, x in side.items()
+        ]
+        for side in sides
+    )
+    graph = writer.make(
+        "SubGraph",
+        name="main",
+        tensors=writer.tensors,
+        operators=writer.operators,
+        inputs=[entry.tensorIndex for entry in inputs],
+        outputs=[entry.tensorIndex for entry in outputs],
+    )
+    signature = writer.make("SignatureDef", signatureKey=SIGNATURE, inputs=inputs, outputs=outputs)
+    model = writer.make(
+        "Model",
+        version=3,
+        description="Written by onnxcc",
+        operatorCodes=[writer.code(*key) for key in writer.codes],
+        subgraphs=[graph],
+        buffers=[writer.make("Buffer"), *(_Buffer(writer.schema, data) for data in writer.buffers)],
+        signatureDefs=[signature],
+    )
+    builder = require_extra("flatbuffers", "litert").Builder(size + 512 * len(writer.tensors))
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())

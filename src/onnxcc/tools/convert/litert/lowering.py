@@ -1,0 +1,83 @@
+"""From a simplified model to a LiteRT network."""
+
+from __future__ import annotations
+
+from onnxcc.base.errors import UnsupportedError, quote
+from onnxcc.base.options import Options
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.infer import Facts, infer
+from onnxcc.loops import Tensor
+from onnxcc.loops.control import Repeat
+from onnxcc.loops.rewrite import loads
+from onnxcc.loops.scope import Define, Size
+from onnxcc.memory.capacities import read_capacities, sizes_behind
+from onnxcc.tools.convert.litert import integers, layers, selections
+from onnxcc.tools.convert.litert.calls import Recorder
+from onnxcc.tools.convert.litert.finishing import finish
+from onnxcc.tools.convert.litert.network import Network
+from onnxcc.tools.convert.litert.sizes import Sizes, Unbounded
+from onnxcc.tools.convert.litert.translating import items_in, translate
+from onnxcc.tools.convert.litert.values import Rule, Values
+
+_RULES: dict[str, Rule] = {
+    **layers.RULES,
+    **selections.RULES,
+    "DequantizeLinear": integers.dequantize_rule,
+}
+
+
+def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Network:
+    operators = pipeline.registry(options)
+    recorder = Recorder(operators, {*_RULES, "QuantizeLinear"})
+    facts = infer(prepared, None, recorder)
+    operators.review(prepared.model, facts)
+    if facts.error:
+        raise facts.error
+    _require_fixed_inputs(facts)
+    values = Values(Sizes(_capacities(facts, options)), recorder.calls, _RULES)
+    try:
+        with facts.scope.active(), facts.scope.nested():
+            network = translate(facts, values)
+    except Unbounded as error:
+        raise UnsupportedError(f"{error}.\n  {_bounding(facts, error.sizes)}") from None
+    except UnsupportedError as error:
+        error.args = (f"{error}.\n  Export the rest by cutting it off with --input or --output.",)
+        raise
+    return finish(network, options.half_weights(), for_armnn)
+
+
+def _require_fixed_inputs(facts: Facts) -> None:
+    free = {name: x for name, x in facts.inputs.items() if x.static_shape is None}
+    if not free:
+        return
+    written = {
+        name: ",".join(str(size) if isinstance(size, int) else "SIZE" for size in tensor.shape)
+        for name, tensor in free.items()
+    }
+    axes = [f"axis {axis} of {quote(name)}" for name, axis in facts.sizes.values() if name in free]
+    flag = ",".join(f"{name}[{sizes}]" for name, sizes in written.items())
+    raise UnsupportedError(
+        f"LiteRT needs fixed sizes, and these are free: {', '.join(axes)}.\n"
+        f"  Fix them with --input {quote(flag)}."
+    )
+
+
+def _capacities(facts: Facts, options: Options) -> dict[Size, int]:
+    if options.capacity is None:
+        return {}
+    items = [*facts.scope.early, *items_in(facts.scope.root)]
+    shapes = [dim for item in items if isinstance(item, Tensor) for dim in item.shape]
+    trips = [item.trips for item in items if isinstance(item, Repeat)]
+    deciding = sizes_behind([*shapes, *(x for x in trips if x is not None)])
+    defined = dict.fromkeys(item.size for item in items if isinstance(item, Define))
+    return read_capacities(str(options.capacity), [size for size in defined if size in deciding])
+
+
+def _bounding(facts: Facts, sizes: set[Size]) -> str:
+    bounds = ",".join(sorted(f"{size.name}=MAX" for size in sizes))
+    early = (item for item in facts.scope.early if isinstance(item, Define) and item.size in sizes)
+    names = sorted({load.detail.name for item in early for load in loads(item.value)})
+    frozen = ",".join(f"{name}->VALUE" for name in names)
+    freezing = f"Freeze its source with --input {quote(frozen)}, or give" if names else "Give"
+    return f"{freezing} a bound with --capacity {bounds}."

@@ -1,0 +1,77 @@
+"""Routines that only store elements at computed indices: the Scatter family and its relatives."""
+
+from __future__ import annotations
+
+from onnxcc.base.dtypes import FLOAT32, INT32
+from onnxcc.loops import Routine, Scalar
+from onnxcc.loops.rewrite import loads
+from onnxcc.loops.routine import For, Statement, Store
+from onnxcc.loops.scalar import as_dim
+from onnxcc.symbolic import Dim
+from onnxcc.tools.convert.litert import arrays
+from onnxcc.tools.convert.litert.arithmetic import apply, carrier, where
+from onnxcc.tools.convert.litert.fields import Field, Label, combined
+from onnxcc.tools.convert.litert.network import Node, constant, operator
+from onnxcc.tools.convert.litert.reading import position
+from onnxcc.tools.convert.litert.values import Values
+
+_SEGMENTS = {"add": "SUM", "mul": "PROD", "max": "MAX", "min": "MIN"}
+Nest = tuple[dict[Label, Dim], Store]
+
+
+def translate(values: Values, routine: Routine) -> None:
+    """Give the routine's tensors their values, if it is a series of loops around one store each."""
+    nests = [nest for statement in routine.body if (nest := _nest(statement, routine))]
+    if len(nests) == len(routine.body):
+        for trips, store in nests:
+            values.known[store.tensor] = _stored(values, trips, store)
+
+
+def _nest(statement: Statement, routine: Routine) -> Nest | None:
+    trips: dict[Label, Dim] = {}
+    while isinstance(statement, For) and len(statement.body) == 1:
+        if (count := as_dim(statement.value)) is None:
+            return None
+        trips[statement.counter], statement = count, statement.body[0]
+    if not isinstance(statement, Store):
+        return None
+    primitive, update = _split(statement)
+    independent = all(load.detail not in routine.tensors for load in loads(update))
+    computable = primitive is None or carrier(update.dtype) in (FLOAT32, INT32)
+    return (trips, statement) if independent and computable else None
+
+
+def _split(store: Store) -> tuple[str | None, Scalar]:
+    """How a store combines with what is there, and the value that it brings."""
+    value = store.value
+    if value.op in _SEGMENTS and value.args[0] is store.tensor[store.index]:
+        return value.op, value.args[1]
+    return None, value
+
+
+def _stored(values: Values, trips: dict[Label, Dim], store: Store) -> Field:
+    extents = dict(zip(trips, values.sizes.extents(list(trips.values())).values()))
+    elements, target = values.elements(extents), values.extents(store.tensor)
+    primitive, update = _split(store)
+    if store.tensor not in values.known:  # The first store fills it, in order.
+        return elements.value(update).renamed(dict(zip(trips, target)))
+    indices = {axis: elements.index(dim) for axis, dim in zip(target, store.index)}
+    places = position(target, list(target), indices)
+    if real := elements.in_range(trips):
+        places = combined(lambda mask, node: where(mask, node, -1), real, places)
+    segments, updates = (
+        f.arranged([list(trips)], extents) for f in (places, elements.value(update))
+    )
+    old = values[store.tensor].arranged([list(target)], target)
+    if primitive:
+        new = apply(primitive, old, _by_segment(primitive, updates, segments, old.size))
+    else:  # The last store to each place stays.
+        last = _by_segment("max", Field.counting(0, updates.size).node, segments, old.size)
+        new = where(apply("le", 0, last), arrays.gather(updates, 0, apply("max", last, 0)), old)
+    return Field.plain(arrays.reshape(new, list(target.values())))
+
+
+def _by_segment(primitive: str, x: Node, segments: Node, count: int) -> Node:
+    """The elements folded by their segment's number. Negative numbers are left out."""
+    op = f"UNSORTED_SEGMENT_{_SEGMENTS[primitive]}"
+    return operator(op, x, segments, constant(count), shape=[count])

@@ -1,0 +1,109 @@
+"""Sizes that hang on data, such as a count of detections.
+
+Delegates need fixed shapes, so a tensor is as large as its size can get, and its true size travels
+beside it as a number. Only the model's outputs are cut to that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from onnxcc import symbolic
+from onnxcc.base.errors import UnsupportedError
+from onnxcc.base.limits import MAX_SIZE
+from onnxcc.loops.scope import Size
+from onnxcc.symbolic import Atom, Dim, Symbol
+from onnxcc.tools.convert.litert import arrays
+from onnxcc.tools.convert.litert.arithmetic import where
+from onnxcc.tools.convert.litert.fields import Field, Label, combined
+from onnxcc.tools.convert.litert.network import MOST_ELEMENTS
+
+_MOST_UNASKED = 1 << 26  # elements of one padded tensor; more would be no use on a phone
+
+
+class Unbounded(UnsupportedError):
+    """Some sizes can make a tensor too large."""
+
+    def __init__(self, sizes: set[Size]) -> None:
+        super().__init__("has a size that only a run can tell, and LiteRT needs a bound for it")
+        self.sizes = sizes
+
+
+class Sizes:
+    """The present value of each size: a number, or a symbol that stands for a LiteRT tensor."""
+
+    def __init__(self, capacities: Mapping[Size, int]) -> None:
+        self._capacities = capacities
+        self._known: dict[Atom, Dim] = {}
+        self._values: dict[Atom, Field | UnsupportedError] = {}
+        self._originals: dict[Atom, Size] = {}
+        self._unchecked: dict[Atom, Dim] = {}
+
+    def simplified(self, dim: Dim) -> Dim:
+        return symbolic.substitute(dim, self._known) if self._known else dim
+
+    def unchecked(self, condition: Dim) -> Dim:
+        """A requirement on symbols whose ranges do not already take it for granted."""
+        return symbolic.substitute(condition, self._unchecked)
+
+    def capacity(self, dim: Dim) -> int:
+        """The most that a size can be. It is never 0, because LiteRT mishandles empty tensors."""
+        return self.extents([dim])[0]
+
+    def extents(self, shape: Sequence[Dim]) -> dict[Label, int]:
+        dims = [self.simplified(dim) for dim in shape]
+        bounds = [max(symbolic.bounds(dim)[1], 1) for dim in dims]
+        leaves = [leaf for dim in dims for leaf in symbolic.leaves(dim) if leaf in self._values]
+        most = MOST_ELEMENTS if self._capacities else _MOST_UNASKED
+        if leaves and math.prod(bounds) > most:
+            for leaf in leaves:
+                self.value(leaf)
+            raise Unbounded({self._originals[leaf] for leaf in leaves})
+        return dict(enumerate(map(int, bounds)))
+
+    def value(self, symbol: Atom) -> Field:
+        if isinstance(found := self._values[symbol], UnsupportedError):
+            raise found
+        return found
+
+    def fail(self, size: Size, error: UnsupportedError) -> None:
+        """Have an error raised if the size turns out to be needed."""
+        self._known.pop(size, None)
+        self._values[size] = error
+
+    def is_defined(self, size: Size) -> bool:
+        return size in self._known
+
+    def define(
+        self,
+        size: Size,
+        value: Field,
+        bound: Dim | None = None,
+        unless: tuple[Field, Field] | None = None,
+    ) -> None:
+        """Give a size a value of at most `bound`.
+
+        `unless` holds the condition under which this happens, and the value that stays otherwise.
+        """
+        limits = [self.simplified(dim) for dim in (bound, size.limit) if dim is not None]
+        high = min([size.high, *(symbolic.bounds(limit)[1] for limit in limits)])
+        if (number := value.node.number) is not None:
+            high = int(number)
+        if unless:
+            high = max(high, symbolic.bounds(self._known[size])[1])
+            value = combined(where, unless[0], value, unless[1])
+        if (number := value.node.number) is not None:
+            self._known[size] = int(number)
+            return
+        if self._capacities.get(size, high) < high:
+            # A gather past its table stops the run, which is better than to drop elements.
+            high = self._capacities[size]
+            table = Field.counting(0, high + 1).node
+            value = Field.plain(arrays.gather(table, 0, arrays.reshape(value.node, [1])))
+        symbol = Symbol(size.name, min(size.low, high), int(high))
+        self._known[size], self._values[symbol] = symbol.expr, value
+        self._originals[symbol] = size
+        if size.early:  # Its range has been narrowed to what the model's requirements allow.
+            free = Symbol(size.name, -MAX_SIZE, MAX_SIZE)
+            self._unchecked[size], self._values[free] = free.expr, value

@@ -1,0 +1,213 @@
+"""Walks a traced model in order, and gives LiteRT's nodes for its inputs and outputs.
+
+The graph that comes out has no control flow, which delegates do not take. Loops are unrolled, and
+where only a run can tell which way the model goes, it goes both and a select keeps one's results.
+A requirement that only a run can check, such as that an index is in range, becomes an assertion.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from onnxcc import symbolic
+from onnxcc.base.dtypes import INT32, INT64
+from onnxcc.base.errors import ModelError, UnsupportedError
+from onnxcc.frontend.infer import Facts
+from onnxcc.loops import Routine, Tensor
+from onnxcc.loops.control import Assign, Branch, Repeat
+from onnxcc.loops.scalar import as_dim
+from onnxcc.loops.scope import Block, Check, Define, Origin
+from onnxcc.symbolic import Dim
+from onnxcc.tools.convert.litert import arrays, scattering, selections
+from onnxcc.tools.convert.litert.arithmetic import carrier, where
+from onnxcc.tools.convert.litert.elements import pointwise
+from onnxcc.tools.convert.litert.fields import Extents, Field, combined, joined
+from onnxcc.tools.convert.litert.network import Network, Node, constant, operator
+from onnxcc.tools.convert.litert.values import Values
+
+MOST_TRIPS = 2048
+# Assumptions that only a degenerate input breaks, so that they can stand as requirements.
+_SAFE_ASSUMPTIONS = ("exact as a float", "a size in its shape is zero")
+
+
+def translate(facts: Facts, values: Values) -> Network:
+    """The inputs' shapes must be fixed."""
+    inputs = {}
+    for name, tensor in facts.inputs.items():
+        node = inputs[name] = Node("INPUT", (), tensor.static_shape or (), tensor.dtype)
+        values.known[tensor] = Field.plain(arrays.cast(node, carrier(tensor.dtype)))
+    for size, (name, axis) in facts.sizes.items():  # those that the model leaves one choice for
+        values.sizes.define(size, Field.plain(constant(inputs[name].shape[axis])))
+    walker = _Walker(values)
+    for item in (*facts.scope.early, *facts.scope.root.items):
+        walker.step(item, None)
+    outputs = {name: _output(values, tensor) for name, tensor in facts.outputs}
+    return Network(inputs, outputs, [_assertion(walker.failures)] if walker.failures else [])
+
+
+def _assertion(failures: Sequence[Field]) -> Node:
+    """An operator that stops the run if any of the conditions is true.
+
+    It gathers past the end of a table. That is of int64, which keeps it from the accelerators'
+    delegates, as they do not check indices.
+    """
+    failed = reduce(partial(pointwise, "or"), failures).laid([None])
+    return arrays.gather(constant([0], INT64), 0, arrays.cast(failed, INT32))
+
+
+def items_in(block: Block) -> Iterator[object]:
+    """Those of the blocks inside it too."""
+    for item in block.items:
+        yield item
+        if isinstance(item, Branch | Repeat):
+            for inner in item.arms if isinstance(item, Branch) else [item.body]:
+                yield from items_in(inner)
+
+
+def _output(values: Values, tensor: Tensor) -> Node:
+    node = values.laid(tensor)
+    sizes = [values.sizes.simplified(size) for size in tensor.shape]
+    if tuple(sizes) == node.shape:
+        return arrays.cast(node, tensor.dtype)
+    elements = values.elements()
+    true = arrays.concatenate([elements.index(size).laid([None]) for size in sizes], 0)
+    shape = [size if isinstance(size, int) else most for size, most in zip(sizes, node.shape)]
+    cut = operator("SLICE", node, constant(np.zeros(node.rank)), true, shape=shape)
+    cut.varying = tuple(axis for axis, size in enumerate(sizes) if not isinstance(size, int))
+    # LiteRT's Python binding cannot return the slice itself when it is empty, but can its copy.
+    return replace(cut, op="CAST", inputs=(cut,), dtype=tensor.dtype)
+
+
+class _Walker:
+    """`active` is the condition under which a step takes effect, or None for always."""
+
+    def __init__(self, values: Values) -> None:
+        self._values, self._sizes = values, values.sizes
+        self._rows: dict[Tensor, list[Field]] = {}
+        self._origin = Origin("Model", "inputs")
+        self.failures: list[Field] = []  # for each requirement, whether this run breaks it
+
+    def step(self, item: object, active: Field | None) -> None:
+        match item:
+            case Tensor():
+                self._origin = item.origin
+                self._node_result(item)
+            case Define():
+                self._define(item, active)
+            case Check():
+                self._check(item, active)
+            case Assign():
+                self._assign(item, active)
+            case Branch():
+                self._branch(item, active)
+            case Repeat():
+                self._repeat(item, active)
+            case Routine() if item.origin.op_type == "Compress":
+                selections.translate_compress(self._values, item)
+            case Routine():
+                with suppress(UnsupportedError):  # Its tensors then raise one when they are read.
+                    scattering.translate(self._values, item)
+
+    def _node_result(self, tensor: Tensor) -> None:
+        """Translating each in its turn keeps the recursion within one node."""
+        defined = tensor.body is not None or tensor in self._values.calls
+        if tensor.name and defined and not tensor.is_constant:
+            with suppress(UnsupportedError):  # It is raised again if the tensor is needed.
+                node = self._values[tensor].node
+                node.name = node.name or tensor.name
+
+    def _define(self, item: Define, active: Field | None) -> None:
+        elements = self._values.elements()
+        try:
+            bound = as_dim(item.value)
+            value = elements.value(item.value) if bound is None else elements.index(bound)
+            unless = None
+            if active and self._sizes.is_defined(item.size):
+                unless = active, elements.index(item.size.expr)
+            self._sizes.define(item.size, value.map(lambda x: arrays.cast(x, INT32)), bound, unless)
+        except UnsupportedError as error:
+            self._sizes.fail(item.size, self._values.located(error, self._origin))
+
+    def _check(self, item: Check, active: Field | None) -> None:
+        condition = self._sizes.unchecked(item.condition)
+        broken = self._within(active, self._values.elements().condition(1 - condition))
+        if broken is not None and broken.node.number == 0:
+            return
+        if item.choice and not any(text in item.message for text in _SAFE_ASSUMPTIONS):
+            raise UnsupportedError(
+                f"{item.origin} gives a result whose number of axes or of tensors depends on the "
+                "data, and a LiteRT file can hold only one case"
+            )
+        if broken is None or broken.node.number is not None:
+            values = (self._values.elements().index(value).node.number for value in item.values)
+            shown = ("?" if value is None else value for value in values)
+            raise ModelError(f"{item.origin} {item.message.format(*shown)}")
+        self.failures.append(broken)
+
+    def _assign(self, item: Assign, active: Field | None) -> None:
+        known, value = self._values.known, self._values[item.source]
+        if item.row is not None:
+            self._rows.setdefault(item.target, []).append(value)
+            return
+        if active and isinstance(old := known.get(item.target), Field):
+            extents: Extents = {
+                axis: max(value.extents.get(axis, 1), old.extents.get(axis, 1))
+                for axis in range(item.target.rank)
+            }
+            value = combined(where, active, value.fitted(extents), old.fitted(extents))
+        known[item.target] = value
+
+    def _within(self, active: Field | None, condition: Field) -> Field | None:
+        if condition.node.number is not None:
+            return active if condition.node.number else condition
+        return pointwise("and", active, condition) if active else condition
+
+    def _run(self, block: Block, active: Field | None) -> bool:
+        """False if the block is certain not to run."""
+        if active and active.node.number == 0:
+            return False
+        for item in items_in(block):  # what an earlier trip of a loop has left
+            if isinstance(item, Tensor) and not item.is_constant:
+                self._values.known.pop(item, None)
+        for item in block.items:
+            self.step(item, active)
+        return True
+
+    def _branch(self, item: Branch, active: Field | None) -> None:
+        for arm, condition in zip(item.arms, (item.condition, 1 - item.condition)):
+            self._run(arm, self._within(active, self._values.elements().condition(condition)))
+
+    def _repeat(self, item: Repeat, active: Field | None) -> None:
+        assigns = [step for step in item.body.items if isinstance(step, Assign)]
+        origin = assigns[-1].target.origin if assigns else self._origin
+        trips: Dim = MOST_TRIPS + 1 if item.trips is None else self._sizes.simplified(item.trips)
+        most = symbolic.bounds(trips)[1]
+        for trip in itertools.count():
+            elements = self._values.elements()
+            active = self._within(active, elements.condition(trip < trips))
+            if item.condition is not None:
+                active = self._within(active, elements.value(item.condition))
+            uncertain = active is not None and active.node.number is None
+            if most > MOST_TRIPS and (uncertain or trip == MOST_TRIPS):
+                raise UnsupportedError(
+                    f"{origin} may run more than {MOST_TRIPS:,} times, and loops are unrolled for "
+                    "LiteRT. Bound its count with --input or --capacity"
+                )
+            self._sizes.define(item.counter, Field.plain(constant(trip)))
+            if trip >= most or not self._run(item.body, active):
+                break
+        for step in assigns:
+            if step.row is not None:
+                self._stack(step.target)
+
+    def _stack(self, stack: Tensor) -> None:
+        rows = self._rows.pop(stack, [Field.plain(constant(0, carrier(stack.dtype)))])
+        extents = self._values.extents(stack) | {0: 1}
+        moved = [row.renamed({a: a + 1 for a in range(stack.rank)}).fitted(extents) for row in rows]
+        self._values.known[stack] = joined(moved, [extents] * len(rows), 0)

@@ -1,0 +1,148 @@
+"""The LiteRT tensor for each of a model's lazy tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from onnxcc.base.dtypes import FLOAT64, INTEGERS
+from onnxcc.base.errors import UnsupportedError
+from onnxcc.frontend.ops.windows import Window
+from onnxcc.loops import Concatenation, Convolution, Tensor
+from onnxcc.loops.rewrite import nodes
+from onnxcc.loops.scope import Origin
+from onnxcc.symbolic import Dim, Expr
+from onnxcc.tools.convert.litert import arrays, products
+from onnxcc.tools.convert.litert.arithmetic import carrier
+from onnxcc.tools.convert.litert.calls import Call
+from onnxcc.tools.convert.litert.elements import Elements
+from onnxcc.tools.convert.litert.fields import Field, Label, joined
+from onnxcc.tools.convert.litert.network import Node, constant
+from onnxcc.tools.convert.litert.sizes import Sizes
+
+# Gives the results of a call, or None to leave them to the operator's definition.
+Rule: TypeAlias = Callable[["Values", Call], Sequence[Field] | None]
+
+
+class Values:
+    """Fields are labelled by axis number. `known` may hold an error, raised if it is asked for."""
+
+    def __init__(self, sizes: Sizes, calls: Mapping[Tensor, Call], rules: Mapping[str, Rule]):
+        self.sizes, self.calls, self._rules = sizes, calls, rules
+        self.known: dict[Tensor, Field | UnsupportedError] = {}
+        self._located: set[UnsupportedError] = set()
+
+    def __getitem__(self, tensor: Tensor) -> Field:
+        if 0 in tensor.shape:
+            return Field.plain(constant(0, carrier(tensor.dtype)))
+        if tensor not in self.known:
+            try:
+                self.known[tensor] = self._translate(tensor)
+            except UnsupportedError as error:
+                self.known[tensor] = self.located(error, tensor.origin)
+        if isinstance(found := self.known[tensor], UnsupportedError):
+            raise found
+        return found.fitted(self.extents(tensor))
+
+    def located(self, error: UnsupportedError, origin: Origin) -> UnsupportedError:
+        """The error with the name of its node, unless it comes from an earlier one."""
+        if error not in self._located:
+            self._located.add(error)
+            error.args = (f"{origin} {error}",)
+        return error
+
+    def extents(self, tensor: Tensor) -> dict[Label, int]:
+        return self.sizes.extents(tensor.shape)
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...] | None:
+        """The shape, if it is fixed and not empty."""
+        sizes = [self.sizes.simplified(size) for size in tensor.shape]
+        fixed = tuple(size for size in sizes if isinstance(size, int) and size > 0)
+        return fixed if len(fixed) == tensor.rank else None
+
+    def laid(self, tensor: Tensor, axes: Sequence[Label] | None = None) -> Node:
+        """All the elements, with the axes in the given order or else in the tensor's own."""
+        return self[tensor].laid(range(tensor.rank) if axes is None else axes, self.extents(tensor))
+
+    def elements(self, extents: Mapping[Label, int] | None = None) -> Elements:
+        return Elements(self.sizes, self.__getitem__, extents or {})
+
+    def real_elements(self, tensor: Tensor) -> Field | None:
+        """Which elements are no padding, unless all are."""
+        return self.elements(self.extents(tensor)).in_range(dict(enumerate(tensor.shape)))
+
+    def by_definition(self, tensor: Tensor) -> Field:
+        if tensor.is_constant and not self._is_dequantized(tensor):
+            array = tensor.numpy()  # An axis that NumPy only repeats is not stored.
+            once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            return Field.plain(constant(once, carrier(tensor.dtype)))
+        if tensor.body is None:
+            raise UnsupportedError("cannot be written with LiteRT's built-in operators")
+        if tensor.dtype in INTEGERS and any(x.dtype == FLOAT64 for x in nodes(tensor.body)):
+            raise UnsupportedError("computes integers by way of float64, which LiteRT lacks")
+        extents = self.extents(tensor)
+        axes: dict[Label, Label] = {
+            counter.atom: axis
+            for axis, counter in enumerate(tensor.index)
+            if isinstance(counter, Expr)
+        }
+        elements = self.elements({counter: extents[axis] for counter, axis in axes.items()})
+        return elements.value(tensor.body).renamed(axes)
+
+    def _is_dequantized(self, tensor: Tensor) -> bool:
+        """Whether a constant only rearranges quantized weights, whose steps folding would lose."""
+        if tensor.body is None or tensor.body.op != "load":
+            return False
+        call = self.calls.get(source := tensor.body.detail)
+        return bool(call and call.op_type == "DequantizeLinear") or self._is_dequantized(source)
+
+    def _translate(self, tensor: Tensor) -> Field:
+        call = self.calls.get(tensor)
+        if call and (not tensor.is_constant or call.op_type == "DequantizeLinear"):
+            rule = self._rules.get(call.op_type)
+            if results := rule and rule(self, call):
+                self.known.update(zip(call.results, results))
+                return results[call.results.index(tensor)]
+        found = None
+        if isinstance(tensor.structure, Convolution) and not tensor.is_constant:
+            found = self._convolution(tensor, tensor.structure)
+        elif isinstance(tensor.structure, Concatenation) and not tensor.is_constant:
+            found = self._concatenation(tensor.structure)
+        return found or self.by_definition(tensor)
+
+    def _concatenation(self, structure: Concatenation) -> Field | None:
+        def length(part: Tensor) -> Dim:
+            return self.sizes.simplified(part.shape[structure.axis])
+
+        parts = [part for part in structure.parts if length(part) != 0]
+        if not parts or not all(isinstance(length(part), int) for part in parts[:-1]):
+            return None
+        extents = [self.extents(part) for part in parts]
+        shared = {axis: min(each[axis] for each in extents) for axis in extents[0]}
+        extents = [shared | {structure.axis: each[structure.axis]} for each in extents]
+        fields = [self[part].fitted(each) for part, each in zip(parts, extents)]
+        return joined(fields, extents, structure.axis)
+
+    def _convolution(self, tensor: Tensor, structure: Convolution) -> Field | None:
+        x, weights = structure.input, structure.weights
+        fixed = all(isinstance(self.sizes.simplified(size), int) for size in x.shape[2:])
+        if not fixed or x.rank > 5:
+            return None
+        sizes, kernel, counts = map(self.extents, (x, weights, tensor))
+        geometry = [
+            Window(sizes[a], kernel[a], stride, dilation, self.sizes.simplified(pad), 0, counts[a])
+            for a, stride, dilation, pad in zip(
+                range(2, x.rank), structure.strides, structure.dilations, structure.pads
+            )
+        ]
+        axes = products.channels_last(x.rank)
+        spatial = [axis for axis in self[x].extents if axis not in (0, 1)]
+        if spatial == [3, 2] and x.rank == 4:  # The filter is turned rather than the image.
+            axes, geometry = [0, 3, 2, 1], geometry[::-1]
+        image, filters = (self.laid(each, axes) for each in (x, weights))
+        windows = products.in_two_axes(geometry)
+        convolve = partial(products.convolved, geometry=windows, groups=structure.groups)
+        depth = filters.size // filters.shape[0]
+        result = products.multiplied(convolve, (image, filters), (x, weights), depth)
+        return Field(arrays.cast(result, carrier(tensor.dtype)), axes) if result else None

@@ -1,0 +1,109 @@
+"""Where OpenVINO departs from ONNX without a message, a model is rewritten or refused.
+
+The check of an export cannot be relied on for these: many show only on some inputs.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import AddDefaultAttributesPass
+
+from onnxcc.base.dtypes import FLOAT32, INTEGERS
+from onnxcc.base.errors import UnsupportedError
+from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.graph.editor import Editor
+from onnxcc.frontend.infer.tracer import origin_of
+from onnxcc.frontend.ops import Registry
+from onnxcc.frontend.simplify.drafting import Declined, Draft, Workspace, attribute, need, only_if
+from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.simplifying import remove_unused
+
+_LSTMS = ("LSTM", "DynamicQuantizeLSTM")
+_PEEPHOLES = 7  # the position of that input of an LSTM
+_OVERLAP = 3  # the position of the threshold among NonMaxSuppression's inputs
+# For some attributes, the only value that OpenVINO computes as ONNX does.
+_ONLY_VALUES: dict[str, dict[str, object]] = {
+    **{name: {"input_forget": 0} for name in _LSTMS},
+    "Resize": {"antialias": 0, "keep_aspect_ratio_policy": "stretch"},
+    "RoiAlign": {"mode": "avg"},
+    "SpaceToDepth": {"mode": "DCR"},
+}
+
+
+def adapt(prepared: Prepared, registry: Registry) -> None:
+    model = prepared.model
+    editor, known = Editor(model), Knowledge(prepared, registry)
+    known.trace_graph(model.graph)
+    with known.active():
+        for node in list(model.graph.all_nodes()):
+            if feature := _miscomputed(node, known):
+                raise UnsupportedError(
+                    f"{origin_of(node)} has {feature}, which OpenVINO computes otherwise than "
+                    "ONNX.\n  Export the rest by cutting it off with --input or --output."
+                )
+            if node.op_type in ("LSTM", "GRU", "RNN"):
+                _dequantize_weights(node, editor, known)
+            elif node.op_type == "NonMaxSuppression":
+                _raise_threshold(node, editor)
+            elif node.op_type == "RoiAlign":
+                with suppress(Declined):
+                    Workspace(editor, known, frozenset()).apply(_zero_for_empty_boxes, node)
+    remove_unused(model)
+    AddDefaultAttributesPass()(model)  # Its own differ, as for RoiAlign's sampling_ratio.
+
+
+def _miscomputed(node: ir.Node, known: Knowledge) -> str | None:
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    for name, value in _ONLY_VALUES.get(node.op_type, {}).items():
+        if given.get(name, value) != value:
+            return f"{name}={given[name]!r}"
+    if node.op_type == "Resize" and given.get("mode") == "cubic" and given.get("exclude_outside"):
+        return "exclude_outside=1"
+    if node.op_type in _LSTMS and (peepholes := _input(node, _PEEPHOLES)) is not None:
+        tensor = known.tensor(peepholes)
+        if tensor is None or not tensor.is_constant or tensor.numpy().any():
+            return "peepholes"
+    if node.op_type in ("MatMul", "Gemm", "Einsum") and known.dtype(node.inputs[0]) in INTEGERS:
+        return "integer operands"
+    return None
+
+
+def _input(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def _dequantize_weights(node: ir.Node, editor: Editor, known: Knowledge) -> None:
+    """A recurrent layer on quantized inputs and weights is far off in OpenVINO's CPU plug-in."""
+    for position, value in enumerate(node.inputs):
+        tensor = known.tensor(value) if value is not None and value.producer() else None
+        if tensor is not None and tensor.is_constant:
+            node.replace_input_with(position, editor.constant("weights", tensor.numpy()))
+
+
+def _raise_threshold(node: ir.Node, editor: Editor) -> None:
+    """OpenVINO suppresses at an overlap equal to the threshold too, and ONNX only above it."""
+
+    def number(value: float) -> ir.Value:
+        return editor.constant("overlap", np.array([value], FLOAT32))
+
+    threshold = _input(node, _OVERLAP) or number(0)
+    scaled = editor.node("Mul", [threshold, number(1 + 2**-23)], "overlap")
+    raised = editor.node("Max", [scaled.outputs[0], number(1e-30)], "overlap")
+    node.prepend([scaled, raised])
+    node.resize_inputs(max(len(node.inputs), _OVERLAP + 1))
+    node.replace_input_with(_OVERLAP, raised.outputs[0])
+
+
+def _zero_for_empty_boxes(node: ir.Node, draft: Draft) -> ir.Value:
+    """A box without area gets no samples, whose mean is 0 in ONNX and NaN in OpenVINO."""
+    x, boxes, images = map(need, node.inputs)
+    half_pixel = attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
+    only_if(draft.opset >= 16 and half_pixel and not attribute(node, "sampling_ratio", 0))
+    left, top, right, bottom = (draft("Gather", boxes, [k], axis=1) for k in range(4))
+    filled = draft("And", draft("Less", left, right), draft("Less", top, bottom))
+    (means,) = draft.add("RoiAlign", [x, boxes, images], list(node.attributes.values()), 1)
+    zero = draft.constant(0, need(draft.known.dtype(x)))
+    return draft("Where", draft("Unsqueeze", filled, axes=[2, 3]), means, zero)

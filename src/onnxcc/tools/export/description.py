@@ -1,0 +1,71 @@
+"""What a project's header and README say about the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from onnxcc import symbolic
+from onnxcc.base import dtypes
+from onnxcc.base.dtypes import DType
+from onnxcc.emit.ctext import identifier, storage_type
+from onnxcc.loops import Tensor
+from onnxcc.loops.scope import Check, Size, is_early
+from onnxcc.lower import Program
+from onnxcc.memory.capacities import sizes_behind
+
+_LONGEST = 160  # characters of a requirement that are worth reading
+
+
+class Entry(NamedTuple):
+    """An input or an output. `label` is its name in C. If it is `late`, a run gives its shape."""
+
+    name: str
+    label: str
+    dtype: DType
+    element: str
+    rank: int
+    shape: str
+    late: bool
+
+    @property
+    def code(self) -> str:
+        """The kind of element as .npy files spell it, with V for the types that they lack."""
+        return (
+            "V" if self.dtype in (dtypes.BFLOAT16, dtypes.INT4, dtypes.UINT4) else self.dtype.kind
+        )
+
+
+def entries(tensors: Iterable[tuple[str, Tensor]]) -> list[Entry]:
+    found: dict[str, Entry] = {}
+    for position, (name, tensor) in enumerate(tensors):
+        label = identifier(name).upper() or str(position)
+        while label in found:
+            label = f"{label}_{position}"
+        shape, late = symbolic.show_shape(tensor.shape), not all(map(is_early, tensor.shape))
+        element = storage_type(tensor.dtype)
+        found[label] = Entry(name, label, tensor.dtype, element, tensor.rank, shape, late)
+    return list(found.values())
+
+
+def symbols(tensors: Iterable[Tensor], more: Iterable[Size]) -> list[Size]:
+    """The sizes that a reader meets in the tensors' shapes, and `more`, oldest first."""
+    sizes = sizes_behind(dim for tensor in tensors for dim in tensor.shape) | set(more)
+    return sorted(sizes, key=lambda size: size.serial)
+
+
+def requirements(program: Program) -> list[str]:
+    """What planning checks, each with the expressions that stand in its message."""
+    lines = []
+    for check in program.early:
+        if isinstance(check, Check) and check.origin.op_type != "input" and not check.choice:
+            line = f"{check.origin} {check.message.format(*map(symbolic.show, check.values))}"
+            lines.append(line if len(line) <= _LONGEST else f"{line[:_LONGEST]}...")
+    return list(dict.fromkeys(lines))
+
+
+def cases(checks: Iterable[Check]) -> list[str]:
+    """What was assumed in order to compile. In process, the other case is compiled on demand."""
+    return list(
+        dict.fromkeys(f"{check.origin} {check.message}" for check in checks if check.choice)
+    )

@@ -1,0 +1,202 @@
+"""From a model to the files of a C project."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.errors import InputError, UsageError, printable, quote
+from onnxcc.base.options import NATIVE, Options
+from onnxcc.base.sources import Source
+from onnxcc.base.variant import Variant
+from onnxcc.codegen import Generated
+from onnxcc.compiler import pipeline
+from onnxcc.emit.ctext import comment, string
+from onnxcc.emit.function import ALIGNMENT
+from onnxcc.frontend.infer import Facts
+from onnxcc.memory.capacities import counts
+from onnxcc.runtime.describing import port
+from onnxcc.target import SEMANTICS, find_target
+from onnxcc.tools.export import description, sizing
+from onnxcc.tools.export.folder import drafting
+from onnxcc.tools.export.naming import project_name
+from onnxcc.tools.export.project import Project
+from onnxcc.tools.export.vector import (
+    ARENA_FOR_DATA,
+    Vector,
+    arena_bytes,
+    make_vector,
+    pack,
+    random_inputs,
+)
+
+_THREADS = 4  # the most that the compile-time maximum of the arena allows for, unless told
+
+
+def export_c(
+    source: Source,
+    options: Options,
+    folder: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    feed: Mapping[str, Any] | None = None,
+    check: bool = True,
+    library: bool = False,
+) -> Project:
+    """Write a standalone C project into `folder`, whole or not at all.
+
+    Args:
+        name: What its files and C names start with. The default comes from the model's file.
+        feed: The inputs of the test vector. The default is seeded random values. If a rank hangs
+            on the inputs, the project holds the case that these take.
+        check: Whether to carry a test vector, for which the model is also run in this process.
+        library: Whether to build `libNAME.a` too, with the compiler that comes with onnxcc.
+    """
+    if options.backends != NATIVE:
+        raise UsageError("a C project holds onnxcc's own code alone. Leave out --backends.")
+    if options.half_weights():
+        raise UsageError(
+            "a C project stores float32 weights as float32, so --compress_to_fp16 and --data_type "
+            "FP16 would round them and save nothing. Leave the option out, or make the weights "
+            "smaller with onnxcc quantize."
+        )
+    if options.seed is not None:
+        raise UsageError(
+            "a C project takes its seed when it runs, in the context's `random`. Leave out --seed."
+        )
+    name, target = (
+        project_name(source, name),
+        find_target(options.target, precision=options.precision),
+    )
+    threads = options.threads or (1 if target.bare else _THREADS)
+    with drafting(Path(folder)) as draft:
+        facts, vector = _traced(source, options, feed, check)
+        with pipeline.compiling(source):
+            generated = pipeline.translate(facts, options, name)
+        tables = generated.tables
+        ceiling = sizing.ceiling(facts, tables, threads)
+        if target.bare and ceiling.arena_bytes is None:
+            raise UsageError(
+                f"{quote(source.label)} has no bound on its memory that suits {target.name}.\n"
+                f"  To give it one, {ceiling.remedy}."
+            )
+        project = Project(
+            draft,
+            name,
+            target.name,
+            [port(*pair) for pair in facts.inputs.items()],
+            [port(*pair) for pair in facts.outputs],
+            tables.weight_bytes,
+            *ceiling,
+        )
+        project.save()
+        with (draft / f"{name}_weights.bin").open("wb") as weights:
+            tables.write_weights(weights)
+        if vector:
+            (draft / "test_vector.bin").write_bytes(pack(vector, generated.lengths["rank"]))
+        _write_texts(project, facts, generated, threads, vector)
+        if library:
+            project.build_library()
+    return Project.open(folder)
+
+
+def _traced(
+    source: Source, options: Options, feed: Mapping[str, Any] | None, check: bool
+) -> tuple[Facts, Vector | None]:
+    """Where a rank hangs on the inputs, a project holds one case: the one that they take."""
+
+    def trace(variant: Variant) -> Facts:
+        with pipeline.compiling(source):
+            facts = pipeline.trace(pipeline.prepare(source, options), options, variant)
+            if facts.error:
+                raise facts.error
+            pipeline.refuse_python_calls(facts)
+        return facts
+
+    facts = trace(Variant())
+    if feed is not None:
+        vector = make_vector(source, options, facts, feed)
+    elif check:
+        vector = _random_vector(source, options, facts)
+    else:
+        return facts, None
+    if vector.flipped != facts.scope.flipped:
+        facts = trace(Variant(vector.flipped))
+    return facts, vector if check else None
+
+
+def _random_vector(source: Source, options: Options, facts: Facts) -> Vector:
+    with pipeline.compiling(source):
+        feed = random_inputs(facts)
+    try:
+        return make_vector(source, options, facts, feed)
+    except InputError as error:
+        raise InputError(
+            f"random inputs will not do for the test vector: {error}\n"
+            "  Give DATA that the model takes, or leave the vector out with --no-check."
+        ) from None
+
+
+def _code(text: object) -> str:
+    """Text for Markdown, as code that nothing in it can end."""
+    return "`" + printable(str(text)).replace("`", "'").replace("|", "\\|") + "`"
+
+
+def _write_texts(
+    project: Project, facts: Facts, generated: Generated, threads: int, vector: Vector | None
+) -> None:
+    name, folder = project.name, project.folder
+    program, placement = generated.tables.program, generated.tables.placement
+    target, tensors = program.target, [*facts.inputs.values(), *dict(facts.outputs).values()]
+    pool, check = bool(target.machine) and not target.bare, vector is not None
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("onnxcc.tools.export"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(
+        comment=comment, printable=printable, c_string=string, code=_code, show=symbolic.show
+    )
+    templates.globals.update(
+        project=project,
+        name=name,
+        NAME=name.upper(),
+        target=target,
+        flags=(*SEMANTICS, *target.flags),
+        inputs=description.entries(facts.inputs.items()),
+        outputs=description.entries(facts.outputs),
+        symbols=description.symbols(tensors, counts(program, placement.slots)),
+        capacities=placement.capacities,
+        requirements=description.requirements(program),
+        cases=description.cases(generated.tables.checks),
+        no_bound=limits.MAX_SIZE,
+        alignment=ALIGNMENT,
+        rank=generated.lengths["rank"],
+        plan_bytes=8 * generated.plan_words,
+        threads=threads,
+        pool=pool,
+        check=check,
+        vector=vector,
+        vector_arena=vector and arena_bytes(vector, facts, generated.tables),
+        arena_for_data=ARENA_FOR_DATA,
+    )
+    files = ["README.md", "Makefile", "CMakeLists.txt", "example.c", "npy.c", "npy.h", "ports.h"]
+    files += ["selftest.c"] * check + ["board.c", "board.ld"] * target.bare
+    texts = {file: templates.get_template(f"{file}.in").render() for file in files}
+    texts[f"{name}_weights.c"] = templates.get_template("weights.c.in").render()
+    texts[f"{name}.h"] = generated.header_with(templates.get_template("details.h.in").render())
+    texts[f"{name}.c"] = generated.source
+    for file, text in texts.items():
+        (folder / file).write_text(text, encoding="utf-8")
+    for file in ("pool.c", "pool.h") * pool:
+        shutil.copyfile(str(resources.files("onnxcc.runtime") / "glue" / file), folder / file)

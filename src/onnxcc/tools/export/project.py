@@ -1,0 +1,105 @@
+"""An exported project on disk: building it, and running its example program on arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.dtypes import Array
+from onnxcc.base.errors import InputError, UsageError, quote
+from onnxcc.runtime.processes import run_program
+from onnxcc.runtime.toolchain import build_archive
+from onnxcc.target import find_target, runs_here
+
+_DESCRIPTION = "project.json"
+_REFUSED = 1  # the example's exit status when the model or the files are at fault
+
+
+def _execute(command: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
+    try:
+        return run_program(command)
+    except OSError as error:
+        raise UsageError(
+            f"cannot run {quote(command[0])}: {error.strerror}. Install or build it first."
+        ) from error
+
+
+def _succeeded(done: subprocess.CompletedProcess[str]) -> str:
+    if done.returncode:
+        raise UsageError(
+            f"{quote(done.args[0])} failed with status {done.returncode}:\n"
+            f"{done.stdout[-1000:]}{done.stderr[-4000:]}"
+        )
+    return done.stdout
+
+
+@dataclasses.dataclass(frozen=True)
+class Project:
+    """Where the sizes have no bound, `max_arena_bytes` is None and `remedy` says what to do."""
+
+    folder: Path
+    name: str
+    target: str
+    inputs: list[Port]
+    outputs: list[Port]
+    weight_bytes: int
+    max_arena_bytes: int | None
+    remedy: str
+
+    def save(self) -> None:
+        fields = {key: value for key, value in vars(self).items() if key != "folder"}
+        (self.folder / _DESCRIPTION).write_text(json.dumps(fields, default=str) + "\n")
+
+    @staticmethod
+    def open(folder: str | os.PathLike[str]) -> Project:
+        try:
+            fields = json.loads(Path(folder, _DESCRIPTION).read_bytes())
+            for side in ("inputs", "outputs"):
+                fields[side] = [Port(n, np.dtype(t), tuple(shape)) for n, t, shape in fields[side]]
+            return Project(Path(folder), **fields)
+        except (OSError, ValueError, TypeError, KeyError):
+            raise UsageError(
+                f"{quote(folder)} is not an exported project. Write one with onnxcc export."
+            ) from None
+
+    def make(self, *arguments: str) -> str:
+        """Run `make` with such arguments as `CC=clang` or `check`, and return what it printed."""
+        return _succeeded(_execute(["make", "-s", "-C", self.folder.absolute(), *arguments]))
+
+    def build_library(self) -> Path:
+        """Build `libNAME.a` for the project's target with Zig's Clang, and no other tool."""
+        library = self.folder / f"lib{self.name}.a"
+        sources = [self.folder / f"{self.name}{part}.c" for part in ("", "_weights")]
+        build_archive(find_target(self.target), sources, library)
+        return library
+
+    def run(self, feed: Mapping[str, Any], runner: Sequence[str] = ()) -> dict[str, Array]:
+        """What the example program gives, once `make` has built it. A `runner` is an emulator."""
+        if not runner and not runs_here(find_target(self.target)):
+            raise UsageError(
+                f"this processor cannot run code for {self.target}. "
+                "Run `make check` on the device or under an emulator."
+            )
+        if missing := [port.name for port in self.inputs if port.name not in feed]:
+            raise InputError(f"no value is given for {', '.join(map(quote, missing))}.")
+        with tempfile.TemporaryDirectory() as scratch:
+            files = [Path(scratch, f"input_{k}.npy") for k in range(len(self.inputs))]
+            for file, port in zip(files, self.inputs):
+                np.save(file, coerce(port, feed[port.name]))
+            done = _execute([*runner, self.folder.absolute() / "example", scratch, *files])
+            if done.returncode == _REFUSED and done.stderr.startswith("error: "):
+                raise InputError(done.stderr.removeprefix("error: ").strip())
+            _succeeded(done)
+            return {
+                port.name: np.load(Path(scratch, f"output_{k}.npy")).view(port.dtype)
+                for k, port in enumerate(self.outputs)
+            }

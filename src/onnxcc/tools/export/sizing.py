@@ -1,0 +1,88 @@
+"""The most memory that a project can need, or the options that would bound it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from onnxcc import symbolic
+from onnxcc.base import limits
+from onnxcc.base.errors import quote
+from onnxcc.codegen.tables import Tables
+from onnxcc.frontend.infer import Facts
+from onnxcc.loops.evaluate import evaluate
+from onnxcc.loops.rewrite import loads
+from onnxcc.loops.scope import Define, Size
+from onnxcc.lower.program import buffers_of
+from onnxcc.memory.capacities import counts, sizes_behind
+from onnxcc.memory.ceilings import most_arena_bytes
+from onnxcc.symbolic import Atom, Dim, Symbol
+
+_TRIALS = 1 << 22
+_PLAUSIBLE = limits.MAX_SIZE // 8  # bytes: more than any microcontroller has
+
+
+class Ceiling(NamedTuple):
+    """The largest arena that a plan can ask for, or else the options that would bound it."""
+
+    arena_bytes: int | None
+    remedy: str = ""
+
+
+def _is_free(size: Symbol) -> bool:
+    return size.high >= limits.MAX_SIZE
+
+
+def _computed_ranges(facts: Facts) -> dict[Atom, Dim]:
+    """Narrower stand-ins for sizes such as `floor(0.7 * height)`, found by trying every height."""
+    narrowed: dict[Atom, Dim] = {}
+    for item in facts.scope.early:
+        if isinstance(item, Define) and not list(loads(item.value)):
+            leaves = [leaf.expr for leaf in item.value.leaves]
+            ranges = [symbolic.bounds(symbolic.substitute(leaf, narrowed)) for leaf in leaves]
+            extents = [int(high) + 1 for _, high in ranges]
+            if all(low >= 0 for low, _ in ranges) and math.prod(extents) <= _TRIALS:
+                values = evaluate(item.value, leaves, extents)
+                narrowed[item.size] = Symbol("range", int(values.min()), int(values.max())).expr
+    return narrowed
+
+
+def ceiling(facts: Facts, tables: Tables, threads: int) -> Ceiling:
+    placement, narrowed = tables.placement, _computed_ranges(facts)
+    fixed = narrowed | {tables.program.threads: threads}
+    most = sum(most_arena_bytes(placement, tables.slack, fixed))
+    sizes = sizes_behind(dim for buffer in placement.spans for dim in buffer.shape)
+    free = {s for s in sizes if _is_free(s) and s not in narrowed and s not in placement.capacities}
+    # A size that is free may yet not matter, as in `min(count, 100)`.
+    doubtful = free or tables.program.target.bare
+    if most <= (_PLAUSIBLE if doubtful else limits.MAX_TENSOR_BYTES):
+        return Ceiling(most)
+    return Ceiling(None, _remedy(facts, tables, free))
+
+
+def _remedy(facts: Facts, tables: Tables, free: set[Size]) -> str:
+    program, placement = tables.program, tables.placement
+    entries: dict[str, str] = {}
+    for item in reversed(program.early):
+        if isinstance(item, Define) and item.size in free:
+            free |= set(filter(_is_free, sizes_behind(leaf.expr for leaf in item.value.leaves)))
+            entries |= {buffer.name: "->VALUE" for buffer in buffers_of(item)}
+    for name, shape in facts.declared.items():
+        if free & sizes_behind(shape):
+            axes = (
+                "MIN..MAX" if any(map(_is_free, sizes_behind([dim]))) else _written(dim)
+                for dim in shape
+            )
+            entries[name] = f"[{','.join(axes)}]{entries.get(name, '')}"
+    if entries:
+        listed = ",".join(name + entries[name] for name in facts.inputs if name in entries)
+        return f"bound or freeze the inputs with --input {quote(listed)}"
+    if late := [s for s in counts(program, placement.slots) if s not in placement.capacities]:
+        listed = ",".join(f"{size.name}=MAX" for size in [s for s in late if s in free] or late)
+        return f"bound the sizes that hang on data with --capacity {listed}"
+    return "give smaller sizes with --input"
+
+
+def _written(dim: Dim) -> str:
+    low, high = symbolic.bounds(dim)
+    return str(low) if low == high else f"{low}..{high}"

@@ -1,0 +1,116 @@
+"""The test vector: inputs, and what the model gives for them in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxcc.base.arrays import Port, kind_of
+from onnxcc.base.dtypes import INT8, UINT8, Array
+from onnxcc.base.errors import InputError
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.codegen.tables import Tables
+from onnxcc.frontend.infer import Facts, solving
+from onnxcc.loops import Tensor
+from onnxcc.loops.structures import Quantized
+from onnxcc.lower.blocks import items_of
+from onnxcc.memory.ceilings import most_arena_bytes
+from onnxcc.runtime.model import Model
+from onnxcc.tools.data.random import random_feed
+
+_TOLERANCE = 1e-3
+# A last bit of difference can make a narrow value round the other way, and the step then spreads.
+_NARROW_TOLERANCE = 5e-2
+ARENA_FOR_DATA = 256 << 20  # the most that the programs set aside for sizes that hang on data
+_TRIALS = 3  # runs on nudged inputs, which show the near ties
+_MOST_SETTINGS = 8  # elements of an input that may hold sizes or thresholds
+_MODEST = 64  # a free size, so that the vector stays small and a slow device is soon done
+
+
+class Vector(NamedTuple):
+    inputs: list[Array]
+    outputs: list[Array]
+    flipped: frozenset[str]  # the assumptions that these inputs need to be made the other way
+    narrow: bool
+    tied: frozenset[int] = frozenset()  # the outputs that a near tie can change
+
+    @property
+    def tolerance(self) -> float:
+        return _NARROW_TOLERANCE if self.narrow else _TOLERANCE
+
+
+def random_inputs(facts: Facts) -> dict[str, Array]:
+    """Seeded values, of modest sizes that the model takes. Call this before lowering."""
+    wanted = {at: int(max(min(s.nominal, _MODEST), s.low)) for s, at in facts.sizes.items()}
+    sizes = solving.choose(facts, wanted)
+    ports = [
+        Port(name, tensor.dtype, tuple(map(sizes.typical, facts.declared[name])))
+        for name, tensor in facts.inputs.items()
+    ]
+    return random_feed(ports, {})
+
+
+def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]) -> Vector:
+    """Call this before lowering."""
+    native = replace(options, target="host", precision="f32", threads=1, seed=0)
+    model = Model(source, native)
+    build, outputs = model.execute(feed)
+    flipped = frozenset(build.manifest.flipped)
+    vector = Vector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))
+    tied, generator = set[int](), np.random.default_rng(0)
+    for _ in range(_TRIALS):
+        inputs = (_nudged(array, vector.tolerance / 10, generator) for array in vector.inputs)
+        with suppress(InputError):  # A new model starts its random numbers again.
+            _, others = Model(source, native).execute(dict(zip(facts.inputs, inputs)))
+            tied |= {k for k, x in enumerate(others) if _differs(x, outputs[k], vector.tolerance)}
+    return vector._replace(tied=frozenset(tied))
+
+
+def _nudged(array: Array, share: float, generator: np.random.Generator) -> Array:
+    """With noise that stands for another processor's rounding. Sizes and settings stay."""
+    if array.size <= _MOST_SETTINGS:
+        return array
+    noise = generator.uniform(-1, 1, array.shape)
+    if kind_of(array.dtype) == "float":
+        return (array * (1 + share * noise)).astype(array.dtype)
+    is_image = array.dtype in (INT8, UINT8) and array.ndim > 2
+    return array ^ (np.abs(noise) < 10 * share) if is_image else array
+
+
+def _differs(actual: Array, expected: Array, tolerance: float) -> bool:
+    if actual.shape != expected.shape or kind_of(expected.dtype) != "float":
+        return not np.array_equal(actual, expected)
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    allowed = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return not np.allclose(actual, expected, 0, allowed, equal_nan=True)
+
+
+def _rounds_narrowly(facts: Facts, options: Options) -> bool:
+    """Whether the model rounds to int8 or bfloat16 on the way."""
+    tensors = (item for item in items_of(facts.scope.root) if isinstance(item, Tensor))
+    computed = (tensor for tensor in tensors if not tensor.is_constant)
+    return options.precision != "f32" or any(isinstance(t.structure, Quantized) for t in computed)
+
+
+def arena_bytes(vector: Vector, facts: Facts, tables: Tables) -> int:
+    """What the exported code, which this processor may not run, will plan for the inputs."""
+    feed = dict(zip(facts.inputs, vector.inputs))
+    sizes = solving.Sizes({s: feed[name].shape[at] for s, (name, at) in facts.sizes.items()}, feed)
+    sizes.follow(facts.scope.early)
+    fixed = sizes.values | {tables.program.threads: 1}
+    planned, late = most_arena_bytes(tables.placement, tables.slack, fixed)
+    return planned + min(late, ARENA_FOR_DATA)
+
+
+def pack(vector: Vector, rank: int) -> bytes:
+    """For each tensor, its shape as `rank` 64-bit sizes and then its data, padded to 8 bytes."""
+    parts = []
+    for array in (*vector.inputs, *vector.outputs):
+        shape = np.array([*array.shape, *[0] * (rank - array.ndim)], "<i8")
+        parts += [shape.tobytes(), array.tobytes(), bytes(-array.nbytes % 8)]
+    return b"".join(parts)

@@ -1,0 +1,172 @@
+"""The tensors that may be held in 8 bits. One that is only moved into another shares its scale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcc.base.dtypes import Array
+from onnxcc.frontend.graph.editor import tensors_by_name
+from onnxcc.tools.quantize.flow import activations
+from onnxcc.tools.quantize.layers import Layer, kind, only_reader
+
+_KEEPS_CHANNELS = {"MaxPool", "Resize", "Concat", "Split"}
+_MIXES_CHANNELS = {
+    "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Expand", "Tile",
+    "DepthToSpace", "SpaceToDepth", "Identity",
+}  # fmt: skip
+# f(x / s) = f(x) / s for s > 0
+_HOMOGENEOUS = {"Relu", "LeakyRelu"}
+
+
+@dataclass(eq=False)
+class Group:
+    """`sources` are computed and then quantized. `moves` make the other members from them."""
+
+    sources: list[str] = field(default_factory=list)
+    moves: list[ir.Node] = field(default_factory=list)
+    readers: list[Layer] = field(default_factory=list)
+    axis: int | None = None
+    """Of the channels. With None they cannot be told apart, and count as one."""
+    channels: dict[str, Array] = field(default_factory=dict)
+    """For each member, where its channels lie among those of all sources in a row."""
+    makers: dict[str, Layer] = field(default_factory=dict)
+    """Each source's layer, if scaling the channels can be left to those and to the readers."""
+    tapped: list[str] = field(default_factory=list)
+    """The members that other operators read too, such as a residual Add."""
+    shiftable: bool = False
+    """Whether a constant may be taken from each channel. Padding with zeros forbids it."""
+
+
+def find_groups(graph: ir.Graph, layers: Sequence[Layer], all_integer: bool) -> list[Group]:
+    """The layers' inputs and what they are moved from, or else every activation."""
+    data = activations(graph) | {layer.input for layer in layers}
+    held = {layer.input for layer in layers}
+    if all_integer:
+        held = data - set(_unrounded(graph, layers))
+    moves = []
+    for node in reversed(graph):
+        wanted = any(value.name in held for value in node.outputs)
+        if wanted and _only_moves(node, all_integer) and data.issuperset(moved_inputs(node)):
+            moves.append(node)
+            held.update(_sides(node))
+    values = tensors_by_name(graph)
+    groups = _connected([name for name in values if name in held], moves[::-1])
+    by_output = {layer.output: layer for layer in layers}
+    for group in groups:
+        members = {*group.sources, *(name for node in group.moves for name in _sides(node))}
+        group.readers = [layer for layer in layers if layer.input in members]
+        inside = {*group.moves, *(layer.node for layer in group.readers)}
+        group.tapped = [
+            name
+            for name in sorted(members)
+            if any(n not in inside and kind(n) != "Shape" for n in values[name].consumers())
+        ]
+        if _number_channels(group, values):
+            _find_makers(group, values, by_output)
+        if group.axis is None or (all_integer and not group.makers):
+            group.axis, group.shiftable = None, False
+            group.channels = {name: np.zeros(1, int) for name in members}
+    return groups
+
+
+def moved_inputs(node: ir.Node) -> list[str]:
+    """The tensors whose values a move takes."""
+    return [str(v.name) for v in node.inputs[: None if node.op_type == "Concat" else 1] if v]
+
+
+def _sides(node: ir.Node) -> list[str]:
+    return [*moved_inputs(node), *(value.name for value in node.outputs if value.name)]
+
+
+def _unrounded(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[str]:
+    """The tensors within what integer runtimes take as one operator."""
+    yield from (layer.product for layer in layers if layer.product != layer.output)
+    for node in graph:
+        if kind(node) in ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add"):
+            yield from (str(v.name) for v in node.outputs if only_reader(v, "Relu", "Clip"))
+
+
+def _only_moves(node: ir.Node, all_integer: bool) -> bool:
+    if kind(node) == "Resize":
+        nearest = node.attributes.get_string("mode", "nearest") == "nearest"
+        mode = node.attributes.get_string("coordinate_transformation_mode")
+        return nearest and mode != "tf_crop_and_resize"
+    if kind(node) == "MaxPool":
+        return len(node.outputs) == 1
+    return kind(node) in _KEEPS_CHANNELS or (all_integer and kind(node) in _MIXES_CHANNELS)
+
+
+def _connected(names: Sequence[str], moves: Sequence[ir.Node]) -> list[Group]:
+    """`names` and `moves` are in the graph's order, and so are those of each group."""
+    together = {name: {name} for name in names}
+    for node in moves:
+        joined = set().union(*(together[name] for name in _sides(node)))
+        together.update(dict.fromkeys(joined, joined))
+    made = {value.name for node in moves for value in node.outputs}
+    groups: dict[int, Group] = {}
+    for name in names:
+        if name not in made:
+            groups.setdefault(id(together[name]), Group()).sources.append(name)
+    for node in moves:
+        groups[id(together[moved_inputs(node)[0]])].moves.append(node)
+    return list(groups.values())
+
+
+def _number_channels(group: Group, values: Mapping[str, ir.Value]) -> bool:
+    """Follow each source's channels through the moves, if they can be followed."""
+    axes = {layer.axis for layer in group.readers}
+    if len(axes) != 1 or any(node.op_type not in _KEEPS_CHANNELS for node in group.moves):
+        return False
+    axis, channels, total = axes.pop(), group.channels, 0
+    read = {x.input: x.weights.shape[0] * x.weights.shape[2] for x in group.readers}
+
+    def count_of(name: str) -> int | None:
+        size = shape[axis] if (shape := values[name].shape) else None
+        return size if isinstance(size, int) else read.get(name)
+
+    for name in group.sources:
+        if not (count := count_of(name)):
+            return False
+        channels[name], total = np.arange(total, total + count), total + count
+    for node in group.moves:
+        given = [channels[name] for name in moved_inputs(node)]
+        if not (rank := len(node.outputs[0].shape or ())):
+            return False
+        if node.op_type in ("Concat", "Split"):
+            along = node.attributes.get_int("axis", 0) % rank == axis % rank
+            if not along and len(given) > 1:
+                return False
+        elif axis % rank != 1:
+            return False
+        row, start = np.concatenate(given), 0
+        for name in _sides(node)[len(given) :]:
+            count = count_of(name)
+            if not count or (node.op_type != "Split" and count != len(row)):
+                return False
+            channels[name] = row[start : start + count]
+            start = (start + count) % len(row)
+    group.axis = axis
+    group.shiftable = not any(any(layer.pads) for layer in group.readers)
+    return True
+
+
+def _find_makers(
+    group: Group, values: Mapping[str, ir.Value], by_output: Mapping[str, Layer]
+) -> None:
+    if group.tapped or any(values[name].is_graph_output() for name in group.channels):
+        return
+    makers, linear = {}, True
+    for name in group.sources:
+        value, node = values[name], values[name].producer()
+        before = node.inputs[0] if node is not None and node.inputs else None
+        if before and only_reader(before, *_HOMOGENEOUS):
+            value, linear = before, False
+        layer = by_output.get(str(value.name))
+        if layer is None or layer.axis != group.axis:
+            return
+        makers[name] = layer
+    group.makers, group.shiftable = makers, group.shiftable and linear

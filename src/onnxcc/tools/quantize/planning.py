@@ -1,0 +1,123 @@
+"""From calibration's statistics to every number that the quantized model may need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcc.base.dtypes import Array
+from onnxcc.tools.quantize.equalizing import Equalizer, aligned, equalize
+from onnxcc.tools.quantize.groups import Group
+from onnxcc.tools.quantize.layers import Layer, kind
+from onnxcc.tools.quantize.ranges import Grid, choose_grid
+from onnxcc.tools.quantize.recipe import Recipe
+from onnxcc.tools.quantize.rounding import Inputs, Rounded, round_layer
+from onnxcc.tools.quantize.statistics import PatchStatistics, Summary, TensorStatistics
+
+# Integer runtimes such as LiteRT prescribe these.
+_FIXED_GRIDS = {
+    "Sigmoid": Grid(1 / 256, 0),
+    "Softmax": Grid(1 / 256, 0),
+    "Tanh": Grid(1 / 128, 128),
+}
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How one tensor is held in 8 bits."""
+
+    group: Group
+    grid: Grid
+    equalizer: Equalizer
+    drift: Array
+    """The mean error of each channel's rounding."""
+
+
+@dataclass
+class Plan:
+    """A layer that is not in `rounded` cannot be int8: its input is not finite."""
+
+    layers: Sequence[Layer]
+    activations: set[str]
+    codings: dict[str, Coding] = field(default_factory=dict)
+    rounded: dict[Layer, Rounded] = field(default_factory=dict)
+    scaled: dict[Layer, Equalizer] = field(default_factory=dict)
+    """The layers whose weights apply the equalizer of their output."""
+
+    def add_group(
+        self, group: Group, seen: Mapping[str, TensorStatistics], graph: ir.Graph, recipe: Recipe
+    ) -> None:
+        sources = [(seen[name], group.channels[name]) for name in group.sources]
+        summary = Summary.of([each for each, _ in sources], as_one=group.axis is None)
+        # One sample cannot show how far a channel's range moves from one to the next.
+        allowed = not recipe.no_equalization and all(each.folds > 1 for each, _ in sources)
+        equalizer, low, high = equalize(group, summary, allowed)
+        grid = _fixed_grid(group, graph, recipe) or (
+            Grid.covering(low, high)
+            if recipe.ranges == "auto"
+            else _grid(sources, equalizer, recipe)
+        )
+        if not equalizer.is_neutral:
+            equalizer = aligned(equalizer, grid, [each.pixels for each, _ in sources])
+        drift = np.zeros(len(summary.means))
+        for each, channels in sources:
+            pixels = equalizer[channels](each.pixels)
+            drift[channels] = (grid.rounded(pixels) - pixels).mean(0)
+        for name, channels in group.channels.items():
+            self.codings[name] = Coding(group, grid, equalizer[channels], drift[channels])
+        if not equalizer.is_neutral:
+            self.scaled |= {x: self.codings[name].equalizer for name, x in group.makers.items()}
+
+    def parameters(self, layer: Layer, equalized: bool) -> tuple[Array, Array]:
+        """A layer's float weights and bias, for an input that is `equalized` or is not."""
+        weights, bias = layer.weights, layer.bias.astype(np.float64)
+        if equalized and not (before := self.codings[layer.input].equalizer).is_neutral:
+            bias += (weights.sum(3, np.float64) @ layer.by_input(before.shifts)[:, 0])[..., 0]
+            weights = weights * layer.by_input(before.factors).astype(np.float32)
+        if after := self.scaled.get(layer):
+            bias = after(bias.ravel()).reshape(bias.shape)
+            weights = weights / after.factors.reshape(*bias.shape, 1, 1).astype(np.float32)
+        return weights, bias
+
+    def add_layer(self, layer: Layer, seen: PatchStatistics, recipe: Recipe) -> None:
+        """Once all groups have been added."""
+        coding, (weights, bias) = self.codings[layer.input], self.parameters(layer, True)
+        groups, rows, channels, taps = weights.shape
+
+        def by_column(values: Array) -> Array:
+            return np.resize(values, (groups, channels)).repeat(taps, 1)
+
+        inputs = None
+        if not recipe.no_correction:
+            factors = by_column(coding.equalizer.factors)
+            if (covariance := seen.covariance()) is not None:
+                covariance /= factors[:, :, None]
+                covariance /= factors[:, None]
+            mean = (seen.mean - by_column(coding.equalizer.shifts)) / factors
+            inputs = Inputs(mean, by_column(coding.drift), covariance, seen.count)
+        matrix = weights.reshape(groups, rows, -1)
+        self.rounded[layer] = round_layer(matrix, bias, coding.grid.scale, inputs)
+
+
+def _fixed_grid(group: Group, graph: ir.Graph, recipe: Recipe) -> Grid | None:
+    if not recipe.all_integer:
+        return None
+    makers = {kind(node) for node in graph if node.outputs[0].name in group.sources}
+    alone = len(makers) == 1 and not any(value.name in group.sources for value in graph.inputs)
+    return _FIXED_GRIDS.get(makers.pop()) if alone else None
+
+
+def _grid(
+    sources: Sequence[tuple[TensorStatistics, Array]],
+    equalizer: Equalizer,
+    recipe: Recipe,
+) -> Grid:
+    values, counts = [], []
+    for each, channels in sources:
+        pixels, extremes = each.pixels, each.extremes()[0]
+        values += [equalizer[channels](x).ravel() for x in (pixels, extremes)]
+        counts += [np.full(pixels.size, each.elements / pixels.size), np.ones(extremes.size)]
+    return choose_grid(np.concatenate(values), np.concatenate(counts), recipe)

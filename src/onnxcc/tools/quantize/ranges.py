@@ -1,0 +1,62 @@
+"""From the values that a tensor took to its scale and zero point."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcc.base.dtypes import Array
+from onnxcc.tools.quantize.recipe import Recipe
+
+STEPS = 255
+_BINS = 4096
+_SHRINKS = np.geomspace(1, 1 / 32, 48)
+_LEAST_SCALE = 1e-18  # Times a weight's scale, it must still be a normal float32.
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values scale * (q - zero) for q from 0 to 255."""
+
+    scale: float
+    zero: int
+
+    @classmethod
+    def covering(cls, low: float, high: float) -> Grid:
+        """The finest grid that reaches both ends. Zero is always on it, for padding."""
+        low, high = min(low, 0.0), max(high, 0.0)
+        if low == high:
+            return cls(1.0, 0)
+        zero = min(max(round(STEPS * low / (low - high)), low < 0), STEPS - (high > 0))
+        scale = max(-low / max(zero, 1), high / max(STEPS - zero, 1), _LEAST_SCALE)
+        return cls(float(np.float32(scale)), int(zero))
+
+    def codes(self, values: Array) -> Array:
+        return np.asarray(np.clip(np.rint(values / self.scale) + self.zero, 0, STEPS))
+
+    def rounded(self, values: Array) -> Array:
+        return np.asarray((self.codes(values) - self.zero) * self.scale)
+
+
+def choose_grid(values: Array, counts: Array, recipe: Recipe) -> Grid:
+    """By a method other than auto. Each value stands for as many as `counts` says."""
+    low, high = values.min(initial=0), values.max(initial=0)
+    if recipe.ranges == "minmax" or low == high:
+        return Grid.covering(low, high)
+    mass, edges = np.histogram(values, _BINS, (low, high), weights=counts)
+    if recipe.ranges == "percentile":
+        tail = 1 - recipe.percentile / 100
+        first, last = (np.argmax(np.cumsum(m) > tail * mass.sum()) for m in (mass, mass[::-1]))
+        return Grid.covering(edges[first], edges[-1 - last])
+    centres = (edges[:-1] + edges[1:]) / 2
+
+    def error(ends: tuple[float, float]) -> float:
+        grid = Grid.covering(*ends)
+        return float(mass @ (grid.rounded(centres) - centres) ** 2)
+
+    ends = low, high
+    for _ in range(2):
+        ends = min(((ends[0], high * shrink) for shrink in _SHRINKS), key=error)
+        ends = min(((low * shrink, ends[1]) for shrink in _SHRINKS), key=error)
+    return Grid.covering(*ends)

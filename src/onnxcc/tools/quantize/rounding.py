@@ -1,0 +1,86 @@
+"""Weights to symmetric int8 with a scale for each output channel, and biases to int32."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, Array
+
+WEIGHT_STEPS = 127
+_BIAS_STEPS = 2**30  # leaves the other half of an int32 to the sum of products
+_LEAST_SCALE = 1e-18
+_DAMPING = 0.01
+_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """`scales` and `bias` have one element for each row of `weights`."""
+
+    weights: Array
+    scales: Array
+    bias: Array
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a layer's weights are multiplied by, over `count` patches."""
+
+    mean: Array
+    """[group, column]"""
+    drift: Array
+    """[group, column]: what rounding the activations adds to that mean."""
+    covariance: Array | None
+    count: int
+
+
+def round_layer(weights: Array, bias: Array, step: float, inputs: Inputs | None = None) -> Rounded:
+    """`weights` is [group, row, column], and `step` is the scale of the activations.
+
+    Given the `inputs`, the error of each weight is made up for by those still to be rounded, and
+    what is left of its mean by the bias.
+    """
+    scales = np.maximum(np.abs(weights).max(2) / WEIGHT_STEPS, np.abs(bias) / step / _BIAS_STEPS)
+    scales = np.where(scales > 0, np.maximum(scales, _LEAST_SCALE), 1).astype(FLOAT32)
+    exact = weights / scales[..., None]
+    if inputs and inputs.covariance is not None:
+        codes = _compensated(exact, _damped(inputs.covariance, inputs.count, step))
+    else:
+        codes = np.rint(exact)
+    sums = bias / scales
+    if inputs:
+        sums -= ((codes - exact) @ inputs.mean[..., None] + codes @ inputs.drift[..., None])[..., 0]
+    return Rounded(codes.astype(INT8), scales.ravel(), np.rint(sums / step).astype(INT32).ravel())
+
+
+def _damped(covariance: Array, count: int, step: float) -> Array:
+    """Trust correlations only as far as there were patches to measure them."""
+    columns = covariance.shape[1]
+    variances = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
+    extra = (_DAMPING + columns / count / 4) * variances + step**2 / 12
+    damped = covariance.copy()
+    damped[:, range(columns), range(columns)] = variances + extra
+    return damped
+
+
+def _compensated(exact: Array, covariance: Array) -> Array:
+    """Round so that the error of the layer's output is small, rather than that of each weight.
+
+    With covariance = L L', a row's errors e cost |L' e|^2. Term k of that holds only the errors
+    from k on, so going backwards each weight is rounded to cancel the term that it completes.
+    """
+    lower = np.linalg.cholesky(covariance)
+    carried = (lower / np.diagonal(lower, axis1=1, axis2=2)[:, None]).transpose(0, 2, 1)
+    carried = np.ascontiguousarray(carried, FLOAT32)
+    columns = np.ascontiguousarray(exact.transpose(0, 2, 1), FLOAT32)
+    errors = np.zeros_like(columns)
+    for end in range(columns.shape[1], 0, -_BLOCK):
+        start = max(end - _BLOCK, 0)
+        wanted = columns[:, start:end] + carried[:, start:end, end:] @ errors[:, end:]
+        for k in reversed(range(start, end)):
+            recent = (carried[:, k : k + 1, k + 1 : end] @ errors[:, k + 1 : end])[:, 0]
+            code = np.rint(wanted[:, k - start] + recent).clip(-WEIGHT_STEPS, WEIGHT_STEPS)
+            errors[:, k] = columns[:, k] - code
+    return np.asarray(np.rint(columns - errors)).transpose(0, 2, 1)

@@ -1,0 +1,135 @@
+"""The user's data, checked and divided. It is read anew for each use, one sample at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from onnxcc.base.arrays import Port, kind_of
+from onnxcc.base.errors import InputError, UsageError, quote
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.runtime.explain import check_shapes
+from onnxcc.runtime.model import Model
+from onnxcc.tools.data.files import Feed, Sample
+from onnxcc.tools.report.samples import Data, samples
+
+_Item = TypeVar("_Item")
+_HOLD_OUT_EVERY = 5
+_MOST_HELD_OUT = 100
+_log = logging.getLogger(__name__)
+
+
+def progress(items: Iterable[_Item], doing: str, total: int) -> Iterable[_Item]:
+    """A bar on a terminal, and one line elsewhere."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        _log.info("%s", doing)
+        return items
+    return track(items, doing, total, console=console, transient=True)
+
+
+def run(model: Model, sample: Sample, extra: Feed | None = None) -> Feed:
+    """The model's results. A refusal names the sample's files."""
+    model.reseed(0)  # or random operators' noise would count as that of quantizing
+    try:
+        return model.run(sample | (extra or {}))
+    except InputError as error:
+        raise InputError(f"{sample.origin}: {error}") from error
+
+
+class Samples:
+    """Reading them all once, on construction, finds bad data before any time is spent."""
+
+    def __init__(
+        self, source: Source, options: Options, data: Sequence[Data], ports: Sequence[Port]
+    ) -> None:
+        self._arguments, self._ports = (source, options, data, ports), ports
+        self._note = functools.cache(_log.info)  # once, however often the files are read
+        self._split_batches = False
+        self.count = sum(1 for _ in self._checked()) if data else 0
+        if self.count == 1:  # A lone batch is how a whole data set is usually saved.
+            self._split_batches = True
+            self.count = sum(1 for _ in self._checked())
+
+    def at(self, numbers: Sequence[int]) -> Iterator[Sample]:
+        wanted = set(numbers)
+        read = itertools.islice(self._read(), max(wanted, default=-1) + 1)
+        return (sample for number, sample in enumerate(read) if number in wanted)
+
+    def _checked(self) -> Iterator[Sample]:
+        for sample in self._read():
+            try:
+                _check(sample, self._ports)
+            except InputError as error:
+                raise InputError(f"{sample.origin}: {error}") from error
+            yield sample
+
+    def _read(self) -> Iterator[Sample]:
+        for number, feed in enumerate(samples(*self._arguments, self._note), 1):
+            origin = feed.origin if isinstance(feed, Sample) else f"sample {number}"
+            pieces = list(self._unstacked(feed))
+            for row, piece in enumerate(pieces):
+                sample = Sample(piece)
+                sample.origin = origin + f", row {row}" * (len(pieces) > 1)
+                yield sample
+
+    def _unstacked(self, feed: Feed) -> Iterator[Feed]:
+        """The samples of arrays that hold several, on the batch axis or on an axis before it."""
+        counts = set()
+        for port in self._ports:
+            array, shape = feed[port.name], port.shape or ()
+            batch = len(shape) > 1 and array.ndim == len(shape)
+            free = batch and self._split_batches and isinstance(shape[0], str)
+            extra_axis = port.shape is not None and array.ndim == len(shape) + 1
+            counts.add(len(array) if extra_axis or free or (batch and shape[0] == 1) else 0)
+        if len(counts) > 1 or max(counts, default=0) < 2:
+            yield feed
+            return
+        ranks = {port.name: len(port.shape or ()) for port in self._ports}
+        for row in range(counts.pop()):
+            yield {
+                n: x[row, ...] if x.ndim > ranks[n] else x[row : row + 1] for n, x in feed.items()
+            }
+
+
+def _check(sample: Feed, ports: Sequence[Port]) -> None:
+    arrays = [sample[port.name] for port in ports]
+    if ports and not any(array.size for array in arrays):  # One of several may be: a cache, say.
+        raise InputError(
+            f"input {quote(ports[0].name)} is empty, with the shape {list(arrays[0].shape)}. "
+            "Calibration needs real values: leave the sample out."
+        )
+    fixed = [
+        [None] * array.ndim
+        if port.shape is None
+        else [size if isinstance(size, int) else None for size in port.shape]
+        for port, array in zip(ports, arrays)
+    ]
+    check_shapes(ports, fixed, arrays)
+    for name, array in sample.items():
+        if kind_of(array.dtype) == "float" and not (finite := np.isfinite(array)).all():
+            place = np.unravel_index(finite.argmin(), array.shape)
+            raise InputError(
+                f"input {quote(name)} holds {array[place]} at {list(map(int, place))}, from which "
+                "no range can be taken. Mend the sample, or leave it out."
+            )
+
+
+def divide(count: int, validation: int) -> tuple[list[int], list[int]]:
+    """The numbers of the samples to calibrate on and of those to hold out, evenly spread."""
+    if not count:
+        raise UsageError(
+            "quantize needs data to calibrate on, as real as you have: random values would give "
+            "wrong ranges. Name some files or a folder after the model."
+        )
+    spare = 0 if validation or count == 1 else min(max(count // _HOLD_OUT_EVERY, 1), _MOST_HELD_OUT)
+    held = [count * (number + 1) // spare - 1 for number in range(spare)]
+    return sorted(set(range(count)) - set(held)), held

@@ -1,0 +1,154 @@
+"""Times a model beside other engines. Each has its own process, and they take turns."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxcc.base.errors import Error, UnsupportedError, UsageError, quote
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.runtime.model import Model
+from onnxcc.tools.data.files import Feed
+from onnxcc.tools.report import timing
+from onnxcc.tools.report.comparing import compare
+from onnxcc.tools.report.samples import Data, samples
+
+if TYPE_CHECKING:
+    from onnxcc.tools.report.schedule import Layer
+
+_PEERS = ("onnxruntime", "openvino", "litert")
+_ROUNDS = 5
+_SETTLE = 0.15  # seconds in which the last engine's threads stop spinning
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median time of a run, the process's peak memory, and the distance from our outputs."""
+
+    seconds: float
+    peak_bytes: int
+    difference: float
+
+
+@dataclass
+class Benchmark:
+    """`engines` starts with onnxcc. `refusals` holds the peers that cannot run the model."""
+
+    model: str
+    threads: int
+    shapes: dict[str, list[int]]
+    engines: dict[str, Timing] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
+    layers: list[Layer] = field(default_factory=list)
+    core_peak_flops: float | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        """How many times as fast as the fastest peer onnxcc is."""
+        ours, *peers = (each.seconds for each in self.engines.values())
+        return min(peers) / ours if peers else None
+
+
+class Worker:
+    """An engine in a process of its own, which `timing` serves."""
+
+    def __init__(self, engine: str, stack: ExitStack) -> None:
+        command = [sys.executable, "-P", "-m", timing.__name__]
+        self._engine = engine
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        stack.enter_context(self._process)
+        stack.callback(self._process.kill)
+
+    def ask(self, request: object) -> Any:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
+        try:
+            pickle.dump(request, requests)
+            requests.flush()
+            reply = pickle.load(replies)
+        except (EOFError, BrokenPipeError):
+            status = self._process.wait()
+            raise UnsupportedError(f"{self._engine} crashed with status {status}") from None
+        if isinstance(reply, Error):
+            raise reply
+        return reply
+
+
+def bench(
+    source: Source,
+    options: Options,
+    data: Sequence[Data],
+    layers: bool,
+    against: Sequence[str],
+    seconds: float,
+    to_litert: Callable[[Source, Feed, Path], Source],
+) -> Benchmark:
+    """`to_litert` converts a model for a feed's sizes, into a folder."""
+    for engine in set(against) - set(_PEERS):
+        raise UsageError(
+            f"--against: there is no engine {quote(engine)}. Give {', '.join(_PEERS)}."
+        )
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"--seconds is {seconds}. Give a time above 0.")
+    model = Model(source, options)
+    feed = next(samples(source, options, data, model.inputs))
+    model.run(feed)  # So that the process whose memory counts has nothing to compile.
+    options = dataclasses.replace(options, threads=model.threads)
+    result = Benchmark(source.label, model.threads, {n: list(x.shape) for n, x in feed.items()})
+    with ExitStack() as stack:
+        files = {"onnxcc": (source, options)}
+        if against:
+            from onnxcc.tools.report.probing import Probe
+
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            probe = Probe(source, options, folder)
+            plain = (
+                probe.giving(probe.outputs),
+                Options(threads=model.threads, precision=options.precision),
+            )
+            files |= dict.fromkeys(against, plain)
+        workers, outputs = {engine: Worker(engine, stack) for engine in files}, {}
+        for engine, worker in workers.items():
+            try:
+                file, settings = files[engine]
+                file = to_litert(file, feed, folder) if engine == "litert" else file
+                outputs[engine] = worker.ask((engine, file, settings, feed))
+            except UnsupportedError as error:
+                if engine not in _PEERS:
+                    raise
+                result.refusals[engine] = str(error)
+        rounds: dict[str, list[tuple[float, int]]] = {engine: [] for engine in outputs}
+        for engine in [*outputs] * _ROUNDS:
+            time.sleep(_SETTLE * (len(outputs) > 1 and model.threads > 1))
+            rounds[engine].append(workers[engine].ask(seconds / _ROUNDS))
+    for engine, measured in rounds.items():
+        times, peaks = zip(*measured)
+        difference = _difference(outputs["onnxcc"], outputs[engine])
+        result.engines[engine] = Timing(statistics.median(times), max(peaks), difference)
+    if layers:
+        from onnxcc.tools.report.inspection import planned_layers
+        from onnxcc.tools.report.peak import peak_flops
+        from onnxcc.tools.report.profiling import timed
+
+        result.layers = timed(planned_layers(source, options, feed), model, feed, seconds)
+        result.core_peak_flops = peak_flops()
+    return result
+
+
+def _difference(ours: Feed, theirs: Feed) -> float:
+    errors = (
+        compare(n, x, theirs[n], 0).error if n in theirs else math.inf for n, x in ours.items()
+    )
+    return max(errors, default=0.0)

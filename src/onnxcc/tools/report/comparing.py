@@ -1,0 +1,86 @@
+"""How far one engine's tensor is from another's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcc.base.arrays import kind_of
+from onnxcc.base.dtypes import Array
+
+_ROUNDINGS = 8  # units in the last place that a narrow float may be off, whatever the tolerance
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`error` is relative to the tensor's scale, and infinite where no such measure applies.
+
+    `tied` says that the values differ, but only because a selection or a rounding was a near tie.
+    """
+
+    name: str
+    error: float
+    agrees: bool
+    detail: str = ""
+    tied: bool = False
+
+
+def compare(name: str, actual: Array | None, expected: Array, tolerance: float) -> Comparison:
+    """Floats may differ by `tolerance` of their scale. All else must be equal."""
+    if actual is None:
+        return Comparison(name, math.inf, False, "is missing")
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        ours, theirs = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
+        return Comparison(name, math.inf, False, f"is {ours}, and should be {theirs}")
+    if not actual.size:
+        return Comparison(name, 0.0, True)
+    if kind_of(actual.dtype) == "float":
+        errors = _relative_errors(actual.astype(np.float64), expected.astype(np.float64))
+        tolerance = tolerance_for(actual.dtype, tolerance)
+    else:
+        errors, tolerance = np.where(actual == expected, 0, np.inf), 0
+    worst = np.unravel_index(errors.argmax(), errors.shape)
+    if errors[worst] <= tolerance:
+        return Comparison(name, float(errors[worst]), True)
+    detail = (
+        f"differs in {np.count_nonzero(errors > tolerance):,} of {errors.size:,} elements: "
+        f"at {list(map(int, worst))} it is {actual[worst]!s}, and should be {expected[worst]!s}"
+    )
+    return Comparison(name, float(errors[worst]), False, detail)
+
+
+def compare_by_norm(
+    name: str, actual: Array | None, expected: Array, tolerance: float
+) -> Comparison:
+    """For noisy results: floats and bytes may have an error of `tolerance` of their norm."""
+    measurable = kind_of(expected.dtype) == "float" or expected.dtype in (np.int8, np.uint8)
+    measurable = measurable and bool(np.isfinite(expected).all())
+    alike = actual is not None and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if actual is None or not (measurable and alike):
+        return compare(name, actual, expected, tolerance)
+    exact = expected.astype(np.float64)
+    error = float(np.linalg.norm(actual - exact) / (np.linalg.norm(exact) or 1))
+    error = math.inf if math.isnan(error) else error
+    return Comparison(name, error, error <= tolerance, f"is off by {error:.2g} of its norm")
+
+
+def tolerance_for(dtype: np.dtype, tolerance: float) -> float:
+    """No less than a narrow float can keep to."""
+    if dtype.itemsize >= 4:
+        return tolerance
+    one = np.ones((), dtype)
+    return max(tolerance, _ROUNDINGS * float(np.nextafter(one, one + one) - one))
+
+
+def _relative_errors(actual: Array, expected: Array) -> Array:
+    magnitude = np.where(np.isfinite(expected), np.abs(expected), 0)
+    scale = magnitude.max() or 1.0
+    if expected.ndim > 2:  # By channel, or a detector's boxes in pixels would drown its scores.
+        channels = magnitude.max((0, *range(2, expected.ndim)), keepdims=True)
+        scale = np.maximum(channels, min(scale, 1.0))
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.abs(actual - expected) / scale
+    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))

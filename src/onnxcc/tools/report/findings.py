@@ -1,0 +1,125 @@
+"""The result of inspecting a model, as plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from onnxcc.base.errors import UsageError, nearest, quote
+from onnxcc.tools.report.reasons import Reason, chain
+from onnxcc.tools.report.requirements import Requirement
+from onnxcc.tools.report.schedule import Layer, Memory
+
+Status: TypeAlias = Literal["compiles", "delegated", "unsupported", "fails", "unchecked", "dead"]
+
+
+@dataclass(frozen=True)
+class TensorFact:
+    """A size is a number, or a Python expression of the symbols."""
+
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+    def type_text(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class SymbolFact:
+    """`value` is the one that work and memory are given for. It is None if the data decides."""
+
+    origin: str
+    low: int
+    bound: int | str
+    value: int | None
+
+    def text(self) -> str:
+        if self.value is not None:
+            return self.origin
+        return f"{self.origin}, from the data, and is at most {self.bound}"
+
+
+@dataclass(frozen=True)
+class NodeFact:
+    """`inputs` include what its subgraphs read. A `constant` node is worked out when compiling."""
+
+    name: str
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+    status: Status
+    constant: bool
+    inner: list[str]  # the nodes of its subgraphs, each as its operator and name
+
+
+@dataclass(frozen=True)
+class PieceFact:
+    """Nodes that one backend runs. `refusals` has, by node, each earlier backend's reason."""
+
+    backend: str
+    nodes: list[str]
+    outputs: list[str]
+    refusals: dict[str, dict[str, str]]
+
+
+@dataclass
+class Report:
+    """With a `problem` the model does not compile, and what lies behind that is missing."""
+
+    model: str
+    target: str
+    opset: int | None
+    inputs: list[TensorFact]
+    outputs: list[TensorFact]
+    tensors: dict[str, TensorFact]
+    symbols: dict[str, SymbolFact]
+    requirements: list[Requirement]
+    nodes: list[NodeFact]
+    parameters: int
+    reasons: dict[str, list[Reason]] = field(repr=False)
+    problem: str | None = None
+    schedule: list[Layer] = field(default_factory=list)
+    memory: Memory | None = None
+    code_bytes: int | None = None
+    pieces: list[PieceFact] = field(default_factory=list)  # only with --backends
+
+    @property
+    def flops(self) -> int | None:
+        """Those of convolutions and matrix products, two for each multiplication."""
+        return sum(layer.flops for layer in self.schedule) if self.memory else None
+
+    @property
+    def coverage(self) -> int | None:
+        """The percentage of live nodes that compile. It is 100 only if the whole model does."""
+        if not (self.problem or self.memory or self.pieces):
+            return None
+        live = [node.status == "compiles" for node in self.nodes if node.status != "dead"]
+        return math.floor(100 * sum(live) / len(live)) if live else 0 if self.problem else 100
+
+    def why(self, name: str) -> str:
+        """How each size of a tensor comes about, or why only a run can tell it."""
+        known = {tensor.name: tensor for tensor in self.inputs} | self.tensors
+        if name not in known:
+            if any(name in node.outputs for node in self.nodes):
+                return f"Nothing is known of {quote(name)}: {self.problem or 'it is no tensor'}"
+            raise UsageError(f"--why: the model has no tensor {quote(name)}.{nearest(name, known)}")
+        lines = [f"{quote(name)} is {known[name].type_text()}"]
+        for axis, reason in enumerate(self.reasons.get(name, ())):
+            steps = list(chain(self.reasons, name, axis))
+            lines += [f"  axis {axis}", *(f"    {step.size} {step.text}" for step in steps)]
+            said = {step.size for step in steps if step.text.startswith("is axis")}
+            lines += [
+                f"    {s} is {self.symbols[s].text()}" for s in reason.symbols if s not in said
+            ]
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        """What `onnxcc inspect --json` prints."""
+        fields = dataclasses.asdict(dataclasses.replace(self, reasons={}))
+        del fields["reasons"]
+        for tensor in fields["tensors"].values():
+            del tensor["name"]
+        return fields | {"flops": self.flops, "coverage": self.coverage}

@@ -1,0 +1,95 @@
+"""A copy of a model that goes on from another engine's tensors at each decision."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcc.base.arrays import Port
+from onnxcc.frontend.graph.editor import Editor, tensors_by_name
+from onnxcc.tools.report.comparing import tolerance_for
+from onnxcc.tools.report.decisions import OUTPUT_SCALES, Decision, Kind
+from onnxcc.tools.report.ties import IS_RIGHT
+
+
+class Guided:
+    """The copy still computes each tensor in `given`, but its readers take the given value.
+
+    Attributes:
+        inputs: For each given tensor, the name of the input that takes its value.
+        evidence: For each decision, the added outputs that it is judged by. A selection that may
+            tie has its inputs, with None for one that is left out. A step has its result on the
+            copy's own operands. A quantizer has its results when rounding leans down and up.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        outputs: Sequence[str],
+        decisions: Sequence[Decision],
+        given: Sequence[Port],
+        dtypes: Mapping[str, np.dtype],
+        tolerance: float,
+    ) -> None:
+        self.model = model.clone()
+        self.inputs: dict[str, str] = {}
+        self.evidence: dict[ir.Node, list[str | None]] = {}
+        self._editor, self._dtypes, self._tolerance = Editor(self.model), dtypes, tolerance
+        graph = self.model.graph
+        values, twins = tensors_by_name(graph), dict(zip(model.graph, graph))
+        own_inputs = {node: list(node.inputs) for node in graph}
+        graph.outputs[:] = [values[name] for name in outputs]
+        for port in given:
+            self._replace(values[port.name], port)
+        for decision in decisions:
+            node = twins[decision.node]
+            found: Sequence[ir.Value | None] = []
+            if decision.kind is Kind.QUANTIZER:
+                found = [self._leaning(node, sign) for sign in (-1, 1)]
+            elif decision.kind is Kind.STEP:
+                found = [self._again(node, own_inputs[node])]
+            elif node.op_type in IS_RIGHT:
+                found = [value and self._add("Identity", value) for value in node.inputs]
+            graph.outputs.extend(filter(None, found))
+            self.evidence[decision.node] = [value.name if value else None for value in found]
+
+    def _replace(self, value: ir.Value, port: Port) -> None:
+        name = self._editor.names.fresh(f"{value.name}/given")
+        dtype = ir.TensorType(ir.DataType.from_numpy(port.dtype))
+        stand_in = ir.Value(name=name, type=dtype, shape=ir.Shape(port.shape or ()))
+        for node, position in list(value.uses()):
+            node.replace_input_with(position, stand_in)
+        self.model.graph.inputs.append(stand_in)
+        self.inputs[port.name] = name
+
+    def _leaning(self, node: ir.Node, sign: int) -> ir.Value:
+        """A quantizer's result if what it rounds were off by the tolerance."""
+        inputs, position = list(node.inputs), OUTPUT_SCALES[node.op_type]
+        first, scale = inputs[0], inputs[position]
+        assert first is not None and scale is not None
+        dtype = self._dtypes.get(str(scale.name), np.dtype(np.float32))
+        error = sign * tolerance_for(dtype, self._tolerance)
+        if node.op_type == "QuantizeLinear":
+            levels = 256 ** self._dtypes[str(node.outputs[0].name)].itemsize
+            steps = self._editor.constant("steps", np.array(error * levels, dtype))
+            shift = self._add("Mul", self._add("ReduceMin", scale, keepdims=0), steps)
+            inputs[0] = self._add("Add", first, shift)
+        else:  # What it rounds is inside the node, and only its scale can move it.
+            factor = self._editor.constant("factor", np.array(1 - error, dtype))
+            inputs[position] = self._add("Mul", scale, factor)
+        return self._again(node, inputs)
+
+    def _again(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
+        result = ir.Value(name=self._editor.names.fresh(f"{node.outputs[0].name}/again"))
+        attributes = list(node.attributes.values())
+        copy = ir.Node(node.domain, node.op_type, inputs, attributes, outputs=[result])
+        copy.name = result.name
+        self.model.graph.append(copy)
+        return result
+
+    def _add(self, op_type: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
+        node = self._editor.node(op_type, inputs, "evidence", **attributes)
+        self.model.graph.append(node)
+        return node.outputs[0]

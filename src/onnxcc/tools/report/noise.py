@@ -1,0 +1,107 @@
+"""Replaces random operators by fixed noise, so that two engines can be compared on a model.
+
+No two engines draw the same numbers. The noise is a table that standard operators index by the
+element's position and by the iterations of the loops around it, so a loop that waits for a certain
+draw still ends.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.graph.editor import Editor
+from onnxcc.frontend.infer.tracer import subgraphs
+from onnxcc.frontend.ops import Registry
+from onnxcc.frontend.simplify.knowledge import Knowledge
+
+_SHAPED = ("RandomUniform", "RandomNormal")
+_OPERATORS = (*_SHAPED, "RandomUniformLike", "RandomNormalLike", "Bernoulli", "Multinomial")
+_TABLE = 16381  # entries; a prime, so that the table's period fits no tensor's rows
+_STRIDE = 6007  # entries between the noise of one iteration and of the next
+_FIRST_OPSET = 9  # which has NonZero
+
+
+def fix_noise(prepared: Prepared, registry: Registry) -> bool:
+    """Edit the model, and say whether it had a random operator."""
+    model = prepared.model
+    if not any(map(_draws, model.graph.all_nodes())) or model.opset_imports[""] < _FIRST_OPSET:
+        return False
+    known = Knowledge(prepared, registry)
+    known.trace_graph(model.graph)
+    _Fixer(Editor(model), known).fix(model.graph, ())
+    return True
+
+
+def _draws(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in _OPERATORS
+
+
+class _Fixer:
+    def __init__(self, editor: Editor, known: Knowledge) -> None:
+        self._editor, self._known = editor, known
+        self._generator = np.random.default_rng(0)
+        self._nodes: list[ir.Node] = []  # of the replacement being made
+
+    def fix(self, graph: ir.Graph, iterations: tuple[ir.Value, ...]) -> None:
+        for node in list(graph):
+            for inner in subgraphs(node):
+                self.fix(inner, (*iterations, *inner.inputs[: int(node.op_type == "Loop")]))
+            if _draws(node):
+                (old,), self._nodes = node.outputs, []
+                dtype = self._known.dtype(old) or np.dtype(np.float32)
+                new = self._add("Cast", self._draw(node, iterations), to=_code(dtype))
+                ir.convenience.replace_nodes_and_values(
+                    graph, node, [node], self._nodes, [old], [new]
+                )
+
+    def _add(self, op_type: str, *inputs: ir.Value | np.ndarray, **attributes: Any) -> ir.Value:
+        values = [
+            each if isinstance(each, ir.Value) else self._add("Constant", value=ir.tensor(each))
+            for each in inputs
+        ]
+        self._nodes.append(self._editor.node(op_type, values, "noise", **attributes))
+        return self._nodes[-1].outputs[0]
+
+    def _draw(self, node: ir.Node, iterations: tuple[ir.Value, ...]) -> ir.Value:
+        add, generator, number = self._add, self._generator, node.attributes.get_float
+        if node.op_type in _SHAPED:
+            shape = add("Identity", np.array(node.attributes["shape"].as_ints(), np.int64))
+        else:
+            assert node.inputs[0] is not None
+            x = add("Cast", node.inputs[0], to=_code(np.float32))
+            shape = add("Shape", x)
+        if node.op_type == "Bernoulli":
+            return add("Less", self._noise(generator.random(_TABLE), shape, iterations), x)
+        if node.op_type == "Multinomial":  # the likeliest class once Gumbel noise is added
+            samples = np.array([node.attributes.get_int("sample_size", 1)])
+            shape = add("Concat", samples, shape, axis=0)
+            noisy = add("Add", self._noise(generator.gumbel(size=_TABLE), shape, iterations), x)
+            return add("Transpose", add("ArgMax", noisy, axis=2, keepdims=0))
+        if node.op_type.startswith("RandomNormal"):
+            table = generator.normal(size=_TABLE) * number("scale", 1.0) + number("mean", 0.0)
+        else:
+            low = number("low", 0.0)
+            table = generator.random(_TABLE) * (number("high", 1.0) - low) + low
+        return self._noise(table, shape, iterations)
+
+    def _noise(
+        self, table: np.ndarray, shape: ir.Value, iterations: tuple[ir.Value, ...]
+    ) -> ir.Value:
+        add, one = self._add, ir.tensor(np.ones(1, np.float32))
+        ones = add("Reshape", add("ConstantOfShape", shape, value=one), np.array([-1]))
+        position = add("NonZero", ones)  # 0, 1, 2 and so on, in opsets that lack Range too
+        for depth, iteration in enumerate(iterations, 1):
+            position = add(
+                "Add", position, add("Mul", iteration, np.array(_STRIDE**depth % _TABLE))
+            )
+        size = np.array(_TABLE)
+        position = add("Sub", position, add("Mul", add("Div", position, size), size))
+        return add("Reshape", add("Gather", table.astype(np.float32), position), shape)
+
+
+def _code(dtype: Any) -> int:
+    return int(ir.DataType.from_numpy(np.dtype(dtype)))

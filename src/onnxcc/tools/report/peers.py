@@ -1,0 +1,90 @@
+"""The engines that onnxcc is compared with. Their telemetry is off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from onnxcc.base.errors import Error, UnsupportedError, printable
+from onnxcc.base.extras import import_onnxruntime, import_openvino, require_extra
+from onnxcc.tools.data.files import Feed
+
+Run: TypeAlias = Callable[[Feed], Feed]
+
+
+@contextmanager
+def refusals(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # Their bindings' exceptions share no other base.
+        cause = printable(" ".join(str(error).split())[:400])
+        raise UnsupportedError(f"{engine} cannot run this model: {cause}") from error
+
+
+def load_onnxruntime(path: Path | None, threads: int) -> Run:
+    """As its users have it, for timing."""
+    runtime = import_onnxruntime()
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 4
+    with refusals("onnxruntime"):
+        return _runner(runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"]))
+
+
+def load_reference(path: Path | None) -> Run:
+    """onnxruntime without its optimizations, and with exact integer products."""
+    from onnxcc.backends.exact import reference_session  # A timed process must not load onnx.
+
+    assert path is not None
+    with refusals("onnxruntime"):
+        return _runner(reference_session(path))
+
+
+def _runner(session: Any) -> Run:
+    names = [output.name for output in session.get_outputs()]
+
+    def run(feed: Feed) -> Feed:
+        with refusals("onnxruntime"):
+            return dict(zip(names, session.run(None, feed)))
+
+    return run
+
+
+def load_openvino(path: Path | None, threads: int, feed: Feed, precision: str = "f32") -> Run:
+    """It is compiled for the shapes of `feed` alone, which is its fastest case."""
+    core = import_openvino().Core()
+    settings = {
+        "INFERENCE_PRECISION_HINT": precision,
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_CPU_PINNING": False,
+    }
+    with refusals("openvino"):
+        model = core.read_model(path)
+        used = {name for port in model.inputs for name in port.names} & feed.keys()
+        model.reshape({name: list(feed[name].shape) for name in used})
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+
+    def run(feed: Feed) -> Feed:
+        with refusals("openvino"):
+            given = {name: feed[name] for name in used}
+            results = request.infer(given, share_inputs=True, share_outputs=True)
+        return {name: array for port, array in results.items() for name in port.names}
+
+    return run
+
+
+def load_litert(path: Path | None, threads: int) -> Run:
+    """For a .tflite file, with LiteRT's default delegate, XNNPACK."""
+    runtime = require_extra("ai_edge_litert.interpreter", "litert")
+    with refusals("litert"):
+        signature = runtime.Interpreter(str(path), num_threads=threads).get_signature_runner()
+
+    def run(feed: Feed) -> Feed:
+        with refusals("litert"):
+            return dict(signature(**feed))
+
+    return run

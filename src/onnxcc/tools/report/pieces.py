@@ -1,0 +1,73 @@
+"""What `inspect` says of a model with `--backends`: which nodes go where, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import onnx_ir as ir
+
+from onnxcc import backends
+from onnxcc.base.errors import UnsupportedError
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.infer.tracer import origin_of
+from onnxcc.runtime.describing import stated
+from onnxcc.runtime.model import Model
+from onnxcc.tools.report.findings import NodeFact, PieceFact, Report, TensorFact
+
+
+def add_pieces(report: Report, source: Source, options: Options, shapes_only: bool) -> None:
+    """Amend a report that was made for the native backend alone."""
+    choices = backends.choose(options.backends)
+    if choices[0] == backends.NATIVE and not report.problem:
+        names = [node.name for node in report.nodes if node.status != "dead"]
+        report.pieces = [PieceFact(backends.NATIVE, names, [x.name for x in report.outputs], {})]
+        return
+    report.problem, report.schedule, report.memory, report.code_bytes = None, [], None, None
+    try:
+        with pipeline.compiling():
+            prepared = pipeline.prepare(source, options)
+            pieces = backends.partition(prepared, pipeline.registry(options), choices)
+        _note(report, prepared.model.graph, pieces)
+        if not shapes_only:
+            Model(source, options)
+    except UnsupportedError as error:
+        report.problem = str(error)
+
+
+def _note(report: Report, graph: ir.Graph, pieces: list[backends.Piece]) -> None:
+    report.pieces = [
+        PieceFact(
+            piece.name,
+            [origin_of(node).name for node in piece.nodes],
+            [str(value.name) for value in piece.outputs],
+            {str(origin_of(node)): why for node, why in piece.refusals.items()},
+        )
+        for piece in pieces
+    ]
+    elsewhere = {
+        value.name
+        for piece in pieces
+        for node in piece.nodes
+        for value in node.outputs
+        if piece.backend != backends.NATIVE
+    }
+
+    def placed(node: NodeFact) -> NodeFact:
+        if node.status == "dead":
+            return node
+        native = elsewhere.isdisjoint(node.outputs)
+        return dataclasses.replace(node, status="compiles" if native else "delegated")
+
+    report.nodes = list(map(placed, report.nodes))
+    for value in (value for node in graph for value in node.outputs if value.shape is not None):
+        report.tensors.setdefault(str(value.name), _fact(value))
+    known = {each.name: each for each in report.inputs} | report.tensors
+    report.inputs = [known.get(str(value.name)) or _fact(value) for value in graph.inputs]
+    report.outputs = [known.get(str(value.name)) or _fact(value) for value in graph.outputs]
+
+
+def _fact(value: ir.Value) -> TensorFact:
+    name, dtype, shape = stated(value)
+    return TensorFact(name, dtype.name, ["..."] if shape is None else list(shape))

@@ -1,0 +1,152 @@
+"""The inputs that a command runs on: the user's, or seeded random ones."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from onnxcc.base import wire
+from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.errors import InputError, UsageError, quote
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.tools.data.files import Feed, inputs_named, read_feeds
+from onnxcc.tools.data.random import random_feed
+
+if TYPE_CHECKING:
+    from onnxcc.frontend.infer import Facts
+
+Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+_log = logging.getLogger(__name__)
+
+
+def samples(
+    source: Source,
+    options: Options,
+    data: Sequence[Data],
+    ports: Sequence[Port],
+    note: Callable[[str], None] = _log.info,
+) -> Iterator[Feed]:
+    """A feed for each sample in `data`, read when it is asked for, or else one random feed."""
+    if not data:
+        yield _random(source, options, ports)
+    for item in data:
+        if not isinstance(item, str | os.PathLike | Mapping):
+            raise UsageError(
+                f"data is a path or a dict of arrays by input name, not {type(item).__name__}."
+            )
+    raw_pixels = bool(options.mean_values or options.scale_values or options.scale)
+    fit = _fitting(source, options)
+    defaults = _defaults(source, options)
+    for _, group in itertools.groupby(data, lambda item: isinstance(item, Mapping)):
+        items = list(group)
+        yield from (_typed(item, ports, defaults) for item in items if isinstance(item, Mapping))
+        paths = [i for i in items if not isinstance(i, Mapping)]
+        yield from read_feeds(paths, ports, note, raw_pixels, fit, defaults)
+
+
+def overriding(source: Source, options: Options, data: Sequence[Data]) -> Options:
+    """The options under which the model takes the values that `data` has in place of defaults."""
+    optional = set(wire.inputs_with_defaults(source.encoded())) if data else set()
+    given = set(options.override)
+    for item in data if optional else ():
+        if isinstance(item, Mapping):
+            given |= optional.intersection(item)
+        elif isinstance(item, str | os.PathLike):
+            given.update(inputs_named(item, optional))
+    return dataclasses.replace(options, override=tuple(given))
+
+
+def _defaults(source: Source, options: Options) -> dict[str, Callable[[], np.ndarray]]:
+    """Readers of the overridden inputs' defaults, for the samples that leave them out."""
+
+    @functools.cache
+    def default(name: str) -> np.ndarray:
+        from onnxcc.compiler import pipeline
+
+        values = pipeline.prepare(source, Options()).defaults
+        return next(
+            v.const_value.numpy() for v in values if v.name == name and v.const_value is not None
+        )
+
+    return {name: functools.partial(default, name) for name in options.override}
+
+
+def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed:
+    """For a model that has not been compiled."""
+    from onnxcc.compiler import pipeline
+    from onnxcc.tools.report.tracing import declared_inputs
+
+    with pipeline.compiling(source):
+        ports = declared_inputs(pipeline.prepare(source, options))
+    return next(samples(source, options, data, ports))
+
+
+def _facts(source: Source, options: Options) -> Facts:
+    """Only free sizes need this, and with it the compiler loaded."""
+    from onnxcc.compiler import pipeline
+
+    with pipeline.compiling(source):
+        return pipeline.trace(pipeline.prepare(source, options), options)
+
+
+def _fitting(source: Source, options: Options) -> Callable[[str, int, int], int]:
+    """Gives the size nearest to an image's own that an input's axis can take."""
+    traced = functools.cache(lambda: _facts(source, options))
+
+    @functools.cache
+    def fit(name: str, axis: int, size: int) -> int:
+        from onnxcc.tools.report.requirements import nearest_size
+
+        facts = traced()
+        return nearest_size(facts, name, axis, size) if name in facts.declared else size
+
+    return fit
+
+
+def _typed(
+    given: Mapping[str, Any],
+    ports: Sequence[Port],
+    defaults: Mapping[str, Callable[[], np.ndarray]],
+) -> Feed:
+    names = [port.name for port in ports]
+    given = {n: defaults[n]() for n in names if n in defaults and n not in given} | dict(given)
+    if set(given) != set(names):
+        raise InputError(
+            f"the data has {', '.join(map(quote, given)) or 'no arrays'}, and the model takes "
+            f"{', '.join(map(quote, names)) or 'none'}. Give one array for each input."
+        )
+    return {port.name: coerce(port, given[port.name]) for port in ports}
+
+
+def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:
+    if any(isinstance(size, str) for port in ports for size in port.shape or ()):
+        ports = _sized(source, options, ports)
+    feed = random_feed(ports, {})
+    if feed:
+        listed = ", ".join(f"{quote(name)} {list(np.shape(x))}" for name, x in feed.items())
+        _log.info("No data was given, so the inputs are seeded random values: %s", listed)
+    return feed
+
+
+def _sized(source: Source, options: Options, ports: Sequence[Port]) -> list[Port]:
+    """The ports at sizes that the model accepts."""
+    from onnxcc.frontend.infer import solving
+
+    facts = _facts(source, options)
+    sizes = solving.choose(facts, {})
+    if sizes.failed and not sizes.failed.choice:
+        raise InputError(
+            f"found no input sizes that suit {sizes.failed.origin}. "
+            "Give data, or sizes with --input_shape."
+        )
+    shapes = {name: tuple(map(sizes.typical, dims)) for name, dims in facts.declared.items()}
+    return [port._replace(shape=shapes.get(port.name, port.shape)) for port in ports]

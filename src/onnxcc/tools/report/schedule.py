@@ -1,0 +1,109 @@
+"""A compiled model's steps and memory at one set of sizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxcc import symbolic
+from onnxcc.codegen import Generated
+from onnxcc.emit import Buffer
+from onnxcc.frontend.infer.solving import Sizes
+from onnxcc.lower.program import Branch, Call, Repeat, Step, walk
+from onnxcc.memory.ceilings import at_worst
+from onnxcc.memory.placement import aligned
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A step of the run. `flops` counts as the plain definition would, for a whole run."""
+
+    name: str
+    op_type: str
+    kernel: str
+    summary: str
+    flops: int
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Region:
+    """A buffer's place in the arena, and the first and last step that need it."""
+
+    name: str
+    offset: int
+    bytes: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes. Buffers that the data sizes come on top of `arena`, up to `arena_at_most`."""
+
+    arena: int
+    arena_at_most: int
+    lower_bound: int
+    weights: int
+    inputs: int
+    outputs: int
+    regions: list[Region]
+
+
+def layers(generated: Generated, sizes: Sizes) -> list[Layer]:
+    runs = dict(_runs(generated.tables.program.steps, sizes, 1))
+    return [
+        Layer(c.origin.name, c.origin.op_type, c.kind, c.summary, runs[c] * sizes.typical(c.flops))
+        for c in generated.calls
+    ]
+
+
+def _runs(steps: Sequence[Step], sizes: Sizes, times: int) -> Iterator[tuple[Call, int]]:
+    """How often each call runs. Where only the data can tell, that counts as once."""
+    for step in steps:
+        match step:
+            case Call():
+                yield step, times
+            case Branch(condition, (first, second)):
+                taken = sizes.known(condition)
+                yield from _runs(first, sizes, times * (taken != 0))
+                yield from _runs(second, sizes, times * (not taken))
+            case Repeat():
+                trips = None if step.trips is None else sizes.known(step.trips)
+                sure = trips is not None and step.condition is None
+                yield from _runs(step.body, sizes, times * max(trips or 0, 0) if sure else times)
+
+
+def memory(generated: Generated, sizes: Sizes) -> Memory:
+    tables = generated.tables
+    placement, program = tables.placement, tables.program
+
+    def bytes_of(buffer: Buffer) -> int:
+        return sizes.typical(symbolic.product(buffer.shape)) * buffer.dtype.itemsize
+
+    planned = {buffer: bytes_of(buffer) for buffer in placement.below}
+    arena = placement.height(planned) + tables.slack
+    # Lifetimes count every step from 1, and the schedule lists only the calls, from 0.
+    calls = [0, *itertools.accumulate(isinstance(step, Call) for step in walk(program.steps))]
+
+    def span(first: int, last: int) -> tuple[int, int]:
+        end = max(calls[min(last, len(calls) - 1)] - 1, 0)
+        return min(calls[max(first - 1, 0)], end), end
+
+    late = sum(
+        max(aligned(bytes_of(at_worst(buffer, placement.capacities))) for buffer in buffers)
+        for buffers in placement.sharing()
+    )
+    return Memory(
+        arena=arena,
+        arena_at_most=arena + late + tables.slack * bool(placement.slots),
+        lower_bound=placement.lower_bound(planned),
+        weights=tables.weight_bytes,
+        inputs=sum(map(bytes_of, program.inputs)),
+        outputs=sum(map(bytes_of, program.outputs)),
+        regions=[
+            Region(buffer.name, offset, planned[buffer], *span(*placement.spans[buffer]))
+            for buffer, offset in placement.offsets(planned).items()
+        ],
+    )

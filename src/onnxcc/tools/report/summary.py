@@ -1,0 +1,82 @@
+"""The sentences about a model that the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from onnxcc.base.errors import quote
+from onnxcc.tools.report.findings import Report, Status, TensorFact
+from onnxcc.tools.report.requirements import Requirement
+from onnxcc.tools.report.units import byte_count, byte_size, counted, operations
+
+_STATUSES: dict[Status, str] = {
+    "compiles": "compile",
+    "delegated": "in other backends",
+    "unsupported": "unsupported",
+    "fails": "in error",
+    "unchecked": "not checked",
+    "dead": "dead",
+}
+
+
+def headlines(report: Report) -> Iterator[tuple[str, str]]:
+    """The main figures, each under a label."""
+    counts = Counter(node.status for node in report.nodes)
+    nodes = ", ".join(f"{counts[s]:,} {word}" for s, word in _STATUSES.items() if counts[s])
+    share = "not compiled" if report.coverage is None else f"{report.coverage}%"
+    yield "Coverage", f"{share} ({counted(len(report.nodes), 'node')}{f': {nodes}' * bool(nodes)})"
+    yield "Opset", str(report.opset or "none")
+    yield "Parameters", f"{report.parameters:,}"
+    if (memory := report.memory) is None:
+        return
+    yield "Target", report.target
+    given = (s for s in report.symbols.items() if s[1].origin.startswith("axis"))
+    if sizes := ", ".join(f"{name}={symbol.value}" for name, symbol in given):
+        yield "At the sizes", sizes
+    yield "Work", f"{operations(report.flops or 0)} in {counted(len(report.schedule), 'step')}"
+    arena = f"{byte_count(memory.arena)}; at most {byte_size(memory.lower_bound)} is live at once"
+    if memory.arena_at_most > memory.arena:
+        arena += f"; the data could raise it to {byte_size(memory.arena_at_most)}"
+    yield "Arena", arena
+    yield "Caller's arrays", f"{byte_size(memory.inputs)} in, {byte_size(memory.outputs)} out"
+    yield "Weights", byte_count(memory.weights)
+    if report.code_bytes is not None:
+        yield "Code", byte_count(report.code_bytes)
+
+
+def ports(tensors: Iterable[TensorFact]) -> list[tuple[str, str]]:
+    return [(tensor.name, tensor.type_text()) for tensor in tensors]
+
+
+def inner_sizes(report: Report) -> list[tuple[str, str]]:
+    """The symbols that are not axes of the inputs, each with its origin."""
+    return [(n, s.text()) for n, s in report.symbols.items() if not s.origin.startswith("axis")]
+
+
+def requirements(report: Report) -> list[tuple[str, str]]:
+    return [(each.text, _imposed_by(each)) for each in report.requirements]
+
+
+def _imposed_by(requirement: Requirement) -> str:
+    *others, last = requirement.nodes or ["the options"]
+    source = last + f" and {counted(len(others), 'other')}" * bool(others)
+    return f"assumed for {source}; otherwise it is built again" if requirement.assumed else source
+
+
+def pieces(report: Report) -> Iterator[tuple[str, str]]:
+    """Each piece's backend, and under it why its nodes are there and not in an earlier one."""
+    for number, piece in enumerate(report.pieces, 1):
+        span = f", from {quote(piece.nodes[0])}" if piece.nodes else ""
+        yield f"{number} {piece.backend}", counted(len(piece.nodes), "node") + span
+        by_reason: dict[str, list[str]] = {}
+        for node, refusals in piece.refusals.items():
+            reason = "; ".join(f"not {name}: {why}" for name, why in refusals.items())
+            by_reason.setdefault(reason, []).append(node)
+        for reason, (first, *others) in by_reason.items():
+            yield "", first + f" and {counted(len(others), 'other')}" * bool(others) + f", {reason}"
+
+
+def operator_counts(report: Report) -> str:
+    counts = Counter(node.op_type for node in report.nodes)
+    return ", ".join(f"{name} {count:,}" for name, count in counts.most_common())

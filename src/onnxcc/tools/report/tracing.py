@@ -1,0 +1,64 @@
+"""A model's facts together with numbers for its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxcc.base.arrays import Port
+from onnxcc.base.dtypes import Array
+from onnxcc.base.errors import InputError, quote
+from onnxcc.base.options import Options
+from onnxcc.base.variant import Variant
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.infer import Facts, Specialize, solving
+from onnxcc.frontend.ops.arguments import dtype_of
+
+
+class Traced(NamedTuple):
+    facts: Facts
+    sizes: solving.Sizes
+
+
+def declared_inputs(prepared: Prepared) -> list[Port]:
+    """The inputs as the file and the options give them."""
+    return [
+        Port(
+            value.name or "",
+            dtype_of(value.dtype or 0),
+            None
+            if value.shape is None
+            else tuple(n if isinstance(n, int) else n.value or "?" for n in value.shape),
+        )
+        for value in prepared.model.graph.inputs
+    ]
+
+
+def trace_at_bounds(prepared: Prepared, options: Options) -> Traced:
+    """At the largest sizes that the options allow, and at usual ones where they set no bound."""
+    facts = pipeline.trace(prepared, options, dead_too=True)
+    highest = {axis: high for axis, (_, high) in prepared.bounds.items() if high is not None}
+    return Traced(facts, solving.choose(facts, highest))
+
+
+def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -> Traced:
+    """For these inputs, under the assumptions of the build that would run them."""
+    for port in declared_inputs(prepared):
+        if port.shape is not None and len(port.shape) != feed[port.name].ndim:
+            raise InputError(
+                f"input {quote(port.name)} has shape {list(feed[port.name].shape)}, "
+                f"and the model takes {list(port.shape)}"
+            )
+    variant, tried = Variant(), set()
+    while True:
+        tried.add(variant)
+        facts = pipeline.trace(prepared, options, variant, dead_too=True)
+        traced = Traced(facts, solving.of_feed(facts, feed))
+        if isinstance(facts.error, Specialize):
+            variant = variant.knowing(facts.error.needs, feed)
+        elif traced.sizes.failed and (choice := traced.sizes.failed.choice):
+            variant = replace(variant, flipped=facts.scope.flipped).flip(choice)
+        if variant in tried:
+            return traced

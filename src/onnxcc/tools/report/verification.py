@@ -1,0 +1,139 @@
+"""Compares a model's results with onnxruntime's, and finds where they first part."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxcc.base.errors import Error, UsageError
+from onnxcc.base.options import Options
+from onnxcc.base.sources import Source
+from onnxcc.compiler import pipeline
+from onnxcc.frontend.infer.tracer import origin_of
+from onnxcc.runtime.model import Model
+from onnxcc.tools.data.files import Feed
+from onnxcc.tools.export import export_c
+from onnxcc.tools.report.comparing import Comparison
+from onnxcc.tools.report.judging import Judge
+from onnxcc.tools.report.noise import fix_noise
+from onnxcc.tools.report.peers import Run, load_reference
+from onnxcc.tools.report.probing import Probe
+from onnxcc.tools.report.samples import Data, samples
+from onnxcc.tools.report.tracing import declared_inputs
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first tensor that differs. `fused` says that it is right when its inputs are stored."""
+
+    tensor: Comparison
+    node: str
+    fused: bool
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if nothing differs. It ends with the first sample on which something does."""
+
+    samples: int
+    tolerance: float
+    outputs: list[Comparison]  # each at its worst
+    first: Divergence | None
+    ties: int = 0  # the samples on which a near tie went the other way, and changed an output
+
+    def __bool__(self) -> bool:
+        return self.first is None and all(output.agrees for output in self.outputs)
+
+
+def verify(
+    source: Source,
+    options: Options,
+    data: Sequence[Data],
+    tolerance: float,
+    exported: bool,
+    runner: str | None,
+) -> Verification:
+    if runner and not exported:
+        raise UsageError("--runner runs an exported program. Add --exported.")
+    if not tolerance >= 0:
+        raise UsageError(f"--tolerance is {tolerance}. Give 0 or more.")
+    numbers, options = itertools.count(), replace(options, seed=None)  # nothing is drawn
+    with tempfile.TemporaryDirectory() as folder:
+
+        def build(model: Source, settings: Options) -> Run:
+            if not exported:
+                return Model(model, settings).run
+            project = export_c(model, settings, Path(folder, f"c{next(numbers)}"), check=False)
+            project.make()
+            return lambda feed: project.run(feed, (runner or "").split())
+
+        probe, run = Probe(source, options, Path(folder)), build(source, options)
+        if fix_noise(probe.prepared, pipeline.registry(options)):
+            _log.info("Both engines are given fixed noise in place of the random operators.")
+            probe = probe.of_copy(probe.prepared.model)
+            run = build(probe.source, options.for_prepared())
+        reference = load_reference(probe.giving(probe.outputs).path)
+        judge = Judge(
+            probe,
+            lambda copy: build(copy, options.for_prepared()),
+            lambda copy: load_reference(copy.path),
+            tolerance,
+        )
+        worst: dict[str, Comparison] = {}
+        count, ties, ports = 0, 0, declared_inputs(probe.prepared)
+        for count, feed in enumerate(samples(source, options, data, ports), 1):
+            verdict = judge.verdict(feed, run(feed), reference(feed))
+            for found in verdict.outputs:
+                worst[found.name] = max(worst.get(found.name, found), found, key=_severity)
+            if not verdict:
+                wrong = verdict.fault or next(each for each in verdict.outputs if not each.agrees)
+                first = first_divergence(verdict.judge, feed, wrong)
+                if first is None and verdict.fault:
+                    first = _divergence(verdict.judge.probe, verdict.fault)
+                return Verification(count, tolerance, [*worst.values()], first, ties)
+            ties += any(each.tied for each in verdict.outputs)
+        return Verification(count, tolerance, [*worst.values()], None, ties)
+
+
+def _severity(found: Comparison) -> tuple[bool, bool, float]:
+    return not found.agrees, found.tied, found.error
+
+
+def first_divergence(judge: Judge, feed: Feed, wrong: Comparison) -> Divergence | None:
+    """Compare all tensors behind a wrong one in one build, and failing that, bisect.
+
+    To give a tensor as an output is to store it, which undoes fusion and so may hide the fault.
+    A graph that ends at one tensor keeps all fusion before it.
+    """
+    probe = judge.probe
+
+    def first_wrong(*names: str) -> Comparison | None:
+        _, found = judge.stepwise(feed, names)
+        return next((each for each in found.values() if not each.agrees), None)
+
+    _log.info("Looking for the first tensor that differs.")
+    behind = probe.behind(wrong.name)
+    names = [name for name in probe.inner_tensors() if name in behind and name != wrong.name]
+    try:
+        if first := first_wrong(*names, wrong.name):
+            return _divergence(probe, first)
+        while names:
+            middle = names[len(names) // 2]
+            behind, first = probe.behind(middle), first_wrong(middle)
+            wrong = first or wrong
+            names = [name for name in names if (name in behind) == bool(first) and name != middle]
+    except Error as error:
+        _log.info("The inner tensors cannot be compared: %s", error)
+        return None
+    return _divergence(probe, wrong, fused=True)
+
+
+def _divergence(probe: Probe, tensor: Comparison, fused: bool = False) -> Divergence:
+    node = probe.values[tensor.name].producer()
+    return Divergence(tensor, str(origin_of(node)) if node else "no node", fused)
