@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from onnxcc.tools.data.files import Feed
     from onnxcc.tools.editing import Graph, Simplification
     from onnxcc.tools.export import Project
-    from onnxcc.tools.quantize.findings import Quantization
+    from onnxcc.tools.quantize.results import Quantization
     from onnxcc.tools.report.benchmark import Benchmark
     from onnxcc.tools.report.findings import Report
     from onnxcc.tools.report.samples import Data
@@ -186,7 +186,7 @@ def quantize(
     Accuracy is judged on `validation`, or else on a part of `data` that is held out.
     """
     with startup.importing():
-        from onnxcc.tools.quantize import quantizing
+        from onnxcc.tools.quantize import driver
         from onnxcc.tools.quantize.recipe import Recipe
 
     names = {field.name for field in dataclasses.fields(Recipe)} & options.keys()
@@ -194,7 +194,7 @@ def quantize(
     apart = [validation] if isinstance(validation, str | os.PathLike | Mapping) else validation
     source, settings = _resolved(model, options, [*data, *apart])
     with _keeping_inputs(source, settings, [*data, *apart], out):
-        return quantizing.quantize(source, settings, out, data, apart, recipe)
+        return driver.quantize(source, settings, out, data, apart, recipe)
 
 
 def export(

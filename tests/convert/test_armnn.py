@@ -11,8 +11,8 @@ from converted import Lite, assert_close, quantized, random_feed
 from text_models import floats, parse, prepare, run
 
 import onnxcc
+from onnxcc.tools.convert.litert.constant_gather import taken
 from onnxcc.tools.convert.litert.network import Node, ordered
-from onnxcc.tools.convert.litert.slicing import taken
 
 PYTHON = "/usr/bin/python3"
 

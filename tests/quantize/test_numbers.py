@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from text_models import floats, parse, prepare, run
 
-from onnxcc.tools.quantize.equalizing import Equalizer, aligned
+from onnxcc.tools.quantize.equalization import Equalizer, aligned
+from onnxcc.tools.quantize.gptq import round_layer
 from onnxcc.tools.quantize.layers import find_layers
 from onnxcc.tools.quantize.ranges import Grid, choose_grid
 from onnxcc.tools.quantize.recipe import Recipe
-from onnxcc.tools.quantize.rounding import round_layer
 from onnxcc.tools.quantize.statistics import PatchStatistics, TensorStatistics
 
 

@@ -230,7 +230,7 @@ def test_an_export_passes_a_tie_and_is_refused_for_a_fault(name, tmp_path, monke
     def plant(error):
         plugin = sigmoid_off_by(error)
         monkeypatch.setattr(
-            "onnxcc.tools.convert.checking.Model",
+            "onnxcc.tools.convert.check.Model",
             lambda source, _: onnxcc.compile(source, plugin=plugin),
         )
 

@@ -14,9 +14,9 @@ from onnxcc.base.errors import Error, UnsupportedError, printable, quote
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer.tracer import Tracer, origin_of
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.annotating import ShapeWriter
-from onnxcc.frontend.simplify.knowledge import Knowledge, UnknownRank, reads
-from onnxcc.frontend.simplify.standard import standard_types
+from onnxcc.frontend.simplify.analysis import Knowledge, UnknownRank, reads
+from onnxcc.frontend.simplify.annotation import ShapeWriter
+from onnxcc.frontend.simplify.onnx_inference import standard_types
 
 _LISTED = 5  # nodes that no backend takes
 

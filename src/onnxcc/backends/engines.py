@@ -18,7 +18,7 @@ from onnxcc.backends.exact import CPU, exact_session, saturates
 from onnxcc.backends.interface import Backend, Run, alone, cause_of, failures
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.base.extras import import_onnxruntime, import_openvino
-from onnxcc.frontend.simplify.knowledge import reads
+from onnxcc.frontend.simplify.analysis import reads
 
 _SUFFIX = "ExecutionProvider"
 

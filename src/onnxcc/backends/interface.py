@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxcc.base.errors import Error, UnsupportedError, printable
-from onnxcc.frontend.simplify.knowledge import reads
+from onnxcc.frontend.simplify.analysis import reads
 
 Run: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 """Takes a piece's inputs by name and gives its outputs. Several threads may call it at once."""

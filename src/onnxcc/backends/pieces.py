@@ -14,8 +14,8 @@ from onnxcc.backends.choosing import NATIVE, Choice, name_of
 from onnxcc.backends.interface import model_of
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.knowledge import reads
-from onnxcc.frontend.simplify.simplifying import remove_unused
+from onnxcc.frontend.simplify.analysis import reads
+from onnxcc.frontend.simplify.driver import remove_unused
 
 _BEAM = 32  # orders that are followed at once; two backends never have more than two
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from onnxcc.tools.convert import Conversion
     from onnxcc.tools.editing import Simplification
     from onnxcc.tools.export import Project
-    from onnxcc.tools.quantize.findings import Quantization
+    from onnxcc.tools.quantize.results import Quantization
     from onnxcc.tools.report.benchmark import Benchmark
     from onnxcc.tools.report.findings import Report
     from onnxcc.tools.report.schedule import Layer

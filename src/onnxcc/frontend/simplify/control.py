@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import INT32, INT64
-from onnxcc.frontend.simplify.drafting import Draft, attribute, made_by, need, only_if
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.builder import Draft, attribute, made_by, need, only_if
 
 _LONGEST_STORED = 1 << 16
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import FLOAT32, FLOAT64, Array
-from onnxcc.frontend.simplify.drafting import (
+from onnxcc.frontend.simplify.builder import (
     Draft,
     attribute,
     is_private,

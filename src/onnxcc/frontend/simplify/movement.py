@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.base.dtypes import BOOL, FLOATS, INTEGERS, DType, integer_range
-from onnxcc.frontend.simplify.drafting import (
+from onnxcc.frontend.simplify.analysis import Knowledge, is_random
+from onnxcc.frontend.simplify.builder import (
     Declined,
     Draft,
     attribute,
@@ -17,7 +18,6 @@ from onnxcc.frontend.simplify.drafting import (
     only_if,
     operand,
 )
-from onnxcc.frontend.simplify.knowledge import Knowledge, is_random
 from onnxcc.loops import Shape
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxcc.frontend.simplify.drafting import Draft, attribute, is_private, made_by, need, only_if
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.builder import Draft, attribute, is_private, made_by, need, only_if
 from onnxcc.frontend.simplify.movement import BROADCASTING
 
 _ELEMENTWISE = (

@@ -1,5 +1,5 @@
 """Writes a model for other runtimes: a .tflite file for LiteRT or Arm NN, or IR for OpenVINO."""
 
-from onnxcc.tools.convert.converting import SUFFIXES, Conversion, convert, litert_for
+from onnxcc.tools.convert.driver import SUFFIXES, Conversion, convert, litert_for
 
 __all__ = ["SUFFIXES", "Conversion", "convert", "litert_for"]

@@ -17,9 +17,9 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.drafting import Declined, Draft, Workspace, attribute, need, only_if
-from onnxcc.frontend.simplify.knowledge import Knowledge
-from onnxcc.frontend.simplify.simplifying import remove_unused
+from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.builder import Declined, Draft, Workspace, attribute, need, only_if
+from onnxcc.frontend.simplify.driver import remove_unused
 
 _LSTMS = ("LSTM", "DynamicQuantizeLSTM")
 _PEEPHOLES = 7  # the position of that input of an LSTM

@@ -28,10 +28,10 @@ from onnxcc.frontend.graph import Prepared, cutting, save
 from onnxcc.frontend.graph.editor import Editor, store, tensors_by_name
 from onnxcc.frontend.infer import Facts
 from onnxcc.frontend.infer.tracer import origin_of
-from onnxcc.frontend.simplify.annotating import write_shapes
-from onnxcc.frontend.simplify.drafting import redirect
-from onnxcc.frontend.simplify.knowledge import Knowledge
-from onnxcc.frontend.simplify.simplifying import remove_unused
+from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.annotation import write_shapes
+from onnxcc.frontend.simplify.builder import redirect
+from onnxcc.frontend.simplify.driver import remove_unused
 from onnxcc.loops import Tensor
 from onnxcc.runtime.describing import port, stated
 from onnxcc.tools.editing import grouping, matching

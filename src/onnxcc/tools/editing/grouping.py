@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import origin_of, subgraphs
-from onnxcc.frontend.simplify.drafting import discard, redirect
+from onnxcc.frontend.simplify.builder import discard, redirect
 
 _FIRST_WITH_FUNCTIONS = 8  # the IR version
 

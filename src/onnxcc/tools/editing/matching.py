@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxcc.base.errors import Error, UsageError, quote
 from onnxcc.custom.guard import exception_text
 from onnxcc.frontend.graph.editor import Editor
-from onnxcc.frontend.simplify.drafting import discard, redirect
+from onnxcc.frontend.simplify.builder import discard, redirect
 
 Pattern: TypeAlias = str | Callable[..., Any]
 Condition: TypeAlias = Callable[..., object] | None

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxcc.base.arrays import kind_of
 from onnxcc.base.dtypes import Array
-from onnxcc.tools.quantize.flow import downstream, reads
+from onnxcc.tools.quantize.dataflow import downstream, reads
 from onnxcc.tools.quantize.layers import Layer, kind
 
 # The least noise may make these pick other elements, after which tensors cannot be compared.

@@ -14,8 +14,8 @@ from onnxcc.base.dtypes import Array
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.quantize.accuracy import Part, decibels, noise_ratios
+from onnxcc.tools.quantize.qdq import Unit
 from onnxcc.tools.quantize.samples import progress, run
-from onnxcc.tools.quantize.writing import Unit
 
 _GOOD = 10 ** (-35 / 10)  # With less noise than this, nothing is kept in float unasked.
 _FAIR = 10 ** (-29 / 10)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxcc.base.arrays import kind_of
 from onnxcc.frontend.infer.tracer import subgraphs
-from onnxcc.frontend.simplify.knowledge import reads
+from onnxcc.frontend.simplify.analysis import reads
 
 
 class Kind(enum.Enum):

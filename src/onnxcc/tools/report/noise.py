@@ -16,7 +16,7 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
 
 _SHAPED = ("RandomUniform", "RandomNormal")
 _OPERATORS = (*_SHAPED, "RandomUniformLike", "RandomNormalLike", "Bernoulli", "Multinomial")

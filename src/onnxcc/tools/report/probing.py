@@ -18,8 +18,8 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
 from onnxcc.frontend.graph.editor import Editor, tensors_by_name
 from onnxcc.frontend.infer.tracer import subgraphs
+from onnxcc.frontend.simplify.analysis import reads
 from onnxcc.frontend.simplify.control import hoist_branch
-from onnxcc.frontend.simplify.knowledge import reads
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.report.tracing import trace_for
 

@@ -21,7 +21,7 @@ from onnxcc.base.dtypes import (
 )
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.loops.primitives import PRIMITIVES
-from onnxcc.tools.convert.litert import idioms
+from onnxcc.tools.convert.litert import peephole
 from onnxcc.tools.convert.litert.arrays import broadcast_to, cast, elementwise, reshape
 from onnxcc.tools.convert.litert.network import Node, constant
 
@@ -74,7 +74,7 @@ def _nodes(operands: tuple[Operand, ...]) -> list[Node]:
 
 
 def _builtin(op: str, *inputs: Node, dtype: DType | None = None) -> Node:
-    found = idioms.recognise(op, *inputs) if inputs[-1].dtype == FLOAT32 else None
+    found = peephole.recognise(op, *inputs) if inputs[-1].dtype == FLOAT32 else None
     return found or elementwise(op, *inputs, dtype=dtype)
 
 

@@ -16,11 +16,11 @@ from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.tools.convert.litert import arrays, products
 from onnxcc.tools.convert.litert.arithmetic import apply, erf
+from onnxcc.tools.convert.litert.constant_gather import in_three_axes, taken
 from onnxcc.tools.convert.litert.flatbuffer import is_grouped
-from onnxcc.tools.convert.litert.fusing import LAYERS
+from onnxcc.tools.convert.litert.fusion import LAYERS
 from onnxcc.tools.convert.litert.layers import nearest_picks
 from onnxcc.tools.convert.litert.network import Network, Node, Steps, constant, ordered
-from onnxcc.tools.convert.litert.slicing import in_three_axes, taken
 
 _BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
 _SUPPORTED = {

@@ -13,7 +13,7 @@ from onnxcc.loops import Tensor, normalize_axis
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.scalar import from_dim
 from onnxcc.loops.scope import Scope
-from onnxcc.tools.convert.litert import arrays, idioms, products
+from onnxcc.tools.convert.litert import arrays, peephole, products
 from onnxcc.tools.convert.litert.arithmetic import apply
 from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.fields import Field, Label, common_axes, in_rows
@@ -88,7 +88,7 @@ def _max_pool(values: Values, call: Call) -> Results:
         return None
     x = values.laid(call.input, axes := products.channels_last(call.input.rank))
     # More delegates pad with zeros than with other values.
-    rectified = any(form.low >= 0 for form in idioms.forms(x))
+    rectified = any(form.low >= 0 for form in peephole.forms(x))
     filler = 0 if rectified else float(np.finfo(FLOAT32).min)
     return [Field(_pooled("MAX_POOL_2D", x, geometry, filler)[0], axes)]
 

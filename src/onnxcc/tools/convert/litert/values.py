@@ -16,10 +16,10 @@ from onnxcc.symbolic import Dim, Expr
 from onnxcc.tools.convert.litert import arrays, products
 from onnxcc.tools.convert.litert.arithmetic import carrier
 from onnxcc.tools.convert.litert.calls import Call
-from onnxcc.tools.convert.litert.elements import Elements
 from onnxcc.tools.convert.litert.fields import Field, Label, joined
 from onnxcc.tools.convert.litert.network import Node, constant
 from onnxcc.tools.convert.litert.sizes import Sizes
+from onnxcc.tools.convert.litert.vectorizer import Elements
 
 # Gives the results of a call, or None to leave them to the operator's definition.
 Rule: TypeAlias = Callable[["Values", Call], Sequence[Field] | None]

@@ -24,12 +24,12 @@ from onnxcc.loops.control import Assign, Branch, Repeat
 from onnxcc.loops.scalar import as_dim
 from onnxcc.loops.scope import Block, Check, Define, Origin
 from onnxcc.symbolic import Dim
-from onnxcc.tools.convert.litert import arrays, scattering, selections
+from onnxcc.tools.convert.litert import arrays, scatter, selections
 from onnxcc.tools.convert.litert.arithmetic import carrier, where
-from onnxcc.tools.convert.litert.elements import pointwise
 from onnxcc.tools.convert.litert.fields import Extents, Field, combined, joined
 from onnxcc.tools.convert.litert.network import Network, Node, constant, operator
 from onnxcc.tools.convert.litert.values import Values
+from onnxcc.tools.convert.litert.vectorizer import pointwise
 
 MOST_TRIPS = 2048
 # Assumptions that only a degenerate input breaks, so that they can stand as requirements.
@@ -112,7 +112,7 @@ class _Walker:
                 selections.translate_compress(self._values, item)
             case Routine():
                 with suppress(UnsupportedError):  # Its tensors then raise one when they are read.
-                    scattering.translate(self._values, item)
+                    scatter.translate(self._values, item)
 
     def _node_result(self, tensor: Tensor) -> None:
         """Translating each in its turn keeps the recursion within one node."""

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import INT64
-from onnxcc.frontend.simplify.drafting import Declined, Draft, is_private, need, only_if
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.builder import Declined, Draft, is_private, need, only_if
 from onnxcc.symbolic import Dim
 
 ARITHMETIC = ("Unsqueeze", "Squeeze", "Reshape", "Gather", "Slice", "Concat", "Cast", "Mul", "Div")

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxcc.base import limits
 from onnxcc.base.dtypes import FLOAT32, FLOATS, DType
-from onnxcc.frontend.simplify.drafting import Draft, attribute, need, only_if, operand
+from onnxcc.frontend.simplify.builder import Draft, attribute, need, only_if, operand
 
 _LARGEST_FACTOR = 32
 _HALF = Fraction(1, 2)

@@ -11,8 +11,8 @@ from functools import reduce
 from onnxcc.base.dtypes import FLOAT16, FLOAT32
 from onnxcc.tools.convert.halving import halved
 from onnxcc.tools.convert.litert import armnn
-from onnxcc.tools.convert.litert.fusing import LAYERS, fuse, join_reshapes
-from onnxcc.tools.convert.litert.integers import Integers, pack_weights
+from onnxcc.tools.convert.litert.fusion import LAYERS, fuse, join_reshapes
+from onnxcc.tools.convert.litert.int8 import Integers, pack_weights
 from onnxcc.tools.convert.litert.network import (
     Change,
     Network,

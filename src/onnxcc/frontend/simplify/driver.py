@@ -14,13 +14,13 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.editor import Editor, tensors_by_name
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import BUILT_IN, Registry
-from onnxcc.frontend.simplify import control, linear, movement, resizing, sizes, transposes
-from onnxcc.frontend.simplify.annotating import write_shapes
-from onnxcc.frontend.simplify.drafting import Declined, Rule, Workspace, discard
-from onnxcc.frontend.simplify.folding import fold_constants
-from onnxcc.frontend.simplify.knowledge import Knowledge
-from onnxcc.frontend.simplify.lowering import LOWERINGS, function_body
-from onnxcc.frontend.simplify.merging import merge_equals
+from onnxcc.frontend.simplify import control, linear, movement, resize, shape_arithmetic, transposes
+from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.annotation import write_shapes
+from onnxcc.frontend.simplify.builder import Declined, Rule, Workspace, discard
+from onnxcc.frontend.simplify.constant_folding import fold_constants
+from onnxcc.frontend.simplify.cse import merge_equals
+from onnxcc.frontend.simplify.legalization import LOWERINGS, function_body
 
 _MOST_ROUNDS = 32  # real models take about four
 
@@ -28,16 +28,16 @@ _MOST_ROUNDS = 32  # real models take about four
 _RULES: tuple[tuple[Collection[str], Rule], ...] = (
     (["If"], control.decided_if),
     (["Loop"], control.arange_loop),
-    (sizes.ARITHMETIC, sizes.sizes_of_shape),
+    (shape_arithmetic.ARITHMETIC, shape_arithmetic.sizes_of_shape),
     (movement.RESHAPES, movement.reshape_chain),
     (["Reshape"], movement.reshape_by_numbers),
     (["Transpose"], transposes.transpose_chain),
     (["Transpose"], transposes.transposes_around),
-    (["Upsample"], resizing.upsample_as_resize),
+    (["Upsample"], resize.upsample_as_resize),
     (["Cast"], movement.cast_chain),
     (["CastLike"], movement.cast_like),
     (["Concat"], movement.concat_of_concat),
-    (["Concat"], sizes.runs_of_sizes),
+    (["Concat"], shape_arithmetic.runs_of_sizes),
     (["Slice"], movement.slices_to_split),
     (movement.BROADCASTING, movement.needless_expand),
     (["BatchNormalization"], linear.batch_norm),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.frontend.graph.protos import Names
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
 from onnxcc.symbolic import Dim
 
 _LONGEST_NAME = 48

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import INT64, DType
 from onnxcc.frontend.graph.editor import Editor, store
 from onnxcc.frontend.infer.functions import schema_of
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
 
 Known = TypeVar("Known")
 Operand: TypeAlias = ir.Value | Sequence[int] | None

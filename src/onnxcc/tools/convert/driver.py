@@ -22,7 +22,7 @@ from onnxcc.frontend.graph.compression import compress_weights
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.simplify import simplify
 from onnxcc.tools.convert import litert, openvino
-from onnxcc.tools.convert.checking import Standard, check_results
+from onnxcc.tools.convert.check import Standard, check_results
 from onnxcc.tools.convert.litert import delegates
 from onnxcc.tools.convert.precision import refuse_float64
 from onnxcc.tools.data.files import Feed

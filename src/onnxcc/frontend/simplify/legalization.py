@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.infer import functions
-from onnxcc.frontend.simplify import formulas, resizing
-from onnxcc.frontend.simplify.drafting import Declined, Draft, Rule, attribute, need, only_if
+from onnxcc.frontend.simplify import decompositions, resize
+from onnxcc.frontend.simplify.builder import Declined, Draft, Rule, attribute, need, only_if
 from onnxcc.frontend.simplify.movement import RESHAPES, reshaped
 
 _MOST_COPIES = 64
@@ -142,21 +142,21 @@ LOWERINGS: dict[str, tuple[Rule, ...]] = {
     "Tile": (tile_by_concat,),
     "Split": (split_by_slices,),
     **dict.fromkeys(RESHAPES, (other_reshape,)),
-    **dict.fromkeys(("Upsample", "Resize"), (resizing.resize_by_parts,)),
-    "HardSigmoid": (formulas.hard_sigmoid,),
-    "HardSwish": (formulas.hard_swish,),
-    "Clip": (formulas.clip,),
-    "Relu": (formulas.relu,),
-    **dict.fromkeys(("LeakyRelu", "PRelu"), (formulas.leaky_relu,)),
-    "Gelu": (formulas.gelu,),
-    "Neg": (formulas.negative,),
-    "Reciprocal": (formulas.reciprocal,),
-    **dict.fromkeys(("Sum", "Mean"), (formulas.added,)),
-    "LayerNormalization": (formulas.layer_norm,),
-    "InstanceNormalization": (formulas.instance_norm,),
-    "BatchNormalization": (formulas.batch_norm,),
-    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), (formulas.global_pool,)),
-    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), (formulas.sum_of_function,)),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), (formulas.old_softmax,)),
-    "Gemm": (formulas.gemm,),
+    **dict.fromkeys(("Upsample", "Resize"), (resize.resize_by_parts,)),
+    "HardSigmoid": (decompositions.hard_sigmoid,),
+    "HardSwish": (decompositions.hard_swish,),
+    "Clip": (decompositions.clip,),
+    "Relu": (decompositions.relu,),
+    **dict.fromkeys(("LeakyRelu", "PRelu"), (decompositions.leaky_relu,)),
+    "Gelu": (decompositions.gelu,),
+    "Neg": (decompositions.negative,),
+    "Reciprocal": (decompositions.reciprocal,),
+    **dict.fromkeys(("Sum", "Mean"), (decompositions.added,)),
+    "LayerNormalization": (decompositions.layer_norm,),
+    "InstanceNormalization": (decompositions.instance_norm,),
+    "BatchNormalization": (decompositions.batch_norm,),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), (decompositions.global_pool,)),
+    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), (decompositions.sum_of_function,)),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), (decompositions.old_softmax,)),
+    "Gemm": (decompositions.gemm,),
 }

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import FLOAT32, FLOATS, DType
-from onnxcc.frontend.simplify.drafting import Draft, attribute, need, only_if, operand
+from onnxcc.frontend.simplify.builder import Draft, attribute, need, only_if, operand
 from onnxcc.frontend.simplify.linear import batch_norm_terms
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxcc.base.dtypes import Array
 from onnxcc.frontend.graph.editor import tensors_by_name
-from onnxcc.tools.quantize.flow import activations
+from onnxcc.tools.quantize.dataflow import activations
 from onnxcc.tools.quantize.layers import Layer, kind, only_reader
 
 _KEEPS_CHANNELS = {"MaxPool", "Resize", "Concat", "Split"}

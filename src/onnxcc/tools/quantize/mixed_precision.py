@@ -15,12 +15,12 @@ from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.tools.data.files import Sample
 from onnxcc.tools.quantize import sensitivity
 from onnxcc.tools.quantize.accuracy import Part, after_selections, decibels, steady_parts
-from onnxcc.tools.quantize.calibrating import Calibration, Engine
-from onnxcc.tools.quantize.findings import LayerChoice
+from onnxcc.tools.quantize.calibration import Calibration, Engine
 from onnxcc.tools.quantize.layers import Layer
-from onnxcc.tools.quantize.planning import Plan
-from onnxcc.tools.quantize.products import Product, why_not_a_layer
-from onnxcc.tools.quantize.writing import Unit, Writer
+from onnxcc.tools.quantize.op_counts import Product, why_not_a_layer
+from onnxcc.tools.quantize.plan import Plan
+from onnxcc.tools.quantize.qdq import Unit, Writer
+from onnxcc.tools.quantize.results import LayerChoice
 
 # What float costs more than int8, in int8 multiplications. Only their proportions matter.
 _PER_PRODUCT, _PER_WEIGHT, _PER_ELEMENT = 3, 36, 60

@@ -16,12 +16,12 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import FLOAT32, INT8, UINT8, Array
 from onnxcc.frontend.graph.cutting import prune
 from onnxcc.frontend.graph.editor import Editor, prepend, tensors_by_name
-from onnxcc.tools.quantize.flow import data_inputs
-from onnxcc.tools.quantize.groups import moved_inputs
+from onnxcc.tools.quantize.dataflow import data_inputs
+from onnxcc.tools.quantize.gptq import Rounded, round_layer
 from onnxcc.tools.quantize.layers import LAYER_TYPES, Layer, float_constant, kind
-from onnxcc.tools.quantize.planning import Plan
+from onnxcc.tools.quantize.plan import Plan
 from onnxcc.tools.quantize.ranges import Grid
-from onnxcc.tools.quantize.rounding import Rounded, round_layer
+from onnxcc.tools.quantize.scale_groups import moved_inputs
 
 Unit: TypeAlias = Layer | str
 """What can be int8 or not: a layer, or a tensor as all but layers and moves read it."""

@@ -11,8 +11,8 @@ from onnxcc.symbolic import Dim
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import apply, carrier, where
 from onnxcc.tools.convert.litert.fields import Field, Label, combined
+from onnxcc.tools.convert.litert.indexing import position
 from onnxcc.tools.convert.litert.network import Node, constant, operator
-from onnxcc.tools.convert.litert.reading import position
 from onnxcc.tools.convert.litert.values import Values
 
 _SEGMENTS = {"add": "SUM", "mul": "PROD", "max": "MAX", "min": "MIN"}

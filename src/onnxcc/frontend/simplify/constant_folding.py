@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnxcc.base.dtypes import Array
 from onnxcc.frontend.graph.editor import store
-from onnxcc.frontend.simplify.drafting import Workspace, discard
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.builder import Workspace, discard
 
 _TINY_BYTES = 64  # no more than a node takes in the file
 

@@ -18,7 +18,7 @@ from onnxcc.base.errors import Error, ModelError, UnsupportedError
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer.tracer import Tracer, subgraphs
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.standard import standard_types
+from onnxcc.frontend.simplify.onnx_inference import standard_types
 from onnxcc.loops import Scalar, Shape, Tensor, holds, to_size
 from onnxcc.loops.scalar import as_dim, from_dim
 from onnxcc.loops.scope import Check, Scope

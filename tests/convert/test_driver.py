@@ -13,7 +13,7 @@ from text_models import floats, parse, run
 
 import onnxcc
 from onnxcc.base.extras import import_openvino
-from onnxcc.tools.convert import converting
+from onnxcc.tools.convert import driver
 from onnxcc.tools.report import peers
 
 FILES = pytest.mark.parametrize("file", ["m.tflite", "m.xml"])
@@ -75,8 +75,8 @@ def test_wrong_results_leave_the_old_file(file, command, spotter, monkeypatch):
         prepared.model.graph[-1].op_type = "Sigmoid"
         return prepared
 
-    simplified = converting._simplified
-    monkeypatch.setattr(converting, "_simplified", spoilt)
+    simplified = driver._simplified
+    monkeypatch.setattr(driver, "_simplified", spoilt)
     Path(file).write_text("old")
     assert 'Output "probabilities" differs' in command("export", spotter, "-o", file, status=1).err
     assert (names(), Path(file).read_text()) == (["kws.onnx", file], "old")

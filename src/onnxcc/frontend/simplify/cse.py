@@ -8,8 +8,8 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from onnxcc.frontend.infer.tracer import subgraphs
-from onnxcc.frontend.simplify.drafting import Workspace, discard
-from onnxcc.frontend.simplify.knowledge import Knowledge, is_random
+from onnxcc.frontend.simplify.analysis import Knowledge, is_random
+from onnxcc.frontend.simplify.builder import Workspace, discard
 
 _LARGEST_COMPARED = 4096  # bytes of a constant; weights stay apart, so that each can be rewritten
 

@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcc.base.dtypes import Array
-from onnxcc.tools.quantize.groups import Group
+from onnxcc.tools.quantize.gptq import WEIGHT_STEPS
 from onnxcc.tools.quantize.layers import Layer
 from onnxcc.tools.quantize.ranges import STEPS, Grid
-from onnxcc.tools.quantize.rounding import WEIGHT_STEPS
+from onnxcc.tools.quantize.scale_groups import Group
 from onnxcc.tools.quantize.statistics import Summary
 
 _HEADROOMS = (1.15, 1.5, 2.0, 3.0)

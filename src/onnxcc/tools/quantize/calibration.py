@@ -15,12 +15,12 @@ from onnxcc.frontend import graph
 from onnxcc.frontend.graph.cutting import cut_after
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Sample
-from onnxcc.tools.quantize.flow import activations
-from onnxcc.tools.quantize.groups import Group
+from onnxcc.tools.quantize.dataflow import activations
 from onnxcc.tools.quantize.layers import Layer
-from onnxcc.tools.quantize.planning import Plan
+from onnxcc.tools.quantize.plan import Plan
 from onnxcc.tools.quantize.recipe import Recipe
 from onnxcc.tools.quantize.samples import progress, run
+from onnxcc.tools.quantize.scale_groups import Group
 from onnxcc.tools.quantize.statistics import PatchStatistics, TensorStatistics
 
 

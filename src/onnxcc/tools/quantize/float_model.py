@@ -21,7 +21,7 @@ OPSET, _IR_VERSION = 13, 7
 _QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NBits")
 
 
-def float_model(source: Source, options: Options) -> tuple[graph.Prepared, ir.Model | None]:
+def load(source: Source, options: Options) -> tuple[graph.Prepared, ir.Model | None]:
     """The model, and if its opset had to be raised, the model as it was before."""
     registry, earlier = pipeline.registry(options), None
     with pipeline.compiling(source):

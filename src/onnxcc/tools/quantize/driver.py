@@ -22,18 +22,18 @@ from onnxcc.frontend import graph
 from onnxcc.frontend.graph.editor import tensors_by_name
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.tools.data.files import Feed, Sample
-from onnxcc.tools.quantize import preparing
+from onnxcc.tools.quantize import float_model
 from onnxcc.tools.quantize.accuracy import Part, decibels, judged_parts, noise_ratios
-from onnxcc.tools.quantize.calibrating import Calibration, Engine
-from onnxcc.tools.quantize.choosing import Choice, named_layers
-from onnxcc.tools.quantize.findings import LayerChoice, Quantization
-from onnxcc.tools.quantize.groups import find_groups
+from onnxcc.tools.quantize.calibration import Calibration, Engine
 from onnxcc.tools.quantize.layers import find_layers
-from onnxcc.tools.quantize.planning import Plan
-from onnxcc.tools.quantize.products import find_products
+from onnxcc.tools.quantize.mixed_precision import Choice, named_layers
+from onnxcc.tools.quantize.op_counts import find_products
+from onnxcc.tools.quantize.plan import Plan
+from onnxcc.tools.quantize.qdq import Writer
 from onnxcc.tools.quantize.recipe import Recipe
+from onnxcc.tools.quantize.results import LayerChoice, Quantization
 from onnxcc.tools.quantize.samples import Samples, divide, progress, run
-from onnxcc.tools.quantize.writing import Writer
+from onnxcc.tools.quantize.scale_groups import find_groups
 from onnxcc.tools.report.samples import Data
 from onnxcc.tools.report.tracing import declared_inputs
 
@@ -54,7 +54,7 @@ def quantize(
     """Write `out`. Accuracy is judged on `validation`, or else on a part of `data`."""
     if Path(out).is_dir() or not Path(out).absolute().parent.is_dir():  # before minutes are spent
         raise UsageError(f"cannot write {quote(out)}. Name a file in a folder that exists.")
-    prepared, earlier = preparing.float_model(source, options)
+    prepared, earlier = float_model.load(source, options)
     ports = declared_inputs(prepared)
     given, apart = (Samples(source, options, each, ports) for each in (data, validation))
     used, held = divide(given.count, apart.count)
@@ -119,7 +119,7 @@ class _Job:
         self._layers = find_layers(model.graph)
         self._parts = judged_parts(model.graph, self._layers)
         if not self._parts:
-            raise preparing.nothing_to_quantize(model, engine.label)
+            raise float_model.nothing_to_quantize(model, engine.label)
         self._asked = named_layers(self._layers, recipe.keep_float)
         self._judged = [part.tensor for part in self._parts]
         groups = find_groups(model.graph, self._layers, recipe.all_integer)
@@ -133,7 +133,7 @@ class _Job:
             original = self._engine.compile(earlier, (part.tensor for part in parts))
             pair = run(self._float, sample), run(original, sample)
             if noise_ratios(parts, [pair]).max() > _SAME:
-                raise preparing.opset_error("its results change")
+                raise float_model.opset_error("its results change")
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
         self._seen.observe(self._float, samples)

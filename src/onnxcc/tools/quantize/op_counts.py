@@ -17,7 +17,7 @@ from onnxcc.frontend import graph
 from onnxcc.frontend.graph.editor import store
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.knowledge import Knowledge
+from onnxcc.frontend.simplify.analysis import Knowledge
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.quantize.layers import LAYER_TYPES
 

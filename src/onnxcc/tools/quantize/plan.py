@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import Array
-from onnxcc.tools.quantize.equalizing import Equalizer, aligned, equalize
-from onnxcc.tools.quantize.groups import Group
+from onnxcc.tools.quantize.equalization import Equalizer, aligned, equalize
+from onnxcc.tools.quantize.gptq import Inputs, Rounded, round_layer
 from onnxcc.tools.quantize.layers import Layer, kind
 from onnxcc.tools.quantize.ranges import Grid, choose_grid
 from onnxcc.tools.quantize.recipe import Recipe
-from onnxcc.tools.quantize.rounding import Inputs, Rounded, round_layer
+from onnxcc.tools.quantize.scale_groups import Group
 from onnxcc.tools.quantize.statistics import PatchStatistics, Summary, TensorStatistics
 
 # Integer runtimes such as LiteRT prescribe these.

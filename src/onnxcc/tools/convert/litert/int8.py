@@ -16,7 +16,7 @@ from onnxcc.loops import normalize_axis
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.fields import Field
-from onnxcc.tools.convert.litert.fusing import LAYERS
+from onnxcc.tools.convert.litert.fusion import LAYERS
 from onnxcc.tools.convert.litert.network import Node, Steps, constant, ordered, rewritten
 from onnxcc.tools.convert.litert.values import Values
 

@@ -29,8 +29,8 @@ from onnxcc.tools.convert.litert.arithmetic import (
     where,
 )
 from onnxcc.tools.convert.litert.fields import Field, Label, combined, common_axes
+from onnxcc.tools.convert.litert.indexing import read
 from onnxcc.tools.convert.litert.network import Node, constant, operator
-from onnxcc.tools.convert.litert.reading import read
 from onnxcc.tools.convert.litert.sizes import Sizes
 
 _OVERFLOWING = ("add", "sub", "mul", "neg")

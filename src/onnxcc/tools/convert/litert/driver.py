@@ -12,18 +12,18 @@ from onnxcc.loops.control import Repeat
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Define, Size
 from onnxcc.memory.capacities import read_capacities, sizes_behind
-from onnxcc.tools.convert.litert import integers, layers, selections
+from onnxcc.tools.convert.litert import int8, layers, selections
 from onnxcc.tools.convert.litert.calls import Recorder
-from onnxcc.tools.convert.litert.finishing import finish
 from onnxcc.tools.convert.litert.network import Network
+from onnxcc.tools.convert.litert.passes import finish
 from onnxcc.tools.convert.litert.sizes import Sizes, Unbounded
-from onnxcc.tools.convert.litert.translating import items_in, translate
+from onnxcc.tools.convert.litert.translator import items_in, translate
 from onnxcc.tools.convert.litert.values import Rule, Values
 
 _RULES: dict[str, Rule] = {
     **layers.RULES,
     **selections.RULES,
-    "DequantizeLinear": integers.dequantize_rule,
+    "DequantizeLinear": int8.dequantize_rule,
 }
 
 
