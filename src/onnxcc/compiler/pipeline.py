@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
-from onnxcc import custom
+from onnxcc import custom, symbolic
 from onnxcc.base import startup
 from onnxcc.base.dtypes import DType
 from onnxcc.base.errors import ModelError, UnsupportedError, quote, reporting_lack_of_memory
@@ -36,7 +36,8 @@ def compiling(source: Source | None = None) -> Iterator[None]:
     This also pauses the cycle collector, which would rescan the growing graph again and again.
     """
     try:
-        with startup.collector_paused(), reporting_lack_of_memory(source.label if source else None):
+        label = source.label if source else None
+        with startup.collector_paused(), symbolic.memoizing(), reporting_lack_of_memory(label):
             yield
     except (ModelError, UnsupportedError) as error:
         if source and quote(source.label) not in str(error):

@@ -15,10 +15,8 @@ from onnxcc.symbolic import Atom, Dim
 Load = Callable[[Scalar, tuple[Dim, ...]], Scalar]
 
 
-def children(node: Scalar) -> list[Scalar]:
-    """The operands, and the data inside index expressions."""
-    inside = {a for dim in node.dims for a in symbolic.leaves(dim) if isinstance(a, Opaque)}
-    return [*node.args, *(atom.value for atom in sorted(inside, key=lambda atom: atom.serial))]
+def children(node: Scalar) -> tuple[Scalar, ...]:
+    return node.children
 
 
 def nodes(*roots: Scalar) -> Iterator[Scalar]:
@@ -29,7 +27,7 @@ def nodes(*roots: Scalar) -> Iterator[Scalar]:
         if node not in seen:
             seen.add(node)
             yield node
-            pending.extend(reversed(children(node)))
+            pending.extend(node.children[::-1])
 
 
 def loads(*roots: Scalar) -> list[Scalar]:
@@ -51,7 +49,7 @@ def cost(root: Scalar) -> int:
             total += PRIMITIVES[node.op].cost
         elif node.op in ("cast", "select", "guard"):
             total += 1
-        pending.extend(children(node))
+        pending.extend(node.children)
     return total
 
 
@@ -79,7 +77,7 @@ class Rewriter:
         self._done[node] = replacement
 
     def dim(self, dim: Dim) -> Dim:
-        return symbolic.substitute(dim, self._values, self._leaf)
+        return dim if isinstance(dim, int) else symbolic.substitute(dim, self._values, self._leaf)
 
     def _leaf(self, atom: Atom) -> Dim:
         return (

@@ -37,26 +37,30 @@ from onnxcc.base.dtypes import (
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.symbolic import Atom, Dim, Expr, Symbol
-from onnxcc.symbolic.expr import Interned
+from onnxcc.symbolic.expr import NO_LEAVES, Interned
 
 Operand: TypeAlias = "Scalar | Dim | float"
 
-LONGEST_FORMULA = (
-    160  # by `symbolic.weight`; a longer one is computed, and gets a symbol of its own
-)
+# By `symbolic.weight`. A size with a longer formula is computed, and gets a symbol of its own.
+LONGEST_FORMULA = 160
 
 
 class Scalar:
     """One node. Python's operators build more; `==` is identity, so compare with `eq`."""
 
-    __slots__ = ("__weakref__", "_key", "args", "detail", "dims", "dtype", "leaves", "op", "weight")
+    __slots__ = (
+        "__weakref__", "_key", "args", "children", "detail", "dims", "dtype", "leaves", "op",
+        "weight",
+    )  # fmt: skip
     __array_ufunc__ = None
     _interned: ClassVar[Interned[Scalar]] = Interned()
+    _key: frozenset[Hashable]
     op: str
     dtype: DType
     args: tuple[Scalar, ...]
     dims: tuple[Dim, ...]
     detail: Any
+    children: tuple[Scalar, ...]  # `args`, then the elements that index expressions read
     leaves: frozenset[Atom]  # the free symbols
     weight: int  # the number of nodes, counting a shared one each time
 
@@ -68,16 +72,25 @@ class Scalar:
         dims: tuple[Dim, ...] = (),
         detail: Hashable = None,
     ) -> Scalar:
-        key = (op, dtype, args, dims, repr(detail) if op == "const" else detail)
+        key = frozenset([(op, dtype, args, dims, repr(detail) if op == "const" else detail)])
         if (node := cls._interned.find(key)) is not None:
             return node
-        node = super().__new__(cls)
+        node = object.__new__(cls)
         node.op, node.dtype, node.args, node.dims, node.detail = op, dtype, args, dims, detail
-        leaves = frozenset[Atom]().union(*(a.leaves for a in args), *map(symbolic.leaves, dims))
+        leaves, children, weight = NO_LEAVES, args, 1
+        if dims:
+            leaves = leaves.union(*map(symbolic.leaves, dims))
+            if Opaque in map(type, leaves):
+                opaque = sorted(
+                    (a for a in leaves if isinstance(a, Opaque)), key=lambda a: a.serial
+                )
+                children = (*args, *(atom.value for atom in opaque))
+        for arg in args:
+            leaves = leaves | arg.leaves if leaves else arg.leaves
+            weight += arg.weight
         if isinstance(detail, Fold):
             leaves = frozenset(a for a in leaves if a.leaves.isdisjoint(detail.variables))
-        node.leaves = leaves
-        node.weight = 1 + sum(arg.weight for arg in args)
+        node._key, node.children, node.leaves, node.weight = key, children, leaves, weight
         return cls._interned.add(key, node)
 
     def __repr__(self) -> str:
@@ -161,15 +174,17 @@ class Opaque(Atom):
 
     __slots__ = ("_key", "value")
     _interned: ClassVar[Interned[Opaque]] = Interned()
+    _key: frozenset[Hashable]
     value: Scalar
 
     @classmethod
     def of(cls, value: Scalar, low: float, high: float) -> Opaque:
-        if (atom := cls._interned.find((value, low, high))) is None:
+        key = frozenset([(value, low, high)])
+        if (atom := cls._interned.find(key)) is None:
             atom = cls(low, high, 0)
-            atom.value, atom.weight = value, value.weight
+            atom._key, atom.value, atom.weight = key, value, value.weight
             atom.leaves |= value.leaves
-            atom = cls._interned.add((value, low, high), atom)
+            atom = cls._interned.add(key, atom)
         return atom
 
 
@@ -199,6 +214,8 @@ def convert(array: Any, dtype: DType) -> Any:
 
 
 def const(value: Any, dtype: DType) -> Scalar:
+    if type(value) is int and dtype == INT64 and abs(value) < 2**63:  # the usual case, made quick
+        return Scalar("const", dtype, detail=value)
     return Scalar("const", dtype, detail=convert(value, dtype).item())
 
 
@@ -246,11 +263,14 @@ def lift(value: Operand, dtype: DType) -> Scalar:
 
 
 def _unify(values: Sequence[Operand]) -> tuple[Scalar, ...]:
-    types = list(dict.fromkeys(value.dtype for value in values if isinstance(value, Scalar)))
-    if len(types) > 1:
-        raise ModelError(f"needs operands of one type and gets {types[0]} and {types[1]}")
-    default = FLOAT32 if any(isinstance(value, float) for value in values) else INT64
-    return tuple(lift(value, types[0] if types else default) for value in values)
+    """The operands as elements of one type."""
+    types = [value.dtype for value in values if isinstance(value, Scalar)]
+    if not types:
+        types = [FLOAT32 if any(isinstance(value, float) for value in values) else INT64]
+    for other in types:
+        if other != types[0]:
+            raise ModelError(f"needs operands of one type and gets {types[0]} and {other}")
+    return tuple([lift(value, types[0]) for value in values])
 
 
 _ON_DIMS: dict[str, Callable[..., Dim | None]] = {

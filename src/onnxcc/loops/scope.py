@@ -168,6 +168,7 @@ class Scope:
         """Narrow the symbols, which is safe because early checks run before everything else."""
         atom = condition.atom if isinstance(condition, Expr) else None
         *others, newest = sorted(symbolic.leaves(condition), key=lambda leaf: leaf.serial)
+        assert isinstance(newest, Size)
         line = isinstance(atom, Apply) and symbolic.split_linear(atom.args[0], newest)
         if isinstance(atom, Apply) and line and isinstance(slope := line[0], int):
             rest = line[1]
@@ -177,16 +178,14 @@ class Scope:
                 return
             if atom.op == "not_negative" and isinstance(rest, int) and slope:
                 if slope > 0:
-                    newest.low = max(newest.low, -(rest // slope))
+                    newest.narrow(low=-(rest // slope))
                 else:
-                    newest.high = min(newest.high, rest // -slope)
-                newest.nominal = int(min(max(newest.nominal, newest.low), newest.high))
+                    newest.narrow(high=rest // -slope)
                 return
         if not others and isinstance(low := newest.low, int):
             valid = symbolic.evaluate(condition, lambda _: np.arange(low, low + _SCAN))
             if valid.any():
-                newest.low = low + int(valid.argmax())
-                newest.nominal = max(newest.nominal, newest.low)
+                newest.narrow(low=low + int(valid.argmax()))
 
 
 def _lone(dim: Dim) -> bool:

@@ -5,6 +5,7 @@ A `Dim` is an `int` or an `Expr`. A condition is a `Dim` that is 0 or 1, so `a <
 """
 
 from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Symbol, bounds, leaves, nominal, weight
+from onnxcc.symbolic.memo import memoizing
 from onnxcc.symbolic.operators import install as _install_operators
 from onnxcc.symbolic.rules import (
     all_of,
@@ -41,6 +42,7 @@ __all__ = [
     "evaluate",
     "leaves",
     "maximum",
+    "memoizing",
     "minimum",
     "nominal",
     "polynomial_text",

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Mapping
 from operator import attrgetter
 from typing import ClassVar, Generic, TypeAlias, TypeVar
 
+from onnxcc.symbolic.memo import forget
+
 Bound: TypeAlias = int | float  # a float only for the two infinities
 
 
@@ -16,24 +18,25 @@ Made = TypeVar("Made")
 
 
 class Interned(Generic[Made]):
-    """Objects by their parts, for as long as they are in use.
+    """A hash-consing table: finds an object by its parts, for as long as the object is in use.
 
-    A table that held the parts would keep for ever any object that its own parts refer back to.
-    So each object holds its own key, which is a frozenset since a tuple has no weak reference.
+    The keys are weak too, or an object that its own parts refer back to would never be freed.
+    Each object keeps its key alive. A key is a frozenset, since a tuple has no weak reference.
     """
 
     def __init__(self) -> None:
-        self._table: weakref.WeakValueDictionary[object, Made] = weakref.WeakValueDictionary()
+        self._table: dict[weakref.ref[frozenset[Hashable]], weakref.ref[Made]] = {}
 
-    def find(self, parts: Hashable) -> Made | None:
-        key = frozenset((parts,))
-        return self._table.get(weakref.ref(key))
+    def find(self, key: frozenset[Hashable]) -> Made | None:
+        found = self._table.get(weakref.ref(key))
+        return None if found is None else found()
 
-    def add(self, parts: Hashable, made: Made) -> Made:
-        """Gives an equal object instead, if another thread was first. It needs a slot `_key`."""
-        key = frozenset((parts,))
-        object.__setattr__(made, "_key", key)
-        return self._table.setdefault(weakref.ref(key), made)
+    def add(self, key: frozenset[Hashable], made: Made) -> Made:
+        """Returns an equal object instead if another thread was first. `made` must hold `key`."""
+        entry = weakref.ref(key, self._table.pop), weakref.ref(made)
+        while (first := self._table.setdefault(*entry)()) is None:
+            self._table.pop(entry[0], None)  # its key outlived it, as in a traceback
+        return first
 
 
 class Atom:
@@ -61,7 +64,7 @@ class Atom:
 class Symbol(Atom):
     """A named unknown: a size, or a loop variable. It is never greater than `limit`."""
 
-    __slots__ = ("limit", "name")
+    __slots__ = ("_expr", "limit", "name")
 
     def __init__(
         self, name: str, low: Bound = 0, limit: Dim | None = None, nominal: int = 0
@@ -69,12 +72,25 @@ class Symbol(Atom):
         high = math.inf if limit is None else max(low, bounds(limit)[1])
         super().__init__(low, high, nominal)
         self.name, self.limit = name, limit
+        self._expr = Expr({(self,): 1})
+
+    @property
+    def expr(self) -> Expr:
+        return self._expr
+
+    def narrow(self, low: Bound = -math.inf, high: Bound = math.inf) -> None:
+        """Tighten the bounds, once a run-time check guarantees the new ones."""
+        self.low, self.high = max(self.low, low), min(self.high, high)
+        self.nominal = int(min(max(self.nominal, self.low), self.high))
+        self._expr._bounds = None
+        forget()
 
 
 class Apply(Atom):
     """An operation that is no polynomial, such as floor division. Build one through `rules`."""
 
     __slots__ = ("_key", "args", "op")
+    _key: frozenset[Hashable]
     op: str
     args: tuple[Dim, ...]
     _interned: ClassVar[Interned[Apply]] = Interned()
@@ -83,17 +99,19 @@ class Apply(Atom):
     def of(cls, op: str, args: tuple[Dim, ...], low: Bound, high: Bound, nominal: int) -> Dim:
         if low == high:
             return int(low)
-        if (atom := cls._interned.find((op, args))) is None:
+        key = frozenset([(op, args)])
+        if (atom := cls._interned.find(key)) is None:
             atom = cls(low, high, nominal)
-            atom.op, atom.args = op, args
+            atom._key, atom.op, atom.args = key, op, args
             atom.leaves = frozenset().union(*map(leaves, args))
             atom.weight = 1 + sum(map(weight, args))
-            atom = cls._interned.add((op, args), atom)
+            atom = cls._interned.add(key, atom)
         return atom.expr
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
 _serial = attrgetter("serial")
+NO_LEAVES: frozenset[Atom] = frozenset()
 
 
 class Expr:
@@ -121,7 +139,7 @@ class Expr:
 
     def atoms(self) -> list[Atom]:
         """The outermost atoms, oldest first."""
-        return sorted({atom for monomial in self.terms for atom in monomial}, key=_serial)
+        return sorted(set().union(*self.terms), key=_serial)
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -135,14 +153,7 @@ class Expr:
         raise TypeError(f"{self} has no truth value while compiling; use proved() or require()")
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, Dim):
-            return NotImplemented
-        if other == 0:
-            return self
-        total = dict(self.terms)
-        for monomial, factor in terms_of(other).items():
-            total[monomial] = total.get(monomial, 0) + factor
-        return from_terms(total)
+        return _add(self, other, 1)
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):
@@ -165,10 +176,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, Dim) else NotImplemented
+        return _add(self, other, -1)
 
     def __rsub__(self, other: int) -> Dim:
-        return -self + other
+        return self * -1 + other
 
     # These simplify as they build, so they are defined in `operators`, on top of the rules.
     __floordiv__: ClassVar[Callable[[Expr, Dim], Dim]]
@@ -184,6 +195,25 @@ class Expr:
 Dim: TypeAlias = int | Expr
 
 
+def _add(left: Expr, right: Dim, sign: int) -> Dim:
+    """`left + sign * right`. Nothing in the compiler runs more often."""
+    if isinstance(right, Expr):
+        added = right.terms
+    elif not isinstance(right, int):
+        return NotImplemented
+    elif right:
+        added = {(): right}
+    else:
+        return left
+    total = left.terms.copy()
+    for monomial, factor in added.items():
+        if factor := total.get(monomial, 0) + sign * factor:
+            total[monomial] = factor
+        else:
+            del total[monomial]
+    return Expr(total) if any(total) else total.get((), 0)
+
+
 def _multiply(left: Monomial, right: Monomial) -> Monomial:
     if not left or not right:
         return left or right
@@ -196,9 +226,11 @@ def terms_of(dim: Dim) -> Mapping[Monomial, int]:
     return dim.terms if isinstance(dim, Expr) else {(): int(dim)}
 
 
-def from_terms(terms: Mapping[Monomial, int]) -> Dim:
-    kept = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+def from_terms(terms: dict[Monomial, int]) -> Dim:
+    """The sum of the terms. The result may keep the dictionary, so do not change it afterwards."""
+    if not all(terms.values()):
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    return Expr(terms) if any(terms) else terms.get((), 0)
 
 
 def _times(a: Bound, b: Bound) -> Bound:
@@ -217,10 +249,15 @@ def bounds(dim: Dim) -> tuple[Bound, Bound]:
         low: Bound = 0
         high: Bound = 0
         for monomial, factor in dim.terms.items():
+            if len(monomial) == 1:  # as nearly all are
+                atom = monomial[0]
+                low += factor * (atom.low if factor > 0 else atom.high)
+                high += factor * (atom.high if factor > 0 else atom.low)
+                continue
             least: Bound = factor
             most: Bound = factor
             for atom in monomial:
-                if atom.low >= 0:  # as nearly all are, which tells the corners that matter
+                if atom.low >= 0:  # which tells the corners that matter
                     least = _times(least, atom.low if least >= 0 else atom.high)
                     most = _times(most, atom.high if most >= 0 else atom.low)
                     continue
@@ -246,9 +283,13 @@ def nominal(dim: Dim) -> int:
 def leaves(dim: Dim) -> frozenset[Atom]:
     """The symbols, and other atoms without parts, on which the value depends."""
     if not isinstance(dim, Expr):
-        return frozenset()
+        return NO_LEAVES
     if dim._leaves is None:
-        dim._leaves = frozenset().union(*(a.leaves for monomial in dim.terms for a in monomial))
+        found = NO_LEAVES
+        for monomial in dim.terms:
+            for atom in monomial:
+                found = found | atom.leaves if found else atom.leaves
+        dim._leaves = found
     return dim._leaves
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
 from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Symbol, bounds, from_terms, nominal
+from onnxcc.symbolic.memo import memoized
 
 _STEPS = 48  # a proof is given up after this many replacements
 
@@ -14,10 +16,50 @@ def prove_not_negative(dim: Dim) -> bool:
     low, high = bounds(dim)
     if low >= 0:
         return True
-    if high < 0 or nominal(dim) < 0:
+    return high >= 0 and nominal(dim) >= 0 and _search(dim)
+
+
+@memoized
+def _search(dim: Dim) -> bool:
+    # A search that fails takes all its steps, so look for a counterexample first.
+    if _at_loop_ends(dim, {}) < 0:
         return False
     # Proving dim + 1 > 0 over the rationals lets fractions below one be rounded away.
     return _positive(dim + 1, iter(range(_STEPS)))
+
+
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
+    "div": lambda a, b: a // max(b, 1),
+    "mod": lambda a, b: a % max(b, 1),
+    "min": min,
+    "max": max,
+    "broadcast": lambda *sizes: min((size for size in sizes if size != 1), default=1),
+    "not_negative": lambda a: a >= 0,
+    "zero": operator.not_,
+    "select": lambda condition, a, b: a if condition else b,
+}
+
+
+def _at_loop_ends(dim: Dim, values: dict[Atom, int]) -> int:
+    """The value at the reference size with every loop on its last iteration.
+
+    `nominal` gives the value on the first iteration. `values` holds the atoms evaluated so far.
+    """
+    if not isinstance(dim, Expr):
+        return dim
+    total = 0
+    for monomial, factor in dim.terms.items():
+        for atom in monomial:
+            if atom not in values:
+                value = atom.nominal
+                if isinstance(atom, Apply):
+                    value = _ON_INTEGERS[atom.op](*[_at_loop_ends(a, values) for a in atom.args])
+                elif value == 0 and isinstance(atom, Symbol) and atom.limit is not None:
+                    value = _at_loop_ends(atom.limit, values)
+                values[atom] = int(min(max(value, atom.low), atom.high))
+            factor *= values[atom]
+        total += factor
+    return total
 
 
 def _positive(dim: Dim, steps: Iterator[int]) -> bool:
@@ -27,12 +69,15 @@ def _positive(dim: Dim, steps: Iterator[int]) -> bool:
     if high <= 0 or not isinstance(dim, Expr) or next(steps, None) is None:
         return False
     atom = dim.atoms()[-1]
-    if any(monomial.count(atom) > 1 for monomial in dim.terms):
-        return False
-    factor = from_terms(
-        {tuple(a for a in m if a is not atom): c for m, c in dim.terms.items() if atom in m}
-    )
-    rest = from_terms({m: c for m, c in dim.terms.items() if atom not in m})
+    with_atom, without = {}, {}
+    for monomial, coefficient in dim.terms.items():
+        if atom not in monomial:
+            without[monomial] = coefficient
+        elif atom in monomial[:-1]:  # it is the youngest, and so comes last unless it is squared
+            return False
+        else:
+            with_atom[monomial[:-1]] = coefficient
+    factor, rest = from_terms(with_atom), from_terms(without)
     least, most = bounds(factor)
     if least < 0 < most:
         return False

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from functools import reduce
 
 from onnxcc.symbolic.expr import (
     Apply,
@@ -21,6 +20,7 @@ from onnxcc.symbolic.expr import (
     nominal,
     terms_of,
 )
+from onnxcc.symbolic.memo import memoized
 from onnxcc.symbolic.proof import prove_not_negative
 
 
@@ -44,9 +44,15 @@ def _in_order(dims: Iterable[Dim]) -> tuple[Dim, ...]:
 def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Polynomial long division: `dividend = quotient * divisor + rest`."""
     if isinstance(divisor, int):
-        terms = terms_of(dividend)
-        whole = {m: c // divisor for m, c in terms.items() if not m or c % divisor == 0}
-        rest = {m: c - whole.get(m, 0) * divisor for m, c in terms.items()}
+        whole: dict[Monomial, int] = {}
+        rest: dict[Monomial, int] = {}
+        for monomial, factor in terms_of(dividend).items():
+            if not monomial:
+                whole[()], rest[()] = divmod(factor, divisor)
+            elif factor % divisor:
+                rest[monomial] = factor
+            else:
+                whole[monomial] = factor // divisor
         return from_terms(whole), from_terms(rest)
     lead = max(divisor.terms, key=_rank)
     quotient: Dim = 0
@@ -91,6 +97,7 @@ def _floor(value: Bound, divisor: Bound) -> Bound:
     return value if isinstance(value, float) else int(value // divisor)
 
 
+@memoized
 def floor_div(value: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int):
         if divisor <= 0:
@@ -115,6 +122,7 @@ def floor_div(value: Dim, divisor: Dim) -> Dim:
     return whole + Apply.of("div", (rest, divisor), low, high, typical)
 
 
+@memoized
 def modulo(value: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int):
         if divisor <= 0:
@@ -141,6 +149,7 @@ def truncating_div(value: Dim, divisor: Dim) -> Dim:
     return floor_div(maximum(value, 0), divisor) - floor_div(maximum(-value, 0), divisor)
 
 
+@memoized
 def _extreme(op: str, pick: Callable[..., Bound], sign: int, dims: tuple[Dim, ...]) -> Dim:
     if all(isinstance(dim, int) for dim in dims):
         return int(pick(dims))
@@ -181,6 +190,7 @@ def _content(dim: Expr) -> int:
     return math.gcd(*(factor for monomial, factor in dim.terms.items() if monomial))
 
 
+@memoized
 def not_negative(dim: Dim) -> Dim:
     """The condition `dim >= 0`."""
     if prove_not_negative(dim):
@@ -196,8 +206,11 @@ def equal(left: Dim, right: Dim) -> Dim:
     if left == right:
         return 1
     difference = left - right
-    if not isinstance(difference, Expr):
-        return int(difference == 0)
+    return _zero(difference) if isinstance(difference, Expr) else int(difference == 0)
+
+
+@memoized
+def _zero(difference: Expr) -> Dim:
     reduced, rest = _divide(difference, _content(difference))
     if rest != 0 or prove_not_negative(reduced - 1) or prove_not_negative(-reduced - 1):
         return 0
@@ -217,8 +230,10 @@ def proved(condition: Dim) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    one: Dim = 1
-    return reduce(lambda a, b: a * b, dims, one)
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
 
 
 def all_of(*conditions: Dim) -> Dim:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Monomial, from_terms, terms_of, weight
+from onnxcc.symbolic.memo import memoized
 from onnxcc.symbolic.rules import build, floor_div, product
 
 
@@ -22,7 +23,7 @@ def _map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
         return dim
     total: dict[Monomial, int] = {}
     for monomial, factor in dim.terms.items():
-        for part, scale in terms_of(product(changed[a] for a in monomial)).items():
+        for part, scale in terms_of(product(map(changed.__getitem__, monomial))).items():
             total[part] = total.get(part, 0) + factor * scale
     return from_terms(total)
 
@@ -43,6 +44,7 @@ def substitute(
     return _map_atoms(dim, change)
 
 
+@memoized
 def recombine(dim: Dim) -> Dim:
     """Cancel `x // d * d + x % d` and its relatives, which flattening an index leaves behind."""
 
