@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 import onnxcc
-from onnxcc.tools.report.peers import load_onnxruntime
+from onnxcc.tools.verify.peers import load_onnxruntime
 
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 

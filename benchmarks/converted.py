@@ -12,8 +12,8 @@ import numpy as np
 
 import onnxcc
 from onnxcc.tools.convert import SUFFIXES
-from onnxcc.tools.report import peers
-from onnxcc.tools.report.comparing import compare
+from onnxcc.tools.verify import peers
+from onnxcc.tools.verify.compare import compare
 
 TOLERANCE = 3e-4
 

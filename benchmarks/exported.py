@@ -19,9 +19,9 @@ import numpy as np
 from table import print_row, processor
 
 import onnxcc
-from onnxcc.tools.report.peers import load_onnxruntime
-from onnxcc.tools.report.timing import repeated
-from onnxcc.tools.report.units import duration
+from onnxcc.tools.timer import repeated
+from onnxcc.tools.units import duration
+from onnxcc.tools.verify.peers import load_onnxruntime
 
 TURNS = 5
 

@@ -15,8 +15,8 @@ import numpy as np
 import onnx
 
 import onnxcc
-from onnxcc.tools.report.comparing import compare
-from onnxcc.tools.report.peers import load_onnxruntime
+from onnxcc.tools.verify.compare import compare
+from onnxcc.tools.verify.peers import load_onnxruntime
 
 TOLERANCE = 1e-3
 

@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import onnxcc
-from onnxcc.tools.report.units import byte_size, duration
+from onnxcc.tools.units import byte_size, duration
 
 PEERS = ["onnxruntime", "openvino"]
 

@@ -19,15 +19,15 @@ from onnxcc.base.options import Options
 if TYPE_CHECKING:
     from onnxcc.frontend.ops.catalog import Entry
     from onnxcc.runtime.model import Model
+    from onnxcc.tools.bench.benchmark import Benchmark
     from onnxcc.tools.convert import Conversion
     from onnxcc.tools.data.files import Feed
+    from onnxcc.tools.data.samples import Data
     from onnxcc.tools.editing import Graph, Simplification
     from onnxcc.tools.export import Project
+    from onnxcc.tools.inspect.report import Report
     from onnxcc.tools.quantize.results import Quantization
-    from onnxcc.tools.report.benchmark import Benchmark
-    from onnxcc.tools.report.findings import Report
-    from onnxcc.tools.report.samples import Data
-    from onnxcc.tools.report.verification import Verification
+    from onnxcc.tools.verify.verification import Verification
 
 TOLERANCE = 1e-3
 SECONDS = 1.0
@@ -85,7 +85,7 @@ def run_each(
     **options: Any,
 ) -> Iterator[Feed]:
     """Like `run`, but holding one sample at a time, however large the folder."""
-    from onnxcc.tools.report.running import results
+    from onnxcc.tools.run import results
 
     source, settings = _resolved(model, options, data)
     with _keeping_inputs(source, settings, data, out):
@@ -109,7 +109,9 @@ def inspect(
         print(report.memory.arena, report.why("boxes"))
     """
     with startup.importing():
-        from onnxcc.tools.report import diagram, inspection, page
+        from onnxcc.tools.inspect import diagram
+        from onnxcc.tools.inspect.html import page
+        from onnxcc.tools.report import inspection
 
     if time and shapes_only:
         raise UsageError("--time runs the model, which --shapes_only rules out. Give only one.")
@@ -120,7 +122,7 @@ def inspect(
         report = inspection.inspect(source, settings, data, shapes_only)
         if time and not report.problem:
             inspection.add_times(report, source, settings, data, SECONDS)
-        for path, text in ((html, page.page), (mermaid, diagram.mermaid)):
+        for path, text in ((html, page), (mermaid, diagram.mermaid)):
             if path is not None:
                 with files.atomic_write(path) as file:
                     file.write(text(report).encode())
@@ -140,7 +142,7 @@ def verify(
     With `exported` it is the C project that is built and run, under a `runner` such as an emulator.
     """
     with startup.importing():
-        from onnxcc.tools.report import verification
+        from onnxcc.tools.verify import verification
 
     source, settings = _resolved(model, options, data)
     return verification.verify(source, settings, data, tolerance, exported, runner)
@@ -156,8 +158,8 @@ def bench(
 ) -> Benchmark:
     """Time the first sample, by layer too, and beside "onnxruntime", "openvino" and "litert"."""
     with startup.importing():
+        from onnxcc.tools.bench import benchmark
         from onnxcc.tools.convert import litert_for
-        from onnxcc.tools.report import benchmark
 
     source, settings = _resolved(model, options, data)
     return benchmark.bench(source, settings, data, layers, _listed(against), seconds, litert_for)
@@ -215,8 +217,8 @@ def export(
     """
     with startup.importing():
         from onnxcc.tools import convert
+        from onnxcc.tools.data.samples import first_sample
         from onnxcc.tools.export import export_c
-        from onnxcc.tools.report.samples import first_sample
 
     source, settings = _resolved(model, options, data)
     named = (kind for kind, suffix in convert.SUFFIXES.items() if os.fspath(out).endswith(suffix))
@@ -249,7 +251,7 @@ def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
 def _resolved(
     model: object, options: Mapping[str, Any], data: Sequence[Data]
 ) -> tuple[sources.Source, Options]:
-    from onnxcc.tools.report.samples import overriding
+    from onnxcc.tools.data.samples import overriding
 
     source = sources.resolve(model)
     return source, overriding(source, Options.of(**options), data)

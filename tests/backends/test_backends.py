@@ -14,7 +14,7 @@ from text_models import floats, run
 
 import onnxcc
 from onnxcc.backends import Backend, OnnxRuntime
-from onnxcc.backends.pieces import fewest_groups
+from onnxcc.backends.partitioning import fewest_groups
 from onnxcc.custom import Operators
 
 BOTH = "native,onnxruntime"

@@ -14,7 +14,7 @@ from text_models import floats, parse, run
 import onnxcc
 from onnxcc.base.extras import import_openvino
 from onnxcc.tools.convert import driver
-from onnxcc.tools.report import peers
+from onnxcc.tools.verify import peers
 
 FILES = pytest.mark.parametrize("file", ["m.tflite", "m.xml"])
 

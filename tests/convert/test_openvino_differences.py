@@ -6,7 +6,7 @@ from converted import assert_close, quantized
 from text_models import floats, parse, run
 
 import onnxcc
-from onnxcc.tools.report import peers
+from onnxcc.tools.verify import peers
 
 
 def assert_right(net, folder, tolerance=1e-5, target="host", **feed):

@@ -6,10 +6,11 @@ import pytest
 from text_models import floats, parse, session
 
 import onnxcc
+from onnxcc.base.sources import resolve
 from onnxcc.custom import Operators, standard
-from onnxcc.tools.report.judging import Judge
-from onnxcc.tools.report.peers import load_reference
-from onnxcc.tools.report.probing import Probe
+from onnxcc.tools.verify.checker import Judge
+from onnxcc.tools.verify.peers import load_reference
+from onnxcc.tools.verify.probe import Probe
 
 COUNT = 64
 # All of s = x * gain lies within rounding of 2.5, so that every decision below is a near tie.
@@ -66,7 +67,7 @@ def verdict(model, folder, feed=FEED, gain=ROUNDING, change=None, only_when_fuse
 
         return run
 
-    probe = Probe(onnxcc.sources.resolve(model), onnxcc.Options(), folder)
+    probe = Probe(resolve(model), onnxcc.Options(), folder)
     judge = Judge(probe, tested, lambda copy: load_reference(copy.path), 1e-3)
     whole = probe.giving(probe.outputs)
     return judge.verdict(feed, tested(whole)(feed), load_reference(whole.path)(feed))

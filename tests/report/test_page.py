@@ -9,7 +9,7 @@ from browser import evaluate, needs_chromium
 from text_models import floats, parse
 
 import onnxcc
-from onnxcc.tools.report.layering import arrange
+from onnxcc.tools.inspect.graph_layout import arrange
 
 SMALL = parse(
     """g (float[1, 3, height, width] x) => (float[] y) {

@@ -5,12 +5,13 @@ import pytest
 from text_models import floats, parse
 
 import onnxcc
+from onnxcc.base.sources import resolve
 from onnxcc.custom import Operators, standard
-from onnxcc.tools.report.comparing import Comparison, compare
-from onnxcc.tools.report.judging import Judge
-from onnxcc.tools.report.peers import load_reference
-from onnxcc.tools.report.probing import Probe
-from onnxcc.tools.report.verification import first_divergence
+from onnxcc.tools.verify.checker import Judge
+from onnxcc.tools.verify.compare import Comparison, compare
+from onnxcc.tools.verify.peers import load_reference
+from onnxcc.tools.verify.probe import Probe
+from onnxcc.tools.verify.verification import first_divergence
 
 CHAIN = parse(
     """g (float[1, 4, 6, 6] x) => (float[] y) {
@@ -41,7 +42,7 @@ def test_a_fault_inside_a_fused_step_is_named():
 
 
 def test_a_fault_that_only_fusion_shows_is_found_by_bisection(tmp_path):
-    source, options = onnxcc.sources.resolve(CHAIN), onnxcc.Options()
+    source, options = resolve(CHAIN), onnxcc.Options()
 
     def reference(copy):
         return load_reference(copy.path)

@@ -13,7 +13,7 @@ from text_models import parse
 import onnxcc
 from onnxcc.base import sources
 from onnxcc.custom import Operators, Result, call_c
-from onnxcc.runtime import cache, pinning
+from onnxcc.runtime import cache, file_hashes
 
 TEXT = "g (int64 k) => (y) { y = Gather(w, k) }"
 
@@ -29,7 +29,7 @@ def first(path, **options):
 def test_a_large_file_is_hashed_once_and_again_when_it_changes(tmp_path, monkeypatch):
     hashed, digest = [], sources.Source.digest
     monkeypatch.setattr(sources.Source, "digest", lambda self: hashed.append(1) or digest(self))
-    monkeypatch.setattr(pinning, "_SETTLED", 0)
+    monkeypatch.setattr(file_hashes, "_SETTLED", 0)
     path = tmp_path / "m.onnx"
     onnx.save(table(1), path)
     assert (first(path), first(path), len(hashed)) == (1, 1, 1)
@@ -59,7 +59,7 @@ def test_another_processor_or_version_has_its_own_build(compiles, monkeypatch):
 @pytest.mark.parametrize("external", [True, False])
 @pytest.mark.parametrize("in_memory", [True, False])
 def test_writes_through_one_memory_map_are_noticed(tmp_path, monkeypatch, external, in_memory):
-    monkeypatch.setattr(pinning, "_SETTLED", 0)
+    monkeypatch.setattr(file_hashes, "_SETTLED", 0)
     with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else tmp_path) as folder:
         path = Path(folder, "m.onnx")
         onnx.save(table(1), path, save_as_external_data=external, location="w.bin")

@@ -3,9 +3,9 @@
 model = onnxcc.compile("model.onnx", backends=["native", OnnxRuntime("CUDA")])
 """
 
-from onnxcc.backends.choosing import NATIVE, choose
 from onnxcc.backends.engines import OnnxRuntime, OpenVINO
 from onnxcc.backends.interface import Backend, Run
-from onnxcc.backends.pieces import Piece, partition
+from onnxcc.backends.partitioning import Piece, partition
+from onnxcc.backends.selection import NATIVE, choose
 
 __all__ = ["NATIVE", "Backend", "OnnxRuntime", "OpenVINO", "Piece", "Run", "choose", "partition"]

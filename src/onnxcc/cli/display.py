@@ -16,19 +16,19 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from onnxcc.base.errors import printable, quote
-from onnxcc.tools.report.units import byte_count, byte_size, counted, duration, operations
+from onnxcc.tools.units import byte_count, byte_size, counted, duration, operations
 
 if TYPE_CHECKING:
     from onnxcc.base.dtypes import Array
     from onnxcc.frontend.ops.catalog import Entry
+    from onnxcc.tools.bench.benchmark import Benchmark
     from onnxcc.tools.convert import Conversion
     from onnxcc.tools.editing import Simplification
     from onnxcc.tools.export import Project
+    from onnxcc.tools.inspect.report import Report
     from onnxcc.tools.quantize.results import Quantization
-    from onnxcc.tools.report.benchmark import Benchmark
-    from onnxcc.tools.report.findings import Report
     from onnxcc.tools.report.schedule import Layer
-    from onnxcc.tools.report.verification import Verification
+    from onnxcc.tools.verify.verification import Verification
 
 _LISTED = 12  # rows of a list that may be long
 _UNWRAPPED = 1 << 14  # the width for a file or a pipe, where a row should stay one line
@@ -79,7 +79,7 @@ def json(value: object) -> None:
 
 
 def report(found: Report, tensors: bool, schedule: bool) -> None:
-    from onnxcc.tools.report import summary
+    from onnxcc.tools.inspect import summary
 
     _print(_text(found.model, "bold"))
     _table(summary.ports(found.inputs), title="Inputs")

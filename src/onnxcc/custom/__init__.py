@@ -11,9 +11,9 @@ def double(x):
 
 from onnxcc.custom.c import CCall, Result, c_calls, call_c
 from onnxcc.custom.functions import standard
+from onnxcc.custom.numpy_ops import PythonCall, connect, python_calls
 from onnxcc.custom.operators import Extended, Operators
 from onnxcc.custom.plugins import load_plugins, with_plugins_loaded
-from onnxcc.custom.python import PythonCall, connect, python_calls
 from onnxcc.loops import Tensor, require
 
 __all__ = [

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxcc.base.errors import ModelError, UnsupportedError, UsageError, nearest, quote
 from onnxcc.base.variant import Kinds
-from onnxcc.custom import functions, guard, python
+from onnxcc.custom import functions, numpy_ops, validation
 from onnxcc.custom.skeleton import skeleton
 from onnxcc.frontend.infer import Facts
 from onnxcc.frontend.infer.tracer import origin_of
@@ -177,9 +177,9 @@ class Extended(Registry):
 
         def call(inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int) -> list[Any]:
             if rule.form == "tensors":
-                return guard.define(rule.body, inputs, attributes, outputs)
+                return validation.define(rule.body, inputs, attributes, outputs)
             if rule.form == "numpy":
-                return python.define(
+                return numpy_ops.define(
                     rule.body, rule.shape, self._seen, self.guessed, inputs, attributes, outputs
                 )
             # A function sees only the rules before it, so it may use the operator it replaces.

@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from onnxcc.base.errors import Error, UsageError, quote
 from onnxcc.base.options import Options
-from onnxcc.custom.guard import exception_text
 from onnxcc.custom.operators import Operators
+from onnxcc.custom.validation import exception_text
 
 
 def load_plugins(plugins: Iterable[object]) -> list[Operators]:

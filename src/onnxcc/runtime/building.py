@@ -26,8 +26,8 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer import Specialize
 from onnxcc.runtime import describing
 from onnxcc.runtime.describing import port as port
+from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
-from onnxcc.runtime.pinning import file_version
 from onnxcc.runtime.toolchain import build_library, preprocessed
 from onnxcc.runtime.units import units
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxcc.base.errors import InputError
 from onnxcc.runtime import native
-from onnxcc.runtime.explain import check_shapes, refusal
+from onnxcc.runtime.diagnostics import check_shapes, refusal
 from onnxcc.runtime.native import Fault, Library, Plan, Status, Workspace
 
 if TYPE_CHECKING:

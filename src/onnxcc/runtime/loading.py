@@ -13,11 +13,11 @@ from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
 from onnxcc.runtime import cache
+from onnxcc.runtime.diagnostics import check_shapes
 from onnxcc.runtime.executable import Executable
-from onnxcc.runtime.explain import check_shapes
+from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.native import Library
-from onnxcc.runtime.pinning import file_version
 from onnxcc.target import Target
 
 if TYPE_CHECKING:

@@ -18,18 +18,18 @@ from onnxcc.base.errors import InputError, ModelError, UnsupportedError, UsageEr
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import OtherResults, Variant
-from onnxcc.runtime import explain
+from onnxcc.runtime import diagnostics
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
+from onnxcc.runtime.file_hashes import changed, pin
 from onnxcc.runtime.loading import check_declared, load
 from onnxcc.runtime.manifest import Manifest
-from onnxcc.runtime.pinning import changed, pin
 from onnxcc.runtime.state import Stateful
 from onnxcc.target import find_target, runs_here
 
 if TYPE_CHECKING:
     from onnxcc.base.dtypes import Array
-    from onnxcc.runtime.chain import Chain
+    from onnxcc.runtime.partitioned import Chain
 
 _BUILDS = 64  # variants that stay loaded
 _ATTEMPTS = 256  # and that one run may go through
@@ -91,7 +91,7 @@ class Model:
 
     def _by_preference(self) -> Executable | Manifest | Chain:
         from onnxcc import backends
-        from onnxcc.runtime.chain import Chain
+        from onnxcc.runtime.partitioned import Chain
 
         choices = backends.choose(self._options.backends)
         self._options = dataclasses.replace(self._options, backends=NATIVE)
@@ -224,4 +224,4 @@ class Model:
                 return arrays
         except (KeyError, TypeError, IndexError):
             pass
-        raise explain.misnamed([port.name for port in ports], feed)
+        raise diagnostics.misnamed([port.name for port in ports], feed)

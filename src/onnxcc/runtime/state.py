@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxcc.base.arrays import Port, coerce, kind_of
 from onnxcc.base.errors import UsageError, nearest, quote
-from onnxcc.runtime.explain import misnamed
+from onnxcc.runtime.diagnostics import misnamed
 
 if TYPE_CHECKING:
     from onnxcc.base.dtypes import Array

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxcc.base.errors import ModelError, UnsupportedError, quote
 from onnxcc.base.limits import MAX_FILE_BYTES, MAX_RANK, MAX_TENSOR_BYTES
-from onnxcc.frontend.graph.parsing import LFS_POINTER
+from onnxcc.frontend.graph.parser import LFS_POINTER
 
 # A mapping holds a file descriptor, and some exporters write a file for each tensor.
 _SMALLEST_MAPPED_FILE = 2**24

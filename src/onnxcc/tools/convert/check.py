@@ -13,12 +13,12 @@ from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.runtime.model import Model
+from onnxcc.tools.bench.worker import Worker
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.report.benchmark import Worker
-from onnxcc.tools.report.judging import Judge
-from onnxcc.tools.report.peers import Run
-from onnxcc.tools.report.probing import Probe
-from onnxcc.tools.report.samples import Data, samples
+from onnxcc.tools.data.samples import Data, samples
+from onnxcc.tools.verify.checker import Judge
+from onnxcc.tools.verify.peers import Run
+from onnxcc.tools.verify.probe import Probe
 
 _TOLERANCE = 1e-3
 _QUANTIZED_TOLERANCE = 0.25

@@ -26,7 +26,7 @@ from onnxcc.tools.convert.check import Standard, check_results
 from onnxcc.tools.convert.litert import delegates
 from onnxcc.tools.convert.precision import refuse_float64
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.report.samples import Data
+from onnxcc.tools.data.samples import Data
 
 SUFFIXES = {"litert": ".tflite", "openvino": ".xml", "armnn": ".tflite"}
 

@@ -17,7 +17,7 @@ from onnxcc.frontend import graph
 from onnxcc.target import find_target
 from onnxcc.tools.convert.halving import halved
 from onnxcc.tools.convert.openvino_differences import adapt
-from onnxcc.tools.report.peers import refusals
+from onnxcc.tools.verify.peers import refusals
 
 _NO_OPERATORS = ("Parameter", "Constant", "Result")
 

@@ -15,8 +15,8 @@ import numpy as np
 from onnxcc.base.arrays import Port, coerce, kind_of
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.files import AnyPath, atomic_write
-from onnxcc.tools.data import formats, listing, matching
-from onnxcc.tools.data.listing import Note
+from onnxcc.tools.data import discovery, formats, input_matching
+from onnxcc.tools.data.discovery import Note
 
 Feed = dict[str, np.ndarray]
 
@@ -48,11 +48,11 @@ def read_feeds(
     named: dict[str, list[Path]] = {}
     unnamed: list[Path] = []
     for argument in arguments:
-        name, path = listing.split(argument, names)
+        name, path = discovery.split(argument, names)
         if name is None:
             unnamed.append(path)
         else:
-            named.setdefault(name, []).extend(listing.expand(path, note))
+            named.setdefault(name, []).extend(discovery.expand(path, note))
     others = [name for name in names if name not in named]
     samples = list(_group(unnamed, others, defaults, note))
     counts = {len(samples), *map(len, named.values())} - {0}
@@ -84,10 +84,10 @@ def read_feeds(
 
 def files_of(argument: AnyPath) -> Iterator[tuple[str | None, Path]]:
     """Every file that an argument may stand for, each with the NAME that it is given for."""
-    for name, path in listing.readings(argument):
+    for name, path in discovery.readings(argument):
         with suppress(InputError):  # It is raised again when the samples are read.
-            for each in listing.expand(path, lambda _: None):
-                inner = listing.test_inputs(each) if each.is_dir() else [each]
+            for each in discovery.expand(path, lambda _: None):
+                inner = discovery.test_inputs(each) if each.is_dir() else [each]
                 yield from ((name, file) for file in inner)
 
 
@@ -97,9 +97,9 @@ def inputs_named(argument: AnyPath, names: Collection[str]) -> Iterator[str]:
         found = [name]
         if name is None and _is_npz(path):
             found = [*formats.npz_names(path)]
-        elif name is None and path.suffix.lower() not in listing.IMAGE_SUFFIXES:
+        elif name is None and path.suffix.lower() not in discovery.IMAGE_SUFFIXES:
             # Old exporters number their weights, and users number their samples.
-            label = matching.label(path, names)
+            label = input_matching.label(path, names)
             found = [label.input] if label and not path.stem.isdecimal() else []
         yield from (each for each in found if each is not None and each in names)
 
@@ -110,14 +110,16 @@ def _is_npz(path: Path) -> bool:
 
 def _group(
     paths: Sequence[Path], names: Sequence[str], optional: Collection[str], note: Note
-) -> Iterator[Path | matching.Files]:
+) -> Iterator[Path | input_matching.Files]:
     """Divide files into samples. An archive or a folder of test data is one by itself."""
     if paths and not names:
         raise InputError(f"no input is left for {quote(paths[0])}. Leave it out.")
-    files, listed = [each for path in paths for each in listing.expand(path, note)], set(paths)
+    files, listed = [each for path in paths for each in discovery.expand(path, note)], set(paths)
     for whole, group in itertools.groupby(files, lambda path: path.is_dir() or _is_npz(path)):
         run = list(group)
-        yield from run if whole else matching.match(run, names, optional, listed >= {*run}, note)
+        yield from (
+            run if whole else input_matching.match(run, names, optional, listed >= {*run}, note)
+        )
 
 
 @dataclass
@@ -151,7 +153,7 @@ class _Reader:
     def _test_set(self, folder: Path, names: Sequence[str]) -> Feed:
         """A tensor goes to the input that it names, or else to the next one."""
         feed, nameless = {}, []
-        for path in listing.test_inputs(folder):
+        for path in discovery.test_inputs(folder):
             name, array = formats.read_pb(path)
             if name in names and name not in feed:
                 feed[name] = array

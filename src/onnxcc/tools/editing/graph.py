@@ -24,7 +24,7 @@ from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
 from onnxcc.frontend import simplify as rewrite
-from onnxcc.frontend.graph import Prepared, cutting, save
+from onnxcc.frontend.graph import Prepared, extraction, save
 from onnxcc.frontend.graph.editor import Editor, store, tensors_by_name
 from onnxcc.frontend.infer import Facts
 from onnxcc.frontend.infer.tracer import origin_of
@@ -34,8 +34,8 @@ from onnxcc.frontend.simplify.builder import redirect
 from onnxcc.frontend.simplify.driver import remove_unused
 from onnxcc.loops import Tensor
 from onnxcc.runtime.describing import port, stated
-from onnxcc.tools.editing import grouping, matching
-from onnxcc.tools.editing.matching import Condition, Match, Pattern
+from onnxcc.tools.editing import outliner, patterns
+from onnxcc.tools.editing.patterns import Condition, Match, Pattern
 
 Named: TypeAlias = str | ir.Value
 
@@ -128,15 +128,15 @@ class Graph:
         takes: `lambda op, x: op.Mul(x, op.Sigmoid(x))`. `where` may name any of the pattern's
         parameters, and `match`.
         """
-        return list(matching.matches(self.model, pattern, where))
+        return list(patterns.matches(self.model, pattern, where))
 
     def replace(
         self, pattern: Pattern, replacement: Callable[..., Any], where: Condition = None
     ) -> int:
         """Put `replacement(op, ...)` in the place of each match, and give their number."""
         with self._edit() as editor:
-            found = matching.matches(self.model, pattern, where)
-            return sum(matching.replace(editor, match, replacement) for match in found)
+            found = patterns.matches(self.model, pattern, where)
+            return sum(patterns.replace(editor, match, replacement) for match in found)
 
     def group(
         self,
@@ -149,10 +149,10 @@ class Graph:
         with self._edit() as editor:
             groups: Iterable[Sequence[ir.Node]]
             if isinstance(nodes, str) or callable(nodes):
-                groups = (match.nodes for match in matching.matches(self.model, nodes, where))
+                groups = (match.nodes for match in patterns.matches(self.model, nodes, where))
             else:
                 groups = [[n if isinstance(n, ir.Node) else self.node(n) for n in nodes]]
-            return [grouping.group(editor, each, name, domain) for each in groups if each]
+            return [outliner.group(editor, each, name, domain) for each in groups if each]
 
     def constant(self, array: Any, name: str = "constant") -> ir.Value:
         """A new initializer, for a replacement to use."""
@@ -188,9 +188,9 @@ class Graph:
                 if shape is not None and not value.is_graph_input():
                     value.shape = ir.Shape([n if isinstance(n, int) else None for n in shape])
             if ends:
-                cutting.cut_after(part.model, ends, None)
-            fed = [cutting.cut_before(editor, value) for value in values]
-            cutting.prune(part.model.graph, fed, fed)
+                extraction.cut_after(part.model, ends, None)
+            fed = [extraction.cut_before(editor, value) for value in values]
+            extraction.prune(part.model.graph, fed, fed)
         return part
 
     def simplify(self, avoid: str | Iterable[str] = ()) -> None:

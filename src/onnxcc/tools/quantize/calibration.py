@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.frontend import graph
-from onnxcc.frontend.graph.cutting import cut_after
+from onnxcc.frontend.graph.extraction import cut_after
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Sample
 from onnxcc.tools.quantize.dataflow import activations

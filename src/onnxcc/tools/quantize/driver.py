@@ -22,6 +22,8 @@ from onnxcc.frontend import graph
 from onnxcc.frontend.graph.editor import tensors_by_name
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.tools.data.files import Feed, Sample
+from onnxcc.tools.data.samples import Data
+from onnxcc.tools.data.shapes import declared_inputs
 from onnxcc.tools.quantize import float_model
 from onnxcc.tools.quantize.accuracy import Part, decibels, judged_parts, noise_ratios
 from onnxcc.tools.quantize.calibration import Calibration, Engine
@@ -34,8 +36,6 @@ from onnxcc.tools.quantize.recipe import Recipe
 from onnxcc.tools.quantize.results import LayerChoice, Quantization
 from onnxcc.tools.quantize.samples import Samples, divide, progress, run
 from onnxcc.tools.quantize.scale_groups import find_groups
-from onnxcc.tools.report.samples import Data
-from onnxcc.tools.report.tracing import declared_inputs
 
 _SAME = 1e-4  # the most noise that counts as float32's own, however the model magnifies it
 _POOR = 15  # dB

@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import FLOAT32, INT8, UINT8, Array
-from onnxcc.frontend.graph.cutting import prune
 from onnxcc.frontend.graph.editor import Editor, prepend, tensors_by_name
+from onnxcc.frontend.graph.extraction import prune
 from onnxcc.tools.quantize.dataflow import data_inputs
 from onnxcc.tools.quantize.gptq import Rounded, round_layer
 from onnxcc.tools.quantize.layers import LAYER_TYPES, Layer, float_constant, kind

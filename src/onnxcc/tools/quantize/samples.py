@@ -16,10 +16,10 @@ from onnxcc.base.arrays import Port, kind_of
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
-from onnxcc.runtime.explain import check_shapes
+from onnxcc.runtime.diagnostics import check_shapes
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, Sample
-from onnxcc.tools.report.samples import Data, samples
+from onnxcc.tools.data.samples import Data, samples
 
 _Item = TypeVar("_Item")
 _HOLD_OUT_EVERY = 5

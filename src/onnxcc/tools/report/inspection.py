@@ -23,15 +23,15 @@ from onnxcc.runtime.model import Model, suggesting_backends
 from onnxcc.symbolic import Atom, Dim
 from onnxcc.target import find_target
 from onnxcc.tools.data.files import Feed
+from onnxcc.tools.data.samples import Data, samples
+from onnxcc.tools.data.shapes import declared_inputs, trace_at_bounds, trace_for
+from onnxcc.tools.inspect.partitions import add_pieces
+from onnxcc.tools.inspect.profiler import timed
+from onnxcc.tools.inspect.provenance import reasons
+from onnxcc.tools.inspect.report import NodeFact, Report, Status, SymbolFact, TensorFact
+from onnxcc.tools.inspect.requirements import in_words, requirements
 from onnxcc.tools.report import schedule
-from onnxcc.tools.report.findings import NodeFact, Report, Status, SymbolFact, TensorFact
 from onnxcc.tools.report.machine_code import code_bytes
-from onnxcc.tools.report.pieces import add_pieces
-from onnxcc.tools.report.profiling import timed
-from onnxcc.tools.report.reasons import reasons
-from onnxcc.tools.report.requirements import in_words, requirements
-from onnxcc.tools.report.samples import Data, samples
-from onnxcc.tools.report.tracing import declared_inputs, trace_at_bounds, trace_for
 
 
 def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only: bool) -> Report:

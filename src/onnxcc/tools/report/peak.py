@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxcc.runtime import cache
 from onnxcc.runtime.toolchain import build_library
 from onnxcc.target import host
-from onnxcc.tools.report.timing import repeated
+from onnxcc.tools.timer import repeated
 
 _ROUNDS = 200_000  # about half a millisecond, which usually passes without an interruption
 

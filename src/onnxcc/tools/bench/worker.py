@@ -6,27 +6,43 @@ import os
 import pickle
 import re
 import statistics
+import subprocess
 import sys
-import time
-from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from onnxcc.base.errors import Error
+from onnxcc.base.errors import Error, UnsupportedError
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.report import peers
+from onnxcc.tools.timer import repeated
+from onnxcc.tools.verify import peers
 
 
-def repeated(call: Callable[[], object], seconds: float) -> list[float]:
-    """The times of calls that take about `seconds` in all, after one that warms the caches."""
-    call()
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or not times:
-        call()
-        times.append(time.perf_counter() - start)
-    return times
+class Worker:
+    """Starts this module as a subprocess, and exchanges pickled requests and replies with it."""
+
+    def __init__(self, engine: str, stack: ExitStack) -> None:
+        command = [sys.executable, "-P", "-m", __name__]
+        self._engine = engine
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        stack.enter_context(self._process)
+        stack.callback(self._process.kill)
+
+    def ask(self, request: object) -> Any:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
+        try:
+            pickle.dump(request, requests)
+            requests.flush()
+            reply = pickle.load(replies)
+        except (EOFError, BrokenPipeError):
+            status = self._process.wait()
+            raise UnsupportedError(f"{self._engine} crashed with status {status}") from None
+        if isinstance(reply, Error):
+            raise reply
+        return reply
 
 
 def _load(engine: str, source: Source, options: Options, feed: Feed) -> peers.Run:

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from onnxcc.base.errors import quote
-from onnxcc.tools.report.findings import Report, Status, TensorFact
-from onnxcc.tools.report.requirements import Requirement
-from onnxcc.tools.report.units import byte_count, byte_size, counted, operations
+from onnxcc.tools.inspect.report import Report, Status, TensorFact
+from onnxcc.tools.inspect.requirements import Requirement
+from onnxcc.tools.units import byte_count, byte_size, counted, operations
 
 _STATUSES: dict[Status, str] = {
     "compiles": "compile",

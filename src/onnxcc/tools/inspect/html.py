@@ -9,10 +9,11 @@ import jinja2
 from markupsafe import Markup
 
 from onnxcc.base.errors import printable
-from onnxcc.tools.report import summary, units
-from onnxcc.tools.report.diagram import Box, boxes
-from onnxcc.tools.report.findings import Report
-from onnxcc.tools.report.layering import Place, arrange
+from onnxcc.tools import units
+from onnxcc.tools.inspect import summary
+from onnxcc.tools.inspect.diagram import Box, boxes
+from onnxcc.tools.inspect.graph_layout import Place, arrange
+from onnxcc.tools.inspect.report import Report
 
 _WIDTH, _HEIGHT = 274, 46  # of a box, in pixels
 _COLUMN, _ROW = 288, 66  # and with its margins
@@ -21,7 +22,7 @@ _LETTERS = 43  # that fit across a box
 
 def page(report: Report) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("onnxcc.tools.report"),
+        loader=jinja2.PackageLoader("onnxcc.tools.inspect"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -52,20 +52,6 @@ def requirements(facts: Facts) -> list[Requirement]:
     return found + [Requirement(text, nodes, assumed) for (text, assumed), nodes in related.items()]
 
 
-def nearest_size(facts: Facts, name: str, axis: int, wanted: int) -> int:
-    """The closest size for an input's axis that meets the requirements on that size alone."""
-    size = next((each for each in facts.sizes if each.expr == facts.declared[name][axis]), None)
-    if size is None:
-        return wanted
-    centre = int(min(max(wanted, size.low), size.high))
-    sizes = np.arange(max(centre - _SCAN, size.low, 1), min(centre + _SCAN, size.high) + 1)
-    valid = np.ones(len(sizes), bool)
-    for check in (item for item in facts.scope.early if isinstance(item, Check)):
-        if not check.choice and symbolic.leaves(check.condition) == {size}:
-            valid &= symbolic.evaluate(check.condition, lambda _: sizes) != 0
-    return int(min(sizes[valid], key=lambda each: abs(each - wanted), default=wanted))
-
-
 def _holds_short_of_huge(condition: Dim) -> bool:
     sizes = np.arange(1, _SCAN)
     lone = len(symbolic.leaves(condition)) == 1

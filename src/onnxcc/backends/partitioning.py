@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from onnxcc.backends.assigning import Assignment
-from onnxcc.backends.choosing import NATIVE, Choice, name_of
+from onnxcc.backends.assignment import Assignment
 from onnxcc.backends.interface import model_of
+from onnxcc.backends.selection import NATIVE, Choice, name_of
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.ops import Registry
 from onnxcc.frontend.simplify.analysis import reads

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from onnxcc.base.errors import UsageError, nearest, quote
-from onnxcc.tools.report.reasons import Reason, chain
-from onnxcc.tools.report.requirements import Requirement
+from onnxcc.tools.inspect.provenance import Reason, chain
+from onnxcc.tools.inspect.requirements import Requirement
 from onnxcc.tools.report.schedule import Layer, Memory
 
 Status: TypeAlias = Literal["compiles", "delegated", "unsupported", "fails", "unchecked", "dead"]

@@ -13,7 +13,7 @@ from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, results_file
-from onnxcc.tools.report.samples import Data, samples
+from onnxcc.tools.data.samples import Data, samples
 
 
 def results(
@@ -28,7 +28,7 @@ def results(
     with ExitStack() as stack:
         store = stack.enter_context(results_file(out)) if out is not None else None
         if dump:
-            from onnxcc.tools.report.probing import Probe
+            from onnxcc.tools.verify.probe import Probe
 
             probe = Probe(source, options, Path(stack.enter_context(tempfile.TemporaryDirectory())))
             model = Model(

@@ -9,7 +9,7 @@ import numpy as np
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.report.schedule import Layer
-from onnxcc.tools.report.timing import repeated
+from onnxcc.tools.timer import repeated
 
 _MOST_RUNS = 1000  # that are kept, however small the model
 

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnxcc.base.errors import ModelError, UnsupportedError, printable, quote
 from onnxcc.base.limits import FIRST_OPSET, LAST_OPSET
 from onnxcc.frontend.graph import protos, weights
-from onnxcc.frontend.graph.functions import inline_functions
-from onnxcc.frontend.graph.ordering import sort_nodes
-from onnxcc.frontend.graph.parsing import parse
+from onnxcc.frontend.graph.inliner import inline_functions
+from onnxcc.frontend.graph.parser import parse
+from onnxcc.frontend.graph.toposort import sort_nodes
 
 _PLACEHOLDER_NAME = re.compile(
     r"(?i)\W*\d*|none|null|unk(nown)?_*\d*|dyn(amic)?|(p2o\.)?DynamicDimension\.\d+|n/a"

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnxcc.base.arrays import Port
 from onnxcc.frontend.graph.editor import Editor, tensors_by_name
-from onnxcc.tools.report.comparing import tolerance_for
-from onnxcc.tools.report.decisions import OUTPUT_SCALES, Decision, Kind
-from onnxcc.tools.report.ties import IS_RIGHT
+from onnxcc.tools.verify.compare import tolerance_for
+from onnxcc.tools.verify.discontinuities import OUTPUT_SCALES, Decision, Kind
+from onnxcc.tools.verify.ties import IS_RIGHT
 
 
 class Guided:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnxcc.base.errors import InputError, quote
 from onnxcc.tools.data import formats
-from onnxcc.tools.data.listing import Note, natural_order, some
+from onnxcc.tools.data.discovery import Note, natural_order, some
 
 Files = dict[str, Path]
 """One sample's files, by input name."""

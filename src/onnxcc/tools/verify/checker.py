@@ -21,12 +21,12 @@ from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import Error
 from onnxcc.base.sources import Source
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.report.comparing import Comparison, compare, compare_by_norm
-from onnxcc.tools.report.decisions import Decision, Kind, find_decisions
-from onnxcc.tools.report.guiding import Guided
-from onnxcc.tools.report.peers import Run
-from onnxcc.tools.report.probing import Probe
-from onnxcc.tools.report.ties import IS_RIGHT
+from onnxcc.tools.verify.compare import Comparison, compare, compare_by_norm
+from onnxcc.tools.verify.discontinuities import Decision, Kind, find_decisions
+from onnxcc.tools.verify.injection import Guided
+from onnxcc.tools.verify.peers import Run
+from onnxcc.tools.verify.probe import Probe
+from onnxcc.tools.verify.ties import IS_RIGHT
 
 Load = Callable[[Source], Run]
 

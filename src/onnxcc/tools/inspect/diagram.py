@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxcc.base.errors import printable
-from onnxcc.tools.report.findings import Report
+from onnxcc.tools.inspect.report import Report
 
 # Anything else could end a label, or be read as HTML, Markdown, an icon or a directive.
 _SPECIAL = re.compile(r"[^\w /.,+()\[\]-]|(?<!\w)-|(?<!,) |(?<=\])\(|(?<![^\W_])_|_(?![^\W_])")

@@ -21,7 +21,7 @@ from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.frontend.simplify.analysis import reads
 from onnxcc.frontend.simplify.control import hoist_branch
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.report.tracing import trace_for
+from onnxcc.tools.data.shapes import trace_for
 
 
 class Probe:

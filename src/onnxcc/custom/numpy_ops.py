@@ -22,7 +22,7 @@ from onnxcc.base.arrays import kind_of
 from onnxcc.base.dtypes import FLOAT32, INT64, INTEGERS, SUPPORTED, Array, DType
 from onnxcc.base.errors import UsageError
 from onnxcc.base.variant import Kinds, OtherResults
-from onnxcc.custom import guard
+from onnxcc.custom import validation
 from onnxcc.custom.c import checked, dense, invocations, invoke
 from onnxcc.frontend.graph.protos import Names
 from onnxcc.frontend.infer import Facts
@@ -83,7 +83,7 @@ class PythonCall:
             values = returned if isinstance(returned, tuple) else (returned,)
             results = [np.asarray(value) for value in values[: self.outputs]]
         except Exception as error:
-            reason = guard.exception_text(error)
+            reason = validation.exception_text(error)
             raise UsageError(f"{self.origin} has a NumPy function that raised {reason}") from error
         if len(results) < self.outputs:
             raise self.fault(f"{len(results)} of its {self.outputs} outputs", "Return a tuple")
@@ -213,12 +213,14 @@ def define(
 ) -> list[Tensor]:
     """`seen` has what runs have returned. A node whose results are a guess joins `guessed`."""
     scope = current_scope()
-    arguments, keywords = guard.bind(function, inputs, attributes, outputs)
+    arguments, keywords = validation.bind(function, inputs, attributes, outputs)
     call = PythonCall(scope.origin, function, arguments, keywords, outputs, Tensor((), INT64))
     samples = None
     if shape:
-        with guard.users_code():
-            expected = [checked(each) for each in guard.call(shape, inputs, attributes, outputs)]
+        with validation.users_code():
+            expected = [
+                checked(each) for each in validation.call(shape, inputs, attributes, outputs)
+            ]
         del expected[outputs:]
         call.kinds, call.promised = tuple((d.name, len(sizes)) for sizes, d in expected), True
     else:

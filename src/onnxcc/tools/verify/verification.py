@@ -16,14 +16,14 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed
+from onnxcc.tools.data.samples import Data, samples
+from onnxcc.tools.data.shapes import declared_inputs
 from onnxcc.tools.export import export_c
-from onnxcc.tools.report.comparing import Comparison
-from onnxcc.tools.report.judging import Judge
-from onnxcc.tools.report.noise import fix_noise
-from onnxcc.tools.report.peers import Run, load_reference
-from onnxcc.tools.report.probing import Probe
-from onnxcc.tools.report.samples import Data, samples
-from onnxcc.tools.report.tracing import declared_inputs
+from onnxcc.tools.verify.checker import Judge
+from onnxcc.tools.verify.compare import Comparison
+from onnxcc.tools.verify.fixed_noise import fix_noise
+from onnxcc.tools.verify.peers import Run, load_reference
+from onnxcc.tools.verify.probe import Probe
 
 _log = logging.getLogger(__name__)
 

@@ -83,7 +83,7 @@ def _defaults(source: Source, options: Options) -> dict[str, Callable[[], np.nda
 def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed:
     """For a model that has not been compiled."""
     from onnxcc.compiler import pipeline
-    from onnxcc.tools.report.tracing import declared_inputs
+    from onnxcc.tools.data.shapes import declared_inputs
 
     with pipeline.compiling(source):
         ports = declared_inputs(pipeline.prepare(source, options))
@@ -104,7 +104,7 @@ def _fitting(source: Source, options: Options) -> Callable[[str, int, int], int]
 
     @functools.cache
     def fit(name: str, axis: int, size: int) -> int:
-        from onnxcc.tools.report.requirements import nearest_size
+        from onnxcc.tools.data.shapes import nearest_size
 
         facts = traced()
         return nearest_size(facts, name, axis, size) if name in facts.declared else size

@@ -14,7 +14,7 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.runtime.describing import stated
 from onnxcc.runtime.model import Model
-from onnxcc.tools.report.findings import NodeFact, PieceFact, Report, TensorFact
+from onnxcc.tools.inspect.report import NodeFact, PieceFact, Report, TensorFact
 
 
 def add_pieces(report: Report, source: Source, options: Options, shapes_only: bool) -> None:

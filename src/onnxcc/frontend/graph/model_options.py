@@ -12,11 +12,11 @@ from onnxcc.base.errors import ModelError, UnsupportedError, UsageError, quote
 from onnxcc.base.option_syntax import InputSpec
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
-from onnxcc.frontend.graph import cutting, layouts, preprocessing, sizing
+from onnxcc.frontend.graph import extraction, input_shapes, layouts, preprocessing
 from onnxcc.frontend.graph.compression import compress_weights
-from onnxcc.frontend.graph.detaching import detach_weights
 from onnxcc.frontend.graph.editor import Editor, by_position, pick, tensors_by_name
-from onnxcc.frontend.graph.loading import load
+from onnxcc.frontend.graph.externalize import detach_weights
+from onnxcc.frontend.graph.loader import load
 from onnxcc.frontend.graph.weights import ExternalData
 
 
@@ -33,7 +33,9 @@ class Prepared:
     """The inputs that have a default, which is their `const_value`. They belong to no graph."""
 
 
-def prepare(source: Source, options: Options, describe: cutting.Describe | None = None) -> Prepared:
+def prepare(
+    source: Source, options: Options, describe: extraction.Describe | None = None
+) -> Prepared:
     """Load a model and edit it as the options say. `describe` infers a tensor at a cut."""
     data, detached = detach_weights(source.encoded())
     source.confirm()
@@ -44,8 +46,8 @@ def prepare(source: Source, options: Options, describe: cutting.Describe | None 
         raise type(error)(f"{quote(source.label)}: {error}") from error
     for name in options.override:
         pick("--override", name, optional, "input with a default named")
-    editor, bounds, original = Editor(model), sizing.Bounds(), set(model.graph.inputs)
-    sizing.free_zero_sizes(model.graph, bounds)
+    editor, bounds, original = Editor(model), input_shapes.Bounds(), set(model.graph.inputs)
+    input_shapes.free_zero_sizes(model.graph, bounds)
     specs = _cut(editor, options, describe)
     defaults = tuple(value for value in optional if value.name in model.graph.initializers)
     # These join the inputs last, so that options which count inputs, or take all, pass them by.
@@ -67,7 +69,7 @@ def _apply(
     options: Options,
     specs: dict[ir.Value, InputSpec],
     original: set[ir.Value],
-    bounds: sizing.Bounds,
+    bounds: input_shapes.Bounds,
 ) -> dict[tuple[str, int], tuple[int, int | None]]:
     graph = editor.graph
     listed = [value for value, spec in specs.items() if spec.value is None]
@@ -83,14 +85,14 @@ def _apply(
 
     shapes = {value: spec.shape for value, spec in specs.items() if spec.shape is not None}
     for value, shape in shapes.items():
-        sizing.set_shape(value, shape, axes.get(value), bounds)
+        input_shapes.set_shape(value, shape, axes.get(value), bounds)
     for value, spec in specs.items():
         if spec.value is not None:
-            sizing.freeze(graph, value, spec.value)
+            input_shapes.freeze(graph, value, spec.value)
     if options.batch is not None:
-        sizing.set_batch(graph, options.batch_size(), axes, list(shapes), bounds)
+        input_shapes.set_batch(graph, options.batch_size(), axes, list(shapes), bounds)
     if bounds or specs or options.batch is not None:
-        sizing.forget_inner_sizes(editor.model)
+        input_shapes.forget_inner_sizes(editor.model)
 
     # Before preprocessing, so that no scale is folded into weights that then underflow.
     if options.half_weights():
@@ -114,14 +116,14 @@ def _given_type(spec: InputSpec | None) -> ir.DataType | None:
 
 
 def _cut(
-    editor: Editor, options: Options, describe: cutting.Describe | None
+    editor: Editor, options: Options, describe: extraction.Describe | None
 ) -> dict[ir.Value, InputSpec]:
     """Cut the graph, and give what the options say of each input that is left."""
     model, graph = editor.model, editor.graph
     specs = _find_inputs(graph, options)
     inner = [value for value in specs if not value.is_graph_input()]
     for value in inner:
-        cutting.annotate(model, value, describe)
+        extraction.annotate(model, value, describe)
         dtype = value.dtype or _given_type(specs[value])
         if dtype is None:
             raise UsageError(
@@ -130,10 +132,10 @@ def _cut(
             )
         value.type = ir.TensorType(dtype)
     if options.output:
-        cutting.cut_after(model, options.output_names(), describe)
-    inputs = {value: cutting.cut_before(editor, value) for value in specs}
+        extraction.cut_after(model, options.output_names(), describe)
+    inputs = {value: extraction.cut_before(editor, value) for value in specs}
     if inner or options.output:
-        cutting.prune(graph, list(inputs.values()), [inputs[value] for value in inner])
+        extraction.prune(graph, list(inputs.values()), [inputs[value] for value in inner])
     found = {inputs[value]: spec for value, spec in specs.items()}
 
     if shapes := options.input_shapes():
@@ -157,7 +159,7 @@ def _find_inputs(graph: ir.Graph, options: Options) -> dict[ir.Value, InputSpec]
         if spec.text in tensors_by_name(graph):  # A name such as "x[0]" is not a shape.
             spec = InputSpec(spec.text, spec.text)
         if spec.name:
-            value = cutting.find_tensor(graph, "--input", spec.name)
+            value = extraction.find_tensor(graph, "--input", spec.name)
         elif position < len(graph.inputs):
             value = graph.inputs[position]
         else:

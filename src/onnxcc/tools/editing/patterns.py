@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from onnxcc.base.errors import Error, UsageError, quote
-from onnxcc.custom.guard import exception_text
+from onnxcc.custom.validation import exception_text
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.simplify.builder import discard, redirect
 

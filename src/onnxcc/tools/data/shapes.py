@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from onnxcc import symbolic
 from onnxcc.base.arrays import Port
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, quote
@@ -15,6 +18,9 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, Specialize, solving
 from onnxcc.frontend.ops.arguments import dtype_of
+from onnxcc.loops.scope import Check
+
+_SEARCH = 1 << 14  # how far on either side to look for a valid size
 
 
 class Traced(NamedTuple):
@@ -62,3 +68,17 @@ def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -
             variant = replace(variant, flipped=facts.scope.flipped).flip(choice)
         if variant in tried:
             return traced
+
+
+def nearest_size(facts: Facts, name: str, axis: int, wanted: int) -> int:
+    """The closest size for an input's axis that meets the requirements on that size alone."""
+    size = next((each for each in facts.sizes if each.expr == facts.declared[name][axis]), None)
+    if size is None:
+        return wanted
+    centre = int(min(max(wanted, size.low), size.high))
+    sizes = np.arange(max(centre - _SEARCH, size.low, 1), min(centre + _SEARCH, size.high) + 1)
+    valid = np.ones(len(sizes), bool)
+    for check in (item for item in facts.scope.early if isinstance(item, Check)):
+        if not check.choice and symbolic.leaves(check.condition) == {size}:
+            valid &= symbolic.evaluate(check.condition, lambda _: sizes) != 0
+    return int(min(sizes[valid], key=lambda each: abs(each - wanted), default=wanted))

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import pickle
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from onnxcc.base.errors import Error, UnsupportedError, UsageError, quote
+from onnxcc.base.errors import UnsupportedError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.runtime.model import Model
+from onnxcc.tools.bench.worker import Worker
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.report import timing
-from onnxcc.tools.report.comparing import compare
-from onnxcc.tools.report.samples import Data, samples
+from onnxcc.tools.data.samples import Data, samples
+from onnxcc.tools.verify.compare import compare
 
 if TYPE_CHECKING:
     from onnxcc.tools.report.schedule import Layer
@@ -61,31 +58,6 @@ class Benchmark:
         return min(peers) / ours if peers else None
 
 
-class Worker:
-    """An engine in a process of its own, which `timing` serves."""
-
-    def __init__(self, engine: str, stack: ExitStack) -> None:
-        command = [sys.executable, "-P", "-m", timing.__name__]
-        self._engine = engine
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        stack.enter_context(self._process)
-        stack.callback(self._process.kill)
-
-    def ask(self, request: object) -> Any:
-        requests, replies = self._process.stdin, self._process.stdout
-        assert requests and replies
-        try:
-            pickle.dump(request, requests)
-            requests.flush()
-            reply = pickle.load(replies)
-        except (EOFError, BrokenPipeError):
-            status = self._process.wait()
-            raise UnsupportedError(f"{self._engine} crashed with status {status}") from None
-        if isinstance(reply, Error):
-            raise reply
-        return reply
-
-
 def bench(
     source: Source,
     options: Options,
@@ -110,7 +82,7 @@ def bench(
     with ExitStack() as stack:
         files = {"onnxcc": (source, options)}
         if against:
-            from onnxcc.tools.report.probing import Probe
+            from onnxcc.tools.verify.probe import Probe
 
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             probe = Probe(source, options, folder)
@@ -138,9 +110,9 @@ def bench(
         difference = _difference(outputs["onnxcc"], outputs[engine])
         result.engines[engine] = Timing(statistics.median(times), max(peaks), difference)
     if layers:
+        from onnxcc.tools.inspect.profiler import timed
         from onnxcc.tools.report.inspection import planned_layers
         from onnxcc.tools.report.peak import peak_flops
-        from onnxcc.tools.report.profiling import timed
 
         result.layers = timed(planned_layers(source, options, feed), model, feed, seconds)
         result.core_peak_flops = peak_flops()

@@ -13,8 +13,8 @@ from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
 from onnxcc import custom
 from onnxcc.backends import Backend, Piece, Run, partition
-from onnxcc.backends.choosing import Choice
 from onnxcc.backends.interface import failures
+from onnxcc.backends.selection import Choice
 from onnxcc.base.errors import Error, InputError, UnsupportedError, UsageError, printable, quote
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from onnxcc.backends.choosing import NATIVE, Choice, name_of
 from onnxcc.backends.interface import Backend, failures
+from onnxcc.backends.selection import NATIVE, Choice, name_of
 from onnxcc.base.dtypes import SUPPORTED
 from onnxcc.base.errors import Error, UnsupportedError, printable, quote
 from onnxcc.frontend.graph import Prepared

@@ -1,0 +1,1 @@
+"""`onnxcc bench`: run time and peak memory, beside other engines."""

@@ -1,0 +1,1 @@
+"""`onnxcc inspect`: a model's shapes, requirements, coverage, schedule and memory."""

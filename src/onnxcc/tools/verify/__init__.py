@@ -1,0 +1,1 @@
+"""`onnxcc verify`: differential testing of a compiled model against onnxruntime."""
