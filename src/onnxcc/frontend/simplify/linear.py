@@ -15,6 +15,7 @@ from onnxcc.frontend.simplify.builder import (
     only_if,
     operand,
 )
+from onnxcc.frontend.simplify.exactness import must_be_exact
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
@@ -49,6 +50,8 @@ def channel_arithmetic(node: ir.Node, draft: Draft) -> ir.Value:
     only_if(array.ndim <= len(shape) > 1 and draft.known.shape(node.outputs[0]) == shape)
     only_if(_by_channel(array, len(shape)))
     terms = array.astype(FLOAT64).reshape(-1)
+    if node.op_type == "Div" and (np.abs(np.frexp(terms)[0]) != 0.5).any():  # no power of two
+        only_if(not must_be_exact(node, draft.workspace.editor.graph))
     one, zero = np.ones(1), np.zeros(1)
     with np.errstate(all="ignore"):
         forms = {"Add": (one, terms), "Sub": (one, -terms), "Mul": (terms, zero)}

@@ -18,8 +18,18 @@ from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import Registry
 from onnxcc.frontend.simplify.analysis import Knowledge
-from onnxcc.frontend.simplify.builder import Declined, Draft, Workspace, attribute, need, only_if
+from onnxcc.frontend.simplify.builder import (
+    Declined,
+    Draft,
+    Rule,
+    Workspace,
+    attribute,
+    need,
+    only_if,
+    operand,
+)
 from onnxcc.frontend.simplify.driver import remove_unused
+from onnxcc.frontend.simplify.exactness import must_be_exact
 
 _LSTMS = ("LSTM", "DynamicQuantizeLSTM")
 _PEEPHOLES = 7  # the position of that input of an LSTM
@@ -48,9 +58,9 @@ def adapt(prepared: Prepared, registry: Registry) -> None:
                 _dequantize_weights(node, editor, known)
             elif node.op_type == "NonMaxSuppression":
                 _raise_threshold(node, editor)
-            elif node.op_type == "RoiAlign":
+            elif node.op_type in _RULES and not node.domain:
                 with suppress(Declined):
-                    Workspace(editor, known, frozenset()).apply(_zero_for_empty_boxes, node)
+                    Workspace(editor, known, frozenset()).apply(_RULES[node.op_type], node)
     remove_unused(model)
     AddDefaultAttributesPass()(model)  # Its own differ, as for RoiAlign's sampling_ratio.
 
@@ -62,17 +72,13 @@ def _miscomputed(node: ir.Node, known: Knowledge) -> str | None:
             return f"{name}={given[name]!r}"
     if node.op_type == "Resize" and given.get("mode") == "cubic" and given.get("exclude_outside"):
         return "exclude_outside=1"
-    if node.op_type in _LSTMS and (peepholes := _input(node, _PEEPHOLES)) is not None:
+    if node.op_type in _LSTMS and (peepholes := operand(node, _PEEPHOLES)) is not None:
         tensor = known.tensor(peepholes)
         if tensor is None or not tensor.is_constant or tensor.numpy().any():
             return "peepholes"
     if node.op_type in ("MatMul", "Gemm", "Einsum") and known.dtype(node.inputs[0]) in INTEGERS:
         return "integer operands"
     return None
-
-
-def _input(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
 
 
 def _dequantize_weights(node: ir.Node, editor: Editor, known: Knowledge) -> None:
@@ -89,7 +95,7 @@ def _raise_threshold(node: ir.Node, editor: Editor) -> None:
     def number(value: float) -> ir.Value:
         return editor.constant("overlap", np.array([value], FLOAT32))
 
-    threshold = _input(node, _OVERLAP) or number(0)
+    threshold = operand(node, _OVERLAP) or number(0)
     scaled = editor.node("Mul", [threshold, number(1 + 2**-23)], "overlap")
     raised = editor.node("Max", [scaled.outputs[0], number(1e-30)], "overlap")
     node.prepend([scaled, raised])
@@ -107,3 +113,28 @@ def _zero_for_empty_boxes(node: ir.Node, draft: Draft) -> ir.Value:
     (means,) = draft.add("RoiAlign", [x, boxes, images], list(node.attributes.values()), 1)
     zero = draft.constant(0, need(draft.known.dtype(x)))
     return draft("Where", draft("Unsqueeze", filled, axes=[2, 3]), means, zero)
+
+
+def _exact_quotient(node: ir.Node, draft: Draft) -> ir.Value:
+    """Div and Mean, for which OpenVINO multiplies by a reciprocal and may be one bit off.
+
+    The quotient is rounded to 22 bits by Veltkamp's splitting, and that is taken if it is exact.
+    """
+    only_if(draft.opset >= 7 and draft.known.dtype(node.inputs[0]) == FLOAT32)
+    only_if(must_be_exact(node, draft.workspace.editor.graph))
+    if node.op_type == "Mean":
+        a, b = draft("Sum", *node.inputs), draft.constant(len(node.inputs), FLOAT32)
+    else:
+        a, b = map(need, node.inputs)
+    quotient = draft("Div", a, b)
+    scaled = draft("Mul", quotient, draft.constant(2**2 + 1, FLOAT32))
+    rounded = draft("Sub", scaled, draft("Sub", scaled, quotient))
+    is_exact = draft("Equal", draft("Mul", rounded, b), a)
+    return draft.add("Where", [is_exact, rounded, quotient], [], 1)[0]  # It reads any opset's.
+
+
+_RULES: dict[str, Rule] = {
+    "RoiAlign": _zero_for_empty_boxes,
+    "Div": _exact_quotient,
+    "Mean": _exact_quotient,
+}

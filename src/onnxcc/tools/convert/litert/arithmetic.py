@@ -37,7 +37,7 @@ _ON_NUMBERS = {
 }
 _ON_FLOATS = {
     **{name: name.upper() for name in ("div", "pow", "abs", "floor", "ceil", "round", "sqrt")},
-    **{name: name.upper() for name in ("exp", "log", "tanh", "sin", "cos", "erf")},
+    **{name: name.upper() for name in ("exp", "tanh", "sin", "cos", "erf")},
     "decay": "EXP",
 }
 _ON_BOOLS = {"and": "LOGICAL_AND", "or": "LOGICAL_OR", "min": "LOGICAL_AND", "max": "LOGICAL_OR"}
@@ -78,7 +78,8 @@ def _builtin(op: str, *inputs: Node, dtype: DType | None = None) -> Node:
     return found or elementwise(op, *inputs, dtype=dtype)
 
 
-def apply(primitive: str, *operands: Operand) -> Node:
+def apply(primitive: str, *operands: Operand, exact: bool = False) -> Node:
+    """With `exact`, no peephole rule may replace it by an operator that rounds differently."""
     inputs = _nodes(operands)
     dtype = inputs[0].dtype
     result = BOOL if PRIMITIVES[primitive].predicate else dtype
@@ -95,7 +96,7 @@ def apply(primitive: str, *operands: Operand) -> Node:
     if dtype == BOOL:
         return _logical(primitive, *inputs)
     if op := _ON_NUMBERS.get(primitive) or (dtype == FLOAT32 and _ON_FLOATS.get(primitive)):
-        return _builtin(op, *inputs, dtype=result)
+        return (elementwise if exact else _builtin)(op, *inputs, dtype=result)
     if formula := (_FLOAT_FORMULAS if dtype == FLOAT32 else _INTEGER_FORMULAS).get(primitive):
         return formula(*inputs)
     raise UnsupportedError(f"needs {primitive} of {dtype}, which LiteRT lacks")
@@ -176,6 +177,15 @@ def _remainder(a: Node, b: Node) -> Node:
     return _with_sign_of(a, floor_mod(apply("abs", a), divisor))
 
 
+def _logarithm(x: Node) -> Node:
+    """XNNPACK's LOG gives about 88 for infinity and NaN, so it is multiplied by a correction.
+
+    That is exactly 1 for a finite `x`, and unlike a select, every delegate can compute it.
+    """
+    correction = apply("add", apply("mul", apply("sqrt", x), 1e-30), 1)
+    return apply("mul", elementwise("LOG", x), correction)
+
+
 def _root(x: Node, sign: int, shift: int) -> Node:
     return apply("sqrt", apply("add", apply("mul", apply("mul", x, x), sign), shift))
 
@@ -204,6 +214,7 @@ _INTEGER_FORMULAS: dict[str, Callable[..., Node]] = {
 _FLOAT_FORMULAS: dict[str, Callable[..., Node]] = {
     "neg": _INTEGER_FORMULAS["neg"],
     "fmod": _remainder,
+    "log": _logarithm,
     "gate": lambda a, b: apply("mul", a, elementwise("LOGISTIC", b)),
     "expm1": lambda x: apply("sub", apply("exp", x), 1),
     "log1p": lambda x: apply("log", apply("add", x, 1)),

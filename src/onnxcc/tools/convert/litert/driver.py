@@ -7,6 +7,8 @@ from onnxcc.base.options import Options
 from onnxcc.compiler import pipeline
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, infer
+from onnxcc.frontend.infer.tracer import origin_of
+from onnxcc.frontend.simplify.exactness import must_be_exact
 from onnxcc.loops import Tensor
 from onnxcc.loops.control import Repeat
 from onnxcc.loops.rewrite import loads
@@ -25,6 +27,8 @@ _RULES: dict[str, Rule] = {
     **selections.RULES,
     "DequantizeLinear": int8.dequantize_rule,
 }
+# LiteRT's MEAN, AVERAGE_POOL_2D, HARD_SWISH and RSQRT, which these may become, do not truly divide.
+_MAY_ROUND_MORE = ("Div", "Mul", "Reciprocal", "ReduceMean", "GlobalAveragePool", "AveragePool")
 
 
 def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Network:
@@ -35,7 +39,10 @@ def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Netw
     if facts.error:
         raise facts.error
     _require_fixed_inputs(facts)
-    values = Values(Sizes(_capacities(facts, options)), recorder.calls, _RULES)
+    main = prepared.model.graph
+    dividing = (node for node in main.all_nodes() if node.op_type in _MAY_ROUND_MORE)
+    exact = {origin_of(node) for node in dividing if must_be_exact(node, main)}
+    values = Values(Sizes(_capacities(facts, options)), recorder.calls, _RULES, exact)
     try:
         with facts.scope.active(), facts.scope.nested():
             network = translate(facts, values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -28,8 +28,15 @@ Rule: TypeAlias = Callable[["Values", Call], Sequence[Field] | None]
 class Values:
     """Fields are labelled by axis number. `known` may hold an error, raised if it is asked for."""
 
-    def __init__(self, sizes: Sizes, calls: Mapping[Tensor, Call], rules: Mapping[str, Rule]):
-        self.sizes, self.calls, self._rules = sizes, calls, rules
+    def __init__(
+        self,
+        sizes: Sizes,
+        calls: Mapping[Tensor, Call],
+        rules: Mapping[str, Rule],
+        exact: Collection[Origin],
+    ) -> None:
+        """The nodes in `exact` are computed as defined, without any operator that rounds more."""
+        self.sizes, self.calls, self._rules, self._exact = sizes, calls, rules, exact
         self.known: dict[Tensor, Field | UnsupportedError] = {}
         self._located: set[UnsupportedError] = set()
 
@@ -65,8 +72,8 @@ class Values:
         """All the elements, with the axes in the given order or else in the tensor's own."""
         return self[tensor].laid(range(tensor.rank) if axes is None else axes, self.extents(tensor))
 
-    def elements(self, extents: Mapping[Label, int] | None = None) -> Elements:
-        return Elements(self.sizes, self.__getitem__, extents or {})
+    def elements(self, extents: Mapping[Label, int] | None = None, exact: bool = False) -> Elements:
+        return Elements(self.sizes, self.__getitem__, extents or {}, exact)
 
     def real_elements(self, tensor: Tensor) -> Field | None:
         """Which elements are no padding, unless all are."""
@@ -87,8 +94,10 @@ class Values:
             for axis, counter in enumerate(tensor.index)
             if isinstance(counter, Expr)
         }
-        elements = self.elements({counter: extents[axis] for counter, axis in axes.items()})
-        return elements.value(tensor.body).renamed(axes)
+        counters = {counter: extents[axis] for counter, axis in axes.items()}
+        return (
+            self.elements(counters, tensor.origin in self._exact).value(tensor.body).renamed(axes)
+        )
 
     def _is_dequantized(self, tensor: Tensor) -> bool:
         """Whether a constant only rearranges quantized weights, whose steps folding would lose."""
@@ -100,7 +109,7 @@ class Values:
     def _translate(self, tensor: Tensor) -> Field:
         call = self.calls.get(tensor)
         if call and (not tensor.is_constant or call.op_type == "DequantizeLinear"):
-            rule = self._rules.get(call.op_type)
+            rule = None if tensor.origin in self._exact else self._rules.get(call.op_type)
             if results := rule and rule(self, call):
                 self.known.update(zip(call.results, results))
                 return results[call.results.index(tensor)]

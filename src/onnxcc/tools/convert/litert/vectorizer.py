@@ -28,7 +28,7 @@ from onnxcc.tools.convert.litert.arithmetic import (
     floor_mod,
     where,
 )
-from onnxcc.tools.convert.litert.fields import Field, Label, combined, common_axes
+from onnxcc.tools.convert.litert.fields import Extents, Field, Label, combined, common_axes
 from onnxcc.tools.convert.litert.indexing import read
 from onnxcc.tools.convert.litert.network import Node, constant, operator
 from onnxcc.tools.convert.litert.sizes import Sizes
@@ -64,8 +64,9 @@ class Elements:
     """Evaluates expressions over the counters in `extents`. `load` gives a tensor's elements."""
 
     def __init__(
-        self, sizes: Sizes, load: Callable[[Tensor], Field], extents: Mapping[Label, int]
+        self, sizes: Sizes, load: Callable[[Tensor], Field], extents: Extents, exact: bool
     ) -> None:
+        self._exact_arithmetic = exact
         self._sizes, self._load, self.extents = sizes, load, dict(extents)
         self._done: dict[Scalar | Atom, Field] = {}
 
@@ -145,13 +146,16 @@ class Elements:
                 return args[0].map(lambda x: converted(x, node.dtype))
             case "bitcast" if node.dtype == dtype and node.args[0].dtype == args[0].node.dtype:
                 return args[0].map(lambda x: operator("BITCAST", x, shape=x.shape, dtype=dtype))
+            case "log" if {term.op for term in node.args[0].args} == {"const", "decay"}:
+                return args[0].map(partial(arrays.elementwise, "LOG"))  # finite, as in Softplus
             case "select":
                 return combined(where, *args)
             case "guard":
                 return combined(where, self.condition(node.dims[0]), *args)
         if node.op not in PRIMITIVES:
             raise UnsupportedError(f"needs a {node.op} of {node.dtype}, which LiteRT lacks")
-        result = pointwise(node.op, *args)
+        exact = self._exact_arithmetic and node.op in ("mul", "div")
+        result = combined(partial(apply, node.op, exact=exact), *args)
         if node.op in _OVERFLOWING and node.dtype in INTEGERS:
             return result.map(lambda x: converted(x, node.dtype))
         return result
