@@ -26,9 +26,10 @@ class Equalities:
     def canonical(self, dim: Dim) -> Dim:
         if not isinstance(dim, Expr):
             return dim
-        for table in (self._symbols, self._broadcasts):
-            if table:
-                dim = symbolic.substitute(dim, table)
+        if not self._symbols.keys().isdisjoint(symbolic.leaves(dim)):
+            dim = symbolic.substitute(dim, self._symbols)
+        if self._broadcasts:
+            dim = symbolic.substitute(dim, self._broadcasts)
         return self._expressions.get(dim, dim)
 
     def replace(self, symbol: Atom, value: Dim) -> None:

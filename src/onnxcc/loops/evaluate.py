@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,35 @@ def evaluate(body: Scalar, index: Sequence[Dim], shape: Sequence[int]) -> Array:
 
 def _grid(size: int, trailing: int) -> Array:
     return np.arange(size).reshape(size, *[1] * trailing)
+
+
+def _gather(array: Array, grids: list[Array]) -> Any:
+    """`array[grids]`. NumPy's general indexing is slow, so this avoids it where it can.
+
+    It can if each index follows one counter. Axes that are read whole then give a view.
+    """
+    shape = np.broadcast_shapes(*(grid.shape for grid in grids))
+    moving = [grid for grid in grids if grid.size > 1]
+    if not moving or any(grid.size != len(grid) for grid in moving):
+        return array[tuple(grids)]
+    counters = [counter for counter, _ in itertools.groupby(grid.ndim for grid in moving)]
+    if len(set(counters)) < len(counters):
+        return array[tuple(grids)]
+    view = array[tuple(slice(None) if grid.size > 1 else int(grid.flat[0]) for grid in grids)]
+    if len(counters) < len(moving) and not view.flags.c_contiguous:
+        return array[tuple(grids)]
+    positions = []
+    for axis, counter in enumerate(counters):
+        # Adjacent axes that follow one counter, as after a Reshape, are merged.
+        indices = [grid.ravel() for grid in moving if grid.ndim == counter]
+        end = axis + len(indices)
+        positions.append(np.ravel_multi_index(indices, view.shape[axis:end]))
+        view = view.reshape(*view.shape[:axis], -1, *view.shape[end:])
+    # The axes that shrink come first, so that no intermediate array is larger than need be.
+    for axis in np.argsort([len(taken) / size for taken, size in zip(positions, view.shape)]):
+        if not np.array_equal(positions[axis], np.arange(view.shape[axis])):
+            view = view.take(positions[axis], axis)
+    return view.transpose(np.argsort(counters)[::-1]).reshape(shape)
 
 
 class _Evaluator:
@@ -76,19 +106,7 @@ class _Evaluator:
         if array.size == 0:
             return 0
         # An index that is out of range belongs to the arm of a guard that is not taken.
-        grids = [np.clip(self._dim(i), 0, size - 1) for i, size in zip(index, array.shape)]
-        moving = [axis for axis, grid in enumerate(grids) if grid.size > 1]
-        places = [grids[axis].ndim for axis in moving]
-        whole = len(set(places)) == len(places) and all(
-            np.array_equal(grids[axis], _grid(array.shape[axis], place - 1))
-            for axis, place in zip(moving, places)
-        )
-        if not (moving and whole):
-            return array[tuple(grids)]
-        # Each axis is read whole by a counter of its own, so a view will do.
-        view = array[tuple(slice(None) if g.size > 1 else int(g.flat[0]) for g in grids)]
-        shape = np.broadcast_shapes(*(grid.shape for grid in grids))
-        return view.transpose(np.argsort(places)[::-1]).reshape(shape)
+        return _gather(array, [np.clip(self._dim(i), 0, n - 1) for i, n in zip(index, array.shape)])
 
     def _reduce(self, node: Scalar) -> Any:
         op, variables = node.detail

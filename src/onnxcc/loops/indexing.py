@@ -13,6 +13,7 @@ from onnxcc.loops.scope import current_scope, holds, require, require_equal
 from onnxcc.loops.sizes import to_size
 from onnxcc.loops.tensor import Index, Shape, Tensor
 from onnxcc.symbolic import Dim, equal
+from onnxcc.symbolic.proof import prove_not_negative
 
 _CANNOT_BROADCAST = "cannot broadcast a size of {} against {}"
 
@@ -48,6 +49,8 @@ def unflatten_index(position: Dim, shape: Sequence[Dim]) -> Index:
 
 def _broadcast_sizes(left: Dim, right: Dim) -> Dim:
     left, right = map(current_scope().canonical, (left, right))
+    if left in (1, right):
+        return right
     joined = symbolic.broadcast(left, right)
     # Bounds alone may give a number, as they give 3 for 2 and 3, and that proves nothing.
     if joined in (left, right) and (not isinstance(joined, int) or {left, right} <= {1, joined}):
@@ -83,7 +86,7 @@ def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Index:
     """The index into an operand of `shape` for an index into the broadcast result."""
     sizes = map(current_scope().canonical, shape)
     return tuple(
-        i if size != 1 and symbolic.proved(i < size) else i * (1 - equal(size, 1))
+        i if size != 1 and prove_not_negative(size - 1 - i) else i * (1 - equal(size, 1))
         for i, size in zip(index[len(index) - len(shape) :], sizes)
     )
 

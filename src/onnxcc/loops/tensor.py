@@ -129,6 +129,8 @@ class Tensor:
 
     def refresh(self, scope: Scope) -> None:
         """Take in what has been learnt of the sizes since this tensor was made."""
+        if Expr not in map(type, self.shape):
+            return
         if (shape := tuple(map(scope.canonical, self.shape))) == self.shape:
             return
         self.shape = shape
@@ -152,7 +154,7 @@ class Tensor:
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
-        sizes = tuple(size for size in self.shape if isinstance(size, int))
+        sizes = tuple([size for size in self.shape if isinstance(size, int)])
         return sizes if len(sizes) == self.rank else None
 
     def __repr__(self) -> str:
@@ -160,13 +162,14 @@ class Tensor:
 
     def __getitem__(self, index: Dim | Sequence[Dim]) -> Scalar:
         """The element at an index, which must be in range."""
-        index = (index,) if isinstance(index, int | Expr) else tuple(index)
-        if len(index) != self.rank:
+        index = (index,) if isinstance(index, Dim) else tuple(index)
+        if len(index) != len(self.shape):
             raise ModelError(f"needs an input of rank {len(index)} and gets rank {self.rank}")
-        index = tuple(0 if size == 1 else i for i, size in zip(index, self.shape))
+        if 1 in self.shape:
+            index = tuple([0 if size == 1 else i for i, size in zip(index, self.shape)])
         if self.body is not None and self.body.op == "const":
             return self.body
-        if self.is_constant or self._values is not None:
+        if (self.is_constant or self._values is not None) and Expr not in map(type, index):
             sizes = self.static_shape or ()
             if all(isinstance(i, int) and 0 <= i < size for i, size in zip(index, sizes)):
                 if self._values is not None:
@@ -246,9 +249,9 @@ def _checked(shape: Sequence[Dim]) -> Shape:
     if len(shape) > limits.MAX_RANK:
         raise UnsupportedError(f"has rank {len(shape)}, and the limit is {limits.MAX_RANK}")
     for size in shape:
-        if not isinstance(size, int) or size < 0:
+        if symbolic.bounds(size)[0] < 0:
             require(size >= 0, "cannot give a negative size, and would get {}", size)
-        if _may_be_cut_short(size):
+        if isinstance(size, Expr) and _may_be_cut_short(size):
             require(size < limits.MAX_SIZE, "would get a size of at least {}, the limit", size)
     return tuple(scope.canonical(size) if isinstance(size, Expr) else int(size) for size in shape)
 

@@ -149,6 +149,9 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.terms == other.terms
 
+    def __ne__(self, other: object) -> bool:
+        return not isinstance(other, Expr) or self.terms != other.terms
+
     def __bool__(self) -> bool:
         raise TypeError(f"{self} has no truth value while compiling; use proved() or require()")
 

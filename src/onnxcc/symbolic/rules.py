@@ -35,6 +35,8 @@ def _rank(monomial: Monomial) -> tuple[int, list[int]]:
 
 
 def _in_order(dims: Iterable[Dim]) -> tuple[Dim, ...]:
+    """The distinct expressions, in an order that does not depend on the one given."""
+
     def key(dim: Dim) -> list[tuple[tuple[int, list[int]], int]]:
         return sorted((_rank(m), factor) for m, factor in terms_of(dim).items())
 

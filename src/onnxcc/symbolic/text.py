@@ -11,14 +11,18 @@ def polynomial_text(dim: Dim, factor_text: Callable[[Atom], str], space: str = "
     """Write out the sum of products, positive terms first and the constant last."""
     if not isinstance(dim, Expr):
         return str(int(dim))
-    text = ""
-    order = sorted(dim.terms, key=lambda m: (dim.terms[m] < 0, not m, [a.serial for a in m]))
+    terms, text, times = dim.terms, "", f"{space}*{space}"
+    order = list(terms)
+    if len(order) > 1:
+        order.sort(key=lambda m: (terms[m] < 0, not m, [atom.serial for atom in m]))
     for monomial in order:
-        factor = dim.terms[monomial]
-        parts = [str(abs(factor))] * (abs(factor) != 1 or not monomial)
+        factor = terms[monomial]
+        parts = list(map(factor_text, monomial))
+        if abs(factor) != 1 or not parts:
+            parts.insert(0, str(abs(factor)))
         sign = "-" if factor < 0 else "+"
         text += f"{space}{sign}{space}" if text else sign.strip("+")
-        text += f"{space}*{space}".join(parts + [factor_text(atom) for atom in monomial])
+        text += times.join(parts)
     return text
 
 
