@@ -1,37 +1,30 @@
-"""Every operator, defined once as a function over lazy tensors. Importing a family registers it."""
+"""Every operator, defined once as a function over lazy tensors. Importing a module registers it."""
 
 from onnxcc.frontend.ops import (  # noqa: F401
     activations,
     arithmetic,
-    attention,
-    blocks,
-    control,
     convolution,
     creation,
-    detection,
-    einsum,
     gathering,
     legacy,
     linear,
-    microsoft,
     movement,
-    ngrams,
     normalization,
-    packed,
     pooling,
     quantization,
-    random,
-    recurrent,
     reduction,
-    refusals,
     resize,
-    sampling,
-    scanning,
-    scattering,
-    sequences,
-    signal,
-    sorting,
 )
 from onnxcc.frontend.ops.registry import BUILT_IN, Definition, Registry, Subgraph
+
+# Most models need none of these, so they are imported on demand.
+BUILT_IN.defer(
+    f"{__name__}.{module}"
+    for module in (
+        *("attention", "blocks", "control", "detection", "einsum", "microsoft", "ngrams", "packed"),
+        *("random", "recurrent", "refusals", "sampling", "scanning", "scattering", "sequences"),
+        *("signal", "sorting"),
+    )
+)
 
 __all__ = ["BUILT_IN", "Definition", "Registry", "Subgraph"]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -79,6 +80,17 @@ class Registry:
 
     def __init__(self) -> None:
         self._definitions: dict[tuple[str, str], dict[int, Definition]] = {}
+        self._deferred: list[str] = []
+        self._complete: set[tuple[str, str]] = set()  # operators that no deferred module defines
+
+    def defer(self, modules: Iterable[str]) -> None:
+        """Import these modules when an operator that is not yet registered is first looked up."""
+        self._deferred, self._complete = list(modules), set(self._definitions)
+
+    def _import_deferred(self) -> None:
+        for module in self._deferred:
+            importlib.import_module(module)  # this waits if another thread is importing it
+        self._deferred = []
 
     def op(self, *names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
         """Register a definition.
@@ -91,6 +103,7 @@ class Registry:
 
         def register(function: Function) -> Function:
             for name in names:
+                assert (domain, name) not in self._complete, f"{name} must not be deferred"
                 versions = self._definitions.setdefault((domain, name), {})
                 versions[since] = Definition(domain, name, since, function)
             return function
@@ -99,11 +112,14 @@ class Registry:
 
     def find(self, domain: str, name: str, opset: int, node: str = "") -> Definition | None:
         """`node` is the node's name, by which a user's definitions may be told apart."""
+        if (domain, name) not in self._complete:
+            self._import_deferred()
         versions = self._definitions.get((domain, name), {})
         since = max((version for version in versions if version <= opset), default=None)
         return None if since is None else versions[since]
 
     def __iter__(self) -> Iterator[Definition]:
+        self._import_deferred()
         for versions in self._definitions.values():
             yield from versions.values()
 
