@@ -88,7 +88,7 @@ def run_each(
     from onnxcc.tools.run import results
 
     source, settings = _resolved(model, options, data)
-    with _keeping_inputs(source, settings, data, out):
+    with _protecting_inputs(source, settings, data, out):
         return results(source, settings, data, _listed(dump), state or {}, out)
 
 
@@ -118,7 +118,7 @@ def inspect(
     source, settings = _resolved(model, options, data)
     if html and mermaid and os.path.realpath(html) == os.path.realpath(mermaid):
         raise UsageError(f"--html and --mermaid both name {quote(html)}. Give each its own file.")
-    with _keeping_inputs(source, settings, data, html, mermaid):
+    with _protecting_inputs(source, settings, data, html, mermaid):
         report = inspection.inspect(source, settings, data, shapes_only)
         if time and not report.problem:
             inspection.add_times(report, source, settings, data, SECONDS)
@@ -173,7 +173,7 @@ def simplify(
         from onnxcc.tools import editing
 
     source, settings = sources.resolve(model), Options.of(**options)
-    with _keeping_inputs(source, settings, (), out):
+    with _protecting_inputs(source, settings, (), out):
         result = editing.simplified(source, settings, avoid)
         if out is not None:
             result.graph.save(out)
@@ -193,10 +193,10 @@ def quantize(
 
     names = {field.name for field in dataclasses.fields(Recipe)} & options.keys()
     recipe = Recipe(**{name: options.pop(name) for name in names})
-    apart = [validation] if isinstance(validation, str | os.PathLike | Mapping) else validation
-    source, settings = _resolved(model, options, [*data, *apart])
-    with _keeping_inputs(source, settings, [*data, *apart], out):
-        return driver.quantize(source, settings, out, data, apart, recipe)
+    held_out = [validation] if isinstance(validation, str | os.PathLike | Mapping) else validation
+    source, settings = _resolved(model, options, [*data, *held_out])
+    with _protecting_inputs(source, settings, [*data, *held_out], out):
+        return driver.quantize(source, settings, out, data, held_out, recipe)
 
 
 def export(
@@ -226,16 +226,16 @@ def export(
     if kind in convert.SUFFIXES:
         if name or library:
             raise UsageError("--name and --library are for a C project. Leave them out.")
-        if data and not check:  # Nothing else would read it, and it may be a mistyped option.
+        if data and not check:  # Read it anyway: a mistyped option would land in `data`.
             first_sample(source, settings, data)
-        with _keeping_inputs(source, settings, data):
+        with _protecting_inputs(source, settings, data):
             return convert.convert(source, settings, out, kind, data, check, tolerance)
     if kind != "c":
         raise UsageError(f"--format is {quote(kind)}. Give c, litert, armnn or openvino.")
     if tolerance is not None:
         raise UsageError("--tolerance is for --format litert, armnn and openvino. Leave it out.")
     feed = first_sample(source, settings, data) if data else None
-    with _keeping_inputs(source, settings, data):
+    with _protecting_inputs(source, settings, data):
         return export_c(source, settings, out, name, feed=feed, check=check, library=library)
 
 
@@ -251,17 +251,17 @@ def operators(plugin: Sequence[Output] = ()) -> list[Entry]:
 def _resolved(
     model: object, options: Mapping[str, Any], data: Sequence[Data]
 ) -> tuple[sources.Source, Options]:
-    from onnxcc.tools.data.samples import overriding
+    from onnxcc.tools.data.samples import with_overrides
 
     source = sources.resolve(model)
-    return source, overriding(source, Options.of(**options), data)
+    return source, with_overrides(source, Options.of(**options), data)
 
 
 @contextmanager
-def _keeping_inputs(
+def _protecting_inputs(
     source: sources.Source, options: Options, data: Sequence[Data], *outputs: Output | None
 ) -> Iterator[None]:
-    """Refuse to write over any file that a call reads. `outputs` are checked before the work."""
+    """Refuse to overwrite any file that the call reads. `outputs` are checked up front."""
     from onnxcc.tools.data.files import files_of
 
     def inputs() -> Iterator[Output]:

@@ -38,7 +38,7 @@ class ExecutionMode(IntEnum):
 
 @dataclasses.dataclass
 class SessionOptions:
-    """Only `intra_op_num_threads` has an effect. The others tune onnxruntime's own workings."""
+    """Only `intra_op_num_threads` has an effect. The others exist for compatibility."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -81,7 +81,7 @@ class RunOptions:
 
 @dataclasses.dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. A free size is its name in the file, or None."""
+    """An input or an output. A dynamic size is its name in the file, or None."""
 
     name: str
     type: str
@@ -196,7 +196,7 @@ class InferenceSession:
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Warn of any but the CPU's, as onnxruntime does of a provider that it lacks."""
+        """Warn of any provider other than the CPU, as onnxruntime does of one that it lacks."""
         for provider in [providers] if isinstance(providers, str) else providers or ():
             if (name := provider if isinstance(provider, str) else provider[0]) != _CPU:
                 warnings.warn(f"onnxcc has no {quote(name)}, and runs on the CPU", stacklevel=3)

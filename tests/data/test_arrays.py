@@ -60,13 +60,12 @@ def test_refusals(dtype, value, words):
 
 
 def test_random_feed():
-    ports = [port("f", ("n", 3)), port("int64", ("n", 4), "ids"), port("bool", (), "flag")]
-    feed = random_feed(ports, {"n": 50})
+    ports = [port("f", (50, 3)), port("int64", (50, 4), "ids"), port("bool", (), "flag")]
+    feed = random_feed(ports)
     assert [(a.dtype, a.shape) for a in feed.values()] == [
         ("f", (50, 3)),
         ("i8", (50, 4)),
         ("?", ()),
     ]
     assert set(feed["ids"].flat) == {0, 1} and feed["ids"].any(axis=1).all()
-    np.testing.assert_array_equal(feed["x"], random_feed(ports, {"n": 50})["x"])
-    assert (feed["x"] != random_feed(ports, {"n": 50}, seed=1)["x"]).any()
+    np.testing.assert_array_equal(feed["x"], random_feed(ports)["x"])

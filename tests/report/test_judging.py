@@ -8,7 +8,7 @@ from text_models import floats, parse, session
 import onnxcc
 from onnxcc.base.sources import resolve
 from onnxcc.custom import Operators, standard
-from onnxcc.tools.verify.checker import Judge
+from onnxcc.tools.verify.checker import Checker
 from onnxcc.tools.verify.peers import load_reference
 from onnxcc.tools.verify.probe import Probe
 
@@ -68,9 +68,9 @@ def verdict(model, folder, feed=FEED, gain=ROUNDING, change=None, only_when_fuse
         return run
 
     probe = Probe(resolve(model), onnxcc.Options(), folder)
-    judge = Judge(probe, tested, lambda copy: load_reference(copy.path), 1e-3)
-    whole = probe.giving(probe.outputs)
-    return judge.verdict(feed, tested(whole)(feed), load_reference(whole.path)(feed))
+    checker = Checker(probe, tested, lambda copy: load_reference(copy.path), 1e-3)
+    whole = probe.with_outputs(probe.outputs)
+    return checker.verdict(feed, tested(whole)(feed), load_reference(whole.path)(feed))
 
 
 @pytest.mark.parametrize("name", DECISIONS)

@@ -7,7 +7,7 @@ from text_models import floats, parse
 import onnxcc
 from onnxcc.base.sources import resolve
 from onnxcc.custom import Operators, standard
-from onnxcc.tools.verify.checker import Judge
+from onnxcc.tools.verify.checker import Checker
 from onnxcc.tools.verify.compare import Comparison, compare
 from onnxcc.tools.verify.peers import load_reference
 from onnxcc.tools.verify.probe import Probe
@@ -56,8 +56,8 @@ def test_a_fault_that_only_fusion_shows_is_found_by_bisection(tmp_path):
 
         return run
 
-    judge = Judge(Probe(source, options, tmp_path), build, reference, 1e-3)
-    first = first_divergence(judge, {"x": floats(1, 4, 6, 6)}, Comparison("y", 1.0, False))
+    checker = Checker(Probe(source, options, tmp_path), build, reference, 1e-3)
+    first = first_divergence(checker, {"x": floats(1, 4, 6, 6)}, Comparison("y", 1.0, False))
     assert (first.tensor.name, first.fused) == ("c", True)
 
 

@@ -1,4 +1,4 @@
-"""Gives each node to the first backend that takes it, learning the types on the way."""
+"""Assigns each node to the first backend that supports it, inferring types along the way."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from onnxcc.frontend.simplify.analysis import Knowledge, UnknownRank, reads
 from onnxcc.frontend.simplify.annotation import ShapeWriter
 from onnxcc.frontend.simplify.onnx_inference import standard_types
 
-_LISTED = 5  # nodes that no backend takes
+_LISTED = 5  # the most unsupported nodes that an error lists
 
 
 class Assignment:
-    """`backends` holds each node's, and `refusals` why those before it would not do."""
+    """`backends` has each node's backend, and `refusals` why the preferred ones refused it."""
 
     def __init__(self, prepared: Prepared, registry: Registry, choices: Sequence[Choice]) -> None:
         self.backends: dict[ir.Node, Choice] = {}
@@ -35,8 +35,8 @@ class Assignment:
             self._visit(node)
         self._check()
 
-    def move_on(self, nodes: Sequence[ir.Node], reason: str) -> None:
-        """Take nodes from the backends that they have, and give them to later ones."""
+    def reassign(self, nodes: Sequence[ir.Node], reason: str) -> None:
+        """Move nodes from their current backends to the next ones that support them."""
         for node in nodes:
             self.refusals[node][name_of(self.backends.pop(node))] = reason
             self._assign(node, None)
@@ -59,7 +59,7 @@ class Assignment:
                 self._known.declare(value, self._writer.meanings())
 
     def _infer(self, node: ir.Node, results: Sequence[ir.Value]) -> None:
-        """Of what the file stores, the types are trusted and the shapes are not."""
+        """Use ONNX's own inference. Types stored in the file are trusted, and shapes are not."""
         types = {value: ir.serde.serialize_value(value).type for value in reads(node)}
         found = standard_types(node, self._opsets, types) if all(v.type for v in types) else {}
         for value in results:
@@ -90,7 +90,7 @@ class Assignment:
                 return f"it lacks the operator {f'{each.domain}.{each.op_type}'.lstrip('.')}"
         if error and not isinstance(error, UnknownRank):
             return str(error).replace(str(origin_of(node)), "the node", 1).partition("\n")[0]
-        # Where a rank is open, a build follows the first run, and only the types can be checked.
+        # With an unknown rank, compiling waits for the first run, so only types can be checked.
         for value in (*reads(node), *(value for value in node.outputs if value.name)):
             if self._known.has(value):
                 continue
@@ -102,7 +102,7 @@ class Assignment:
 
     def _check(self) -> None:
         left = [node for node in self.refusals if node not in self.backends]
-        # What follows from a node that nobody takes has no type, which is no fault of its own.
+        # Consumers of an unsupported node have untyped inputs, so report only the root causes.
         left = [node for node in left if all(v.type for v in reads(node))] or left[:1]
         if not left:
             return

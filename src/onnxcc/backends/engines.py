@@ -1,4 +1,4 @@
-"""onnxruntime and OpenVINO as backends. Each is asked about a node by giving it that node alone."""
+"""onnxruntime and OpenVINO as backends. Support for a node is tested with a one-node model."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxcc.backends.exact import CPU, exact_session, saturates
-from onnxcc.backends.interface import Backend, Run, alone, cause_of, failures
+from onnxcc.backends.interface import Backend, Run, failures, single_node_model
 from onnxcc.base.errors import UsageError, quote
-from onnxcc.base.extras import import_onnxruntime, import_openvino
+from onnxcc.base.extras import cause_of, import_onnxruntime, import_openvino, onnxruntime_options
 from onnxcc.frontend.simplify.analysis import reads
 
 _SUFFIX = "ExecutionProvider"
@@ -49,12 +49,11 @@ class OnnxRuntime(Backend):
 
     @property
     def name(self) -> str:
-        return "onnxruntime" + f":{self.provider.removesuffix(_SUFFIX)}" * (self.provider != CPU)
+        return f"onnxruntime:{self.provider.removesuffix(_SUFFIX)}".removesuffix(":CPU")
 
     def _settings(self, threads: int) -> Any:
-        settings = import_onnxruntime().SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = threads, 4
-        # Its idle threads would take the cores from the next piece.
+        settings = onnxruntime_options(threads)
+        # Its idle threads would spin and take the cores from the next partition.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         for library in self.libraries:
             settings.register_custom_ops_library(os.fspath(library))
@@ -71,8 +70,8 @@ class OnnxRuntime(Backend):
         )
 
     def _trial(self, node: ir.Node) -> Any:
-        """Other providers are slow to start, and hand what they lack to the CPU's in any case."""
-        model = alone(node)
+        """A session of one node. The CPU provider goes first, as every other falls back on it."""
+        model = single_node_model(node)
         if self.provider != CPU:
             with suppress(Exception):
                 return self._session(model, 1, CPU)
@@ -80,7 +79,7 @@ class OnnxRuntime(Backend):
 
     def refusal(self, node: ir.Node) -> str | None:
         if not all(value.type for value in reads(node)):
-            return None  # as after a map, which only the whole piece can show
+            return None  # a type is unknown, as after a map, so assume that it is supported
         try:
             self._trial(node)
         except Exception as error:  # Its exceptions share no other base.
@@ -90,13 +89,13 @@ class OnnxRuntime(Backend):
     def describe(self, node: ir.Node) -> None:
         if not all(value.type for value in reads(node)):
             return
-        for value in node.outputs:  # so that it gives what it infers, and not what it was told
+        for value in node.outputs:  # so that it infers the shapes, and does not echo ours
             value.shape = None
         found = {output.name: output for output in self._trial(node).get_outputs()}
         for value in (value for value in node.outputs if value.name):
             if kind := re.fullmatch(r"tensor\((\w+)\)", found[value.name].type):
                 value.dtype = ir.DataType[kind[1].upper()]
-                # A scalar and an unknown rank look alike.
+                # onnxruntime reports a scalar and an unknown rank alike.
                 sizes = [n if isinstance(n, int) else None for n in found[value.name].shape]
                 value.shape = ir.Shape(sizes) if sizes else None
 
@@ -132,7 +131,7 @@ class OpenVINO(Backend):
 
     @property
     def name(self) -> str:
-        return "openvino" + f":{self.device}" * (self.device != "CPU")
+        return f"openvino:{self.device}".removesuffix(":CPU")
 
     def refusal(self, node: ir.Node) -> str | None:
         if not all(isinstance(v.type, ir.TensorType) and v.shape is not None for v in reads(node)):
@@ -140,7 +139,7 @@ class OpenVINO(Backend):
         if any(not isinstance(value.type, ir.TensorType | None) for value in node.outputs):
             return "it gives only tensors"
         try:
-            model = _core().read_model(alone(node).SerializeToString())
+            model = _core().read_model(single_node_model(node).SerializeToString())
             taken = _core().query_model(model, self.device)
         except Exception as error:  # Its exceptions share no other base.
             lacking = "No conversion rule found" in str(error)

@@ -17,16 +17,17 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from onnxcc.base.extras import import_onnxruntime
+from onnxcc.base.extras import import_onnxruntime, onnxruntime_options
+from onnxcc.frontend.graph.protos import all_graphs
 
 CPU = "CPUExecutionProvider"
 
 
 class _Operands(NamedTuple):
-    """Positions among a node's inputs. The activations are always first."""
+    """Indices into a node's inputs. The activations are always at 0."""
 
     zero_point: int | None  # of the activations, unless the node quantizes them itself
-    weights: dict[int, int]  # each with the position of its zero point
+    weights: dict[int, int]  # the index of each weight, and that of its zero point
 
 
 _PRODUCTS = {
@@ -49,9 +50,7 @@ def saturates() -> bool:
         """<ir_version: 8, opset_import: ["": 13]>
         g (uint8[2, 4] x, int8[4, 2] w) => (int32[2, 2] y) { y = MatMulInteger(x, w) }"""
     )
-    runtime = import_onnxruntime()
-    settings = runtime.SessionOptions()
-    settings.intra_op_num_threads = 1
+    runtime, settings = import_onnxruntime(), onnxruntime_options(1)
     session = runtime.InferenceSession(model.SerializeToString(), settings, providers=[CPU])
     feed = {"x": np.full((2, 4), 255, np.uint8), "w": np.full((4, 2), 127, np.int8)}
     return bool((session.run(None, feed)[0] != 4 * 255 * 127).any())
@@ -59,7 +58,7 @@ def saturates() -> bool:
 
 def exact_session(model: onnx.ModelProto | Path, settings: Any, **arguments: Any) -> Any:
     """An `InferenceSession` whose integer products do not saturate. It adds to `settings`."""
-    # Or its optimizer would make more such products out of QuantizeLinear and DequantizeLinear.
+    # Otherwise its optimizer fuses QuantizeLinear and DequantizeLinear into more such products.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     if isinstance(model, Path):
         folder = os.fspath(model.parent)
@@ -72,28 +71,25 @@ def exact_session(model: onnx.ModelProto | Path, settings: Any, **arguments: Any
 
 
 def reference_session(model: onnx.ModelProto | Path) -> Any:
-    """What onnxcc is judged against: each node as it is written, on one thread of the CPU."""
-    runtime = import_onnxruntime()
-    settings = runtime.SessionOptions()
+    """The reference that onnxcc is compared with: no graph optimizations, on one CPU thread."""
+    runtime, settings = import_onnxruntime(), onnxruntime_options(1)
     settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    settings.intra_op_num_threads = 1
-    settings.log_severity_level = 4  # A failure is raised, and need not be logged as well.
     return exact_session(model, settings, providers=[CPU])
 
 
 def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     """An equivalent model that multiplies no uint8 by int8. The given one is not changed."""
-    if not any(_operands(node) for graph in _graphs(model.graph) for node in graph.node):
+    if not any(_operands(node) for graph in all_graphs(model.graph) for node in graph.node):
         return model
     signed = {
         name
-        for graph in _graphs(onnx.shape_inference.infer_shapes(model).graph)
+        for graph in all_graphs(onnx.shape_inference.infer_shapes(model).graph)
         for name, dtype in _types(graph)
         if dtype == TensorProto.INT8
     }
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    for number, graph in enumerate(list(_graphs(copy.graph))):
+    for number, graph in enumerate(list(all_graphs(copy.graph))):
         for position in reversed(range(len(graph.node))):
             stem = f"onnxcc.unsigned.{number}.{position}"
             for added in reversed(_unsign(graph.node[position], signed, stem)):
@@ -105,14 +101,6 @@ def _operands(node: onnx.NodeProto) -> _Operands | None:
     return _PRODUCTS.get(node.op_type) if node.domain in ("", "ai.onnx", "com.microsoft") else None
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
 def _types(graph: onnx.GraphProto) -> Iterator[tuple[str, int]]:
     yield from ((tensor.name, tensor.data_type) for tensor in graph.initializer)
     for value in (*graph.input, *graph.value_info, *graph.output):
@@ -120,13 +108,13 @@ def _types(graph: onnx.GraphProto) -> Iterator[tuple[str, int]]:
 
 
 def _unsign(node: onnx.NodeProto, signed: set[str], stem: str) -> list[onnx.NodeProto]:
-    """Point a product at unsigned weights, and return the nodes that make them."""
+    """Make a node read uint8 weights, and return the new nodes that compute them."""
     if (operands := _operands(node)) is None:
         return []
     names: dict[int | None, str] = dict(enumerate(node.input))
 
     def is_signed(*positions: int | None) -> bool:
-        # ONNX cannot infer the type of a vendor's result, but its zero point has the same.
+        # ONNX cannot infer the type of a contrib operator's result, but its zero point shows it.
         return any(names.get(position) in signed for position in positions)
 
     if is_signed(0, operands.zero_point):  # Its products of int8 by int8 are exact.
@@ -141,7 +129,7 @@ def _unsign(node: onnx.NodeProto, signed: set[str], stem: str) -> list[onnx.Node
 
 
 def _plus_128(name: str, result: str) -> list[onnx.NodeProto]:
-    """Nodes that give an int8 tensor plus 128, as uint8. One that is left out counts as 0."""
+    """Nodes that compute an int8 tensor plus 128, as uint8. An omitted tensor counts as 0."""
     offset = helper.make_tensor("", TensorProto.INT32 if name else TensorProto.UINT8, [], [128])
     if not name:
         return [helper.make_node("Constant", [], [result], value=offset)]

@@ -1,24 +1,24 @@
-"""What a backend is."""
+"""The interface that a backend implements, and the extraction of its subgraphs as models."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxcc.base.errors import Error, UnsupportedError, printable
+from onnxcc.base.errors import Error, UnsupportedError
+from onnxcc.base.extras import engine_errors
 from onnxcc.frontend.simplify.analysis import reads
 
 Run: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
-"""Takes a piece's inputs by name and gives its outputs. Several threads may call it at once."""
+"""Maps a partition's inputs to its outputs, by name. Several threads may call it at once."""
 
-_IR_VERSION = 10  # the newest that every engine reads; a model's own says nothing of its nodes
-_LONGEST_CAUSE = 400
+_IR_VERSION = 10  # the newest that every engine reads
 
 
 class Backend(ABC):
@@ -38,7 +38,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, model: onnx.ModelProto, threads: int) -> Run:
-        """Make ready a model that holds only nodes which it has not refused."""
+        """Compile a model that holds only nodes which this backend accepted."""
 
     def describe(self, node: ir.Node) -> None:
         """Set the `dtype`, and if possible the `shape`, of results that ONNX cannot infer.
@@ -50,7 +50,7 @@ class Backend(ABC):
             return
         with suppress(Error), failures(self):
             feed = {str(value.name): _ones(value) for value in fed}
-            results = self.compile(alone(node), 1)(feed)
+            results = self.compile(single_node_model(node), 1)(feed)
             for value in node.outputs:
                 if isinstance(result := results.get(str(value.name)), np.ndarray):
                     value.dtype = ir.DataType.from_numpy(result.dtype)
@@ -62,29 +62,19 @@ def _ones(value: ir.Value) -> np.ndarray:
     return np.full(shape, "1" if value.dtype.is_string() else 1, value.dtype.numpy())
 
 
-@contextmanager
-def failures(backend: Backend, kind: type[Error] = UnsupportedError) -> Iterator[None]:
-    """Turn whatever a backend raises into an error of ours."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise kind(f"{printable(backend.name)} failed: {cause_of(error)}") from error
+def failures(
+    backend: Backend, kind: type[Error] = UnsupportedError
+) -> AbstractContextManager[None]:
+    return engine_errors(f"{backend.name} failed", kind)
 
 
-def cause_of(error: Exception) -> str:
-    """An engine's message on one line."""
-    return printable(" ".join(str(error).split())[:_LONGEST_CAUSE]) or type(error).__name__
-
-
-def alone(node: ir.Node) -> onnx.ModelProto:
+def single_node_model(node: ir.Node) -> onnx.ModelProto:
     """A model of one node."""
-    return model_of([node], [value for value in node.outputs if value.name])
+    return extract_model([node], [value for value in node.outputs if value.name])
 
 
-def model_of(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> onnx.ModelProto:
-    """A model of some nodes of a main graph. Its inputs are what they read, but for constants."""
+def extract_model(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> onnx.ModelProto:
+    """Extract nodes of a main graph as a model. Non-constant values from outside are inputs."""
     graph, members = nodes[0].graph, set(nodes)
     assert graph is not None
     read = {value: None for node in nodes for value in reads(node)}

@@ -1,4 +1,4 @@
-"""Cuts a model into as few pieces as its nodes' backends allow."""
+"""Graph partitioning: splits a model into as few single-backend subgraphs as possible."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from onnxcc.backends.assignment import Assignment
-from onnxcc.backends.interface import model_of
+from onnxcc.backends.interface import extract_model
 from onnxcc.backends.selection import NATIVE, Choice, name_of
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.ops import Registry
 from onnxcc.frontend.simplify.analysis import reads
 from onnxcc.frontend.simplify.driver import remove_unused
 
-_BEAM = 32  # orders that are followed at once; two backends never have more than two
+_BEAM = 32  # the width of the beam search, which is exact for two backends
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Nodes that one backend runs in one call. `refusals` has the earlier ones' reasons."""
+class Partition:
+    """Nodes that one backend runs in one call. Messages and reports call this a "piece"."""
 
     backend: Choice
     nodes: list[ir.Node]
@@ -34,11 +34,11 @@ class Piece:
         return name_of(self.backend)
 
     def model(self) -> onnx.ModelProto:
-        return model_of(self.nodes, self.outputs)
+        return extract_model(self.nodes, self.outputs)
 
 
-def partition(prepared: Prepared, registry: Registry, choices: Sequence[Choice]) -> list[Piece]:
-    """The pieces in the order in which they run. This drops dead nodes and writes the types."""
+def partition(prepared: Prepared, registry: Registry, choices: Sequence[Choice]) -> list[Partition]:
+    """The partitions in execution order. This removes dead nodes and annotates types in place."""
     remove_unused(prepared.model)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(prepared.model)
     assignment = Assignment(prepared, registry, choices)
@@ -46,22 +46,22 @@ def partition(prepared: Prepared, registry: Registry, choices: Sequence[Choice])
     while True:
         backends = {node: choices.index(assignment.backends[node]) for node in nodes}
         pieces = [_piece(group, assignment) for group in fewest_groups(backends)]
-        if not (stranded := _stranded(pieces)):
+        if not (stranded := _at_non_tensor_edges(pieces)):
             return pieces
-        assignment.move_on(stranded, "it passes only tensors from piece to piece")
+        assignment.reassign(stranded, "it passes only tensors from piece to piece")
 
 
-def _piece(nodes: list[ir.Node], assignment: Assignment) -> Piece:
+def _piece(nodes: list[ir.Node], assignment: Assignment) -> Partition:
     members = set(nodes)
     outer = (node for node in assignment.backends if node not in members)
     wanted = {value for node in outer for value in reads(node)}
     outputs = [v for node in nodes for v in node.outputs if v in wanted or v.is_graph_output()]
     refusals = {node: why for node in nodes if (why := assignment.refusals[node])}
-    return Piece(assignment.backends[nodes[0]], nodes, outputs, refusals)
+    return Partition(assignment.backends[nodes[0]], nodes, outputs, refusals)
 
 
-def _stranded(pieces: Sequence[Piece]) -> list[ir.Node]:
-    """The native nodes at either end of a sequence, or the like, that leaves its piece."""
+def _at_non_tensor_edges(pieces: Sequence[Partition]) -> list[ir.Node]:
+    """The native nodes that would pass a non-tensor, such as a sequence, between partitions."""
     crossing = {
         v for piece in pieces for v in piece.outputs if not isinstance(v.type, ir.TensorType)
     }
@@ -75,10 +75,10 @@ def _stranded(pieces: Sequence[Piece]) -> list[ir.Node]:
 
 
 def fewest_groups(colours: Mapping[ir.Node, int]) -> list[list[ir.Node]]:
-    """Sorted nodes in the fewest groups of one colour that can run one after another.
+    """Split topologically sorted nodes into the fewest one-colour groups that can run in order.
 
-    A group loses nothing by taking every node of its colour that is ready, so an order of colours
-    decides everything, and the orders are searched breadth first. A set of nodes is a bit mask.
+    A group may as well take every ready node of its colour, so a sequence of colours determines the
+    split. Those sequences are explored by beam search. Sets of nodes are bit masks.
     """
     nodes = list(colours)
     bits = {node: 1 << position for position, node in enumerate(nodes)}
@@ -102,7 +102,7 @@ def fewest_groups(colours: Mapping[ir.Node, int]) -> list[list[ir.Node]]:
                     longer.setdefault(more, [*order, (colour, more)])
         orders = {done: longer[done] for done in sorted(longer, key=int.bit_count)[-_BEAM:]}
 
-    # Each node then waits for its first reader, which keeps sizes and weights beside their use.
+    # Schedule each node as late as possible, which keeps sizes and weights beside their use.
     order = orders[everything]
     deadlines: dict[ir.Node, int] = {}
     groups: list[list[ir.Node]] = [[] for _ in order]

@@ -1,4 +1,4 @@
-"""The backends that the entries of `--backends` stand for."""
+"""Parses the entries of `--backends` into backends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def name_of(choice: Choice) -> str:
 
 
 def choose(entries: Sequence[object]) -> list[Choice]:
-    """In order of preference."""
+    """The backends that the entries name, in order of preference."""
     choices = [choice for entry in entries for choice in _find(entry)]
     names = list(map(name_of, choices))
     if not names:
@@ -55,4 +55,4 @@ def _find(entry: object) -> list[Choice]:
     if name not in _ENGINES:
         remedy = nearest(name.lower(), [NATIVE, *_ENGINES]) or f" Give {_FORMS}."
         raise UsageError(f"--backends: there is no backend {quote(entry)}.{remedy}")
-    return [_ENGINES[name](*[detail] * bool(colon))]
+    return [_ENGINES[name](detail) if colon else _ENGINES[name]()]

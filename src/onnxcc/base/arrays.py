@@ -1,4 +1,4 @@
-"""From what a caller passes to the arrays that generated code can read."""
+"""Converts what a caller passes into the arrays that generated code can read."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Port(NamedTuple):
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
-    """A type's family. The name tells it, since NumPy files bfloat16 and int4 under "void"."""
+    """ "bool", "int" or "float". This uses the name, as NumPy calls bfloat16 and int4 "void"."""
     return next((kind for kind in ("bool", "int", "float") if kind in dtype.name), dtype.name)
 
 

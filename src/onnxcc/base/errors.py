@@ -18,7 +18,7 @@ class ModelError(Error):
 class UnsupportedError(Error):
     """The model is valid, but uses something that onnxcc cannot compile."""
 
-    skeleton = ""  # the end of the message, where that offers a plug-in to fill in
+    skeleton = ""  # the plug-in template that ends the message, if there is one
 
 
 class InputError(Error):
@@ -39,7 +39,7 @@ def lack_of_memory(place: str) -> UsageError:
 
 @contextmanager
 def reporting_lack_of_memory(label: str | None) -> Iterator[None]:
-    """Turn each way in which memory runs out into one error. `label` names the model."""
+    """Turn every form of out-of-memory failure into one error. `label` names the model."""
     try:
         yield
     except (MemoryError, OSError, RuntimeError, ModelError) as error:

@@ -1,14 +1,16 @@
-"""Imports of the packages that only an extra installs."""
+"""Imports optional dependencies, and adapts their settings and errors."""
 
 from __future__ import annotations
 
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
-from typing import cast
+from typing import Any, cast
 
-from onnxcc.base.errors import UsageError
+from onnxcc.base.errors import Error, UnsupportedError, UsageError, printable
 
 
 def require_extra(module: str, extra: str) -> ModuleType:
@@ -23,12 +25,35 @@ def require_extra(module: str, extra: str) -> ModuleType:
 
 
 def import_onnxruntime() -> ModuleType:
-    """With its telemetry off."""
+    """Import onnxruntime with its telemetry off."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return require_extra("onnxruntime", "onnxruntime")
 
 
 def import_openvino() -> ModuleType:
-    """With its telemetry off: a None among the modules bars that package's import."""
+    """Import OpenVINO without telemetry: None in `sys.modules` blocks that package's import."""
     sys.modules.setdefault("openvino_telemetry", cast(ModuleType, None))
     return require_extra("openvino", "openvino")
+
+
+def onnxruntime_options(threads: int) -> Any:
+    """`SessionOptions` without logging, since every failure is raised as well."""
+    options = import_onnxruntime().SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    return options
+
+
+def cause_of(error: Exception) -> str:
+    """Another engine's message, on one line."""
+    return printable(" ".join(str(error).split())[:400]) or type(error).__name__
+
+
+@contextmanager
+def engine_errors(prefix: str, kind: type[Error] = UnsupportedError) -> Iterator[None]:
+    """Turn whatever another engine raises into an error of ours. Also works as a decorator."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # Their bindings' exceptions share no other base.
+        raise kind(f"{printable(prefix)}: {cause_of(error)}") from error

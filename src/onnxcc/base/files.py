@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and never over what a command reads."""
+"""Atomic writes, which never overwrite a file that the command reads."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _inputs: ContextVar[Callable[[], Iterable[AnyPath]]] = ContextVar("inputs", defa
 
 @contextmanager
 def protecting(inputs: Callable[[], Iterable[AnyPath]]) -> Iterator[None]:
-    """Within the block, refuse to write over these files. They are listed only when needed."""
+    """Within the block, refuse to overwrite the files that `inputs` lists. It is called lazily."""
     outer = _inputs.get()
     token = _inputs.set(lambda: [*outer(), *inputs()])
     try:
@@ -39,7 +39,7 @@ def refuse_input(path: AnyPath) -> None:
     target = os.path.realpath(path)
     for each in _inputs.get()() if os.path.isfile(target) else ():
         if _same_file(each, target):
-            alias = f", as {quote(each)}" * (os.path.abspath(each) != os.path.abspath(path))
+            alias = "" if os.path.abspath(each) == os.path.abspath(path) else f", as {quote(each)}"
             raise UsageError(
                 f"{quote(path)} is an input of this command{alias}. Write to another file."
             )

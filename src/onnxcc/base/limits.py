@@ -1,4 +1,4 @@
-"""The models that onnxcc takes. Each limit on size is far above any real model."""
+"""Limits on the models that onnxcc accepts. Each limit on size is far above any real model."""
 
 FIRST_OPSET = 7
 LAST_OPSET = 29

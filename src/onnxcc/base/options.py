@@ -17,21 +17,15 @@ NATIVE = ("native",)
 _IS_HALF = {"fp16": True, "half": True, "fp32": False, "float": False}
 
 
-def _plugins(value: object) -> tuple[object, ...]:
-    """What is not a path is checked where plug-ins are loaded."""
-    given = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in given)
-
-
-def _names(value: object) -> tuple[str, ...]:
-    given = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return tuple(sorted(set(map(str, given))))
+def _entries(value: Any) -> Sequence[Any]:
+    """The entries of an option that takes one value or several."""
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def _backends(value: object) -> tuple[object, ...]:
     """One entry for each backend. They are checked where they are looked up."""
     entries: list[object] = []
-    for each in value if isinstance(value, list | tuple) else NATIVE if value is None else [value]:
+    for each in NATIVE if value is None else _entries(value):
         entries += map(str.strip, each.split(",")) if isinstance(each, str) else [each]
     return tuple(entries)
 
@@ -85,7 +79,7 @@ class Options:
     compress_to_fp16: bool = False
     """Store weights as float16."""
 
-    # The options from here on steer the build, and leave the model as it is.
+    # The options from here on configure the build, and do not edit the model.
 
     threads: int | None = None
     """The number of threads to run on."""
@@ -103,7 +97,7 @@ class Options:
     """What matrix products multiply in. bf16 is less exact, and faster on some processors."""
 
     capacity: int | str | None = None
-    """A limit on sizes that hang on data, as a count of boxes does: `100`, or `count=100,...`."""
+    """A limit on data-dependent sizes, such as a count of boxes: `100`, or `count=100,...`."""
 
     plugin: Sequence[str | os.PathLike[str]] = ()
     """Python files that define custom operators, or from Python `Operators` objects too."""
@@ -121,11 +115,12 @@ class Options:
             raise syntax.syntax_error("--optimize", self.optimize, "Give speed or memory.")
         if self.precision not in ("f32", "bf16"):
             raise syntax.syntax_error("--precision", self.precision, "Give f32 or bf16.")
-        # A tuple of texts, however the paths were given, so that equal options hash alike.
-        object.__setattr__(self, "plugin", _plugins(self.plugin))
-        object.__setattr__(self, "override", _names(self.override))
+        # Normalize to tuples, so that equal options hash alike.
+        plugins = (os.fspath(x) if isinstance(x, os.PathLike) else x for x in _entries(self.plugin))
+        object.__setattr__(self, "plugin", tuple(plugins))
+        object.__setattr__(self, "override", tuple(sorted(set(map(str, _entries(self.override))))))
         object.__setattr__(self, "backends", _backends(self.backends))
-        self.input_specs()
+        self.input_specs()  # Parse each option now, so that bad syntax is refused early.
         self.input_shapes()
         self.batch_size()
         self.output_names()
@@ -161,7 +156,7 @@ class Options:
         return hashlib.sha256(ascii(compiled).encode()).hexdigest()
 
     def for_prepared(self) -> Options:
-        """The build options alone, for a model to which the others have been applied."""
+        """Only the build options, for a model to which the model options have been applied."""
         names = [field.name for field in dataclasses.fields(self)]
         return Options(**{name: getattr(self, name) for name in names[names.index("threads") :]})
 

@@ -31,10 +31,10 @@ class Source:
             raise _unreadable(self.label, error) from error
 
     def confirm(self) -> None:
-        """Called after reading, by when a source that is tied to a hash must still have it."""
+        """Called after reading. A subclass checks here that the file has not changed."""
 
     def encoded(self) -> wire.Encoded:
-        """The model's bytes. A file is mapped, so copy what is to outlast a change to it."""
+        """The model's bytes. A file is memory-mapped, so copy what must survive a change to it."""
         try:
             return wire.mapped(self.path) if self.path else self.data or b""
         except OSError as error:

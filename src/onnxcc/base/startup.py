@@ -1,4 +1,4 @@
-"""Imports the compiler quickly, since a first compile waits for that."""
+"""Speeds up importing the compiler, which is part of the first compile's latency."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def collector_paused() -> Iterator[None]:
 
 
 class _LazySympy(ModuleType):
-    """Stands for SymPy in onnx_ir, and imports it when it is first used."""
+    """A proxy for SymPy that imports the real module on first use."""
 
     # onnx_ir puts these functions in a table as it is imported.
     _TABLED = ("Max", "Min", "Mod", "floor", "sqrt")
@@ -47,8 +47,8 @@ class _LazySympy(ModuleType):
 def importing() -> Iterator[None]:
     """A block in which to import the compiler.
 
-    onnx_ir imports SymPy, which takes as long as all the rest, for arithmetic on sizes that we
-    never ask of it. It gets a lazy stand-in, which no other package is left to see.
+    onnx_ir imports SymPy, which takes as long as all other imports together, for symbolic shapes
+    that onnxcc never uses. So onnx_ir, and no other package, gets a lazy proxy.
     """
     with collector_paused():
         if "onnx_ir" not in sys.modules:

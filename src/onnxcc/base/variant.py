@@ -1,25 +1,24 @@
-"""What a build of a model assumes beyond the file and the options.
+"""Build variants: the specializations of a model beyond what the file and the options fix.
 
-Nearly every model needs one build. Others are made when a run shows that an assumption about a rank
-was wrong, gives the value of an input that names axes, or shows what a NumPy operator returns.
+Nearly every model needs one build. Another is compiled when a run disproves an assumption about a
+rank, supplies the value of an input that names axes, or shows what a NumPy operator returns.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from onnxcc.base.dtypes import Array, DType
+from onnxcc.base.dtypes import Array, DType
 
 Aspect: TypeAlias = Literal["rank", "shape", "value"]
 Kinds: TypeAlias = tuple[tuple[str, int], ...]  # the type's name and the rank of each result
 
 
-class OtherResults(Exception):
+class ResultTypeMismatch(Exception):
     """A NumPy operator returned other types or ranks than the build expects."""
 
     def __init__(self, node: str, kinds: Kinds) -> None:
@@ -29,7 +28,7 @@ class OtherResults(Exception):
 
 @dataclass(frozen=True)
 class Variant:
-    flipped: frozenset[str] = frozenset()
+    flipped: frozenset[str] = frozenset()  # the assumptions to invert
     shapes: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
     values: tuple[tuple[str, bytes], ...] = ()
     results: tuple[tuple[str, Kinds], ...] = ()  # of NumPy operators, by node
@@ -37,11 +36,11 @@ class Variant:
     def flip(self, choice: str) -> Variant:
         return replace(self, flipped=self.flipped ^ {choice})
 
-    def returning(self, node: str, kinds: Kinds) -> Variant:
+    def with_results(self, node: str, kinds: Kinds) -> Variant:
         return replace(self, results=tuple((dict(self.results) | {node: kinds}).items()))
 
-    def knowing(self, needs: Mapping[str, Aspect], feed: Mapping[str, Array]) -> Variant:
-        """This variant, specialised on some aspects of the given inputs."""
+    def specialized(self, needs: Mapping[str, Aspect], feed: Mapping[str, Array]) -> Variant:
+        """This variant, specialized on the rank, shape or value of some inputs."""
         shapes, values = dict(self.shapes), dict(self.values)
         for name, aspect in needs.items():
             shapes[name] = (None,) * feed[name].ndim if aspect == "rank" else feed[name].shape

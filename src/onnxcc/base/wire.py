@@ -31,13 +31,13 @@ class Field(NamedTuple):
 
 
 def mapped(path: Path) -> Encoded:
-    """A file's bytes, which are read only where they are used."""
+    """A file's bytes as a read-only memory map."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else b""
 
 
 def _varint(data: Encoded, position: int, end: int) -> tuple[int, int]:
-    """The number at a position, and the position after it."""
+    """Decode the varint at a position. Returns its value and the position after it."""
     value = 0
     for place in range(min(10, end - position)):
         byte = data[position + place]
@@ -48,7 +48,7 @@ def _varint(data: Encoded, position: int, end: int) -> tuple[int, int]:
 
 
 def encode(number: int, content: bytes) -> bytes:
-    """A length-delimited field."""
+    """Encode a length-delimited field."""
     header = bytearray()
     for value in (number << 3 | _DELIMITED, len(content)):
         while value >= 0x80:
@@ -64,7 +64,7 @@ def whole(data: Encoded) -> Field:
 
 
 def fields(data: Encoded, message: Field) -> Iterator[Field]:
-    """The length-delimited fields of a message. Damage is a ValueError."""
+    """The length-delimited fields of a message. Raises ValueError if it is malformed."""
     position, end = message.start, message.end
     while position < end:
         tag = position
@@ -94,7 +94,7 @@ def _texts(data: Encoded, message: Field, *numbers: int) -> Iterator[str]:
 
 
 def inputs_with_defaults(data: Encoded) -> list[str]:
-    """The graph's inputs that are initializers too. Damage is left for the parser to report."""
+    """The graph's inputs that are also initializers. Empty for a malformed file."""
     model = whole(data)
     with suppress(ValueError):
         stored = {

@@ -67,7 +67,7 @@ def _with_switches_joined(words: list[str]) -> list[str]:
 
 
 def _switch(command: str, flag: str) -> tuple[str, bool] | None:
-    """If a flag is boolean, the option that it sets and the value that it gives it."""
+    """For a boolean flag, the option's name and the value that the flag sets. Else None."""
     flag = flag.replace("_", "-")
     for option in app[command].assemble_argument_collection() if command in app else ():
         if option.hint is bool and flag in option.names:

@@ -10,6 +10,7 @@ from cyclopts import App, Parameter
 from onnxcc import api
 from onnxcc.base.option_syntax import split_entries, syntax_error
 from onnxcc.base.options import Options
+from onnxcc.cli import display
 from onnxcc.tools.quantize.recipe import Recipe
 
 app = App(
@@ -55,8 +56,6 @@ def inspect(
 
     $ onnxcc inspect model.onnx --input_shape "[1,3,320,320]" --html report.html
     """
-    from onnxcc.cli import display
-
     quick = shapes_only or (bool(why) and not (json or html or time))
     report = api.inspect(
         model, *data, html=html, mermaid=mermaid, time=time, shapes_only=quick, **vars(options)
@@ -88,8 +87,6 @@ def run(
 
     $ onnxcc run model.onnx photo.jpg -o result.npz
     """
-    from onnxcc.cli import display
-
     entries = split_entries("--state", state) if state else []
     links = dict(entry.partition("=")[::2] for entry in entries)
     if "" in links.values():
@@ -117,8 +114,6 @@ def verify(
 
     $ onnxcc verify model.onnx samples/
     """
-    from onnxcc.cli import display
-
     result = api.verify(
         model, *data, tolerance=tolerance, exported=exported, runner=runner, **vars(options)
     )
@@ -145,8 +140,6 @@ def bench(
 
     $ onnxcc bench model.onnx --threads 1 --layers --against onnxruntime openvino
     """
-    from onnxcc.cli import display
-
     display.benchmark(
         api.bench(model, *data, layers=layers, against=against, seconds=seconds, **vars(options))
     )
@@ -167,8 +160,6 @@ def simplify(
 
     $ onnxcc simplify model.onnx -o simple.onnx --avoid Expand
     """
-    from onnxcc.cli import display
-
     display.simplification(api.simplify(model, out, avoid=avoid, **vars(options)), out)
 
 
@@ -189,8 +180,6 @@ def quantize(
 
     $ onnxcc quantize model.onnx photos/ -o int8.onnx
     """
-    from onnxcc.cli import display
-
     chosen = vars(recipe) | vars(options)
     display.quantization(api.quantize(model, out, *data, validation=validation, **chosen), layers)
 
@@ -224,7 +213,6 @@ def export(
 
     $ onnxcc export model.onnx -o detector --target aarch64-linux
     """
-    from onnxcc.cli import display
     from onnxcc.tools.export import Project
 
     written = api.export(
@@ -253,6 +241,4 @@ def ops(
 
     $ onnxcc ops | grep Resize
     """
-    from onnxcc.cli import display
-
     display.operators(api.operators(plugin))

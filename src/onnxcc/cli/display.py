@@ -1,4 +1,4 @@
-"""Results on standard output. All text goes through `_text`, so that no name acts as markup."""
+"""Prints the commands' results. Text goes through `_text`, so that names never act as markup."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from onnxcc.tools.report.schedule import Layer
     from onnxcc.tools.verify.verification import Verification
 
-_LISTED = 12  # rows of a list that may be long
+_LISTED = 12  # rows shown of a long list
 _UNWRAPPED = 1 << 14  # the width for a file or a pipe, where a row should stay one line
 
 
@@ -49,7 +49,7 @@ def _print(item: RenderableType) -> None:
 
 
 def _table(rows: Iterable[Sequence[object]], headings: Sequence[str] = (), title: str = "") -> None:
-    """A heading that starts with ">" is for a column of numbers."""
+    """Print a table. A heading that starts with ">" makes its column right-aligned."""
     if not (rows := list(rows)):
         return
     columns = (
@@ -87,7 +87,7 @@ def report(found: Report, tensors: bool, schedule: bool) -> None:
     _table(_shortened(summary.requirements(found)), title="Requirements")
     inner = _shortened(summary.inner_sizes(found))
     _table(inner, title="Sizes that the inputs' shapes do not give")
-    _table([[summary.operator_counts(found)]] * bool(found.nodes), title="Operators")
+    _table([[summary.operator_counts(found)]] if found.nodes else [], title="Operators")
     if tensors:
         _table(summary.ports(found.tensors.values()), title="Tensors")
     timed = any(layer.seconds for layer in found.schedule)
@@ -96,13 +96,14 @@ def report(found: Report, tensors: bool, schedule: bool) -> None:
             (
                 number,
                 *_described(layer),
-                operations(layer.flops) * bool(layer.flops),
-                *[duration(layer.seconds or 0)] * timed,
+                operations(layer.flops) if layer.flops else "",
+                *([duration(layer.seconds or 0)] if timed else []),
                 layer.summary,
             )
             for number, layer in enumerate(found.schedule)
         )
-        headings = (">step", "layer", "operator", "kernel", ">work", *[">time"] * timed, "shapes")
+        time = [">time"] if timed else []
+        headings = (">step", "layer", "operator", "kernel", ">work", *time, "shapes")
         _table(rows, headings, "Schedule")
     _table(summary.pieces(found), title="Backends")
     _table(summary.headlines(found), title="Summary")
@@ -121,13 +122,14 @@ def arrays(outputs: Mapping[str, Array], number: int) -> None:
         else (name, type(x).__name__, reprlib.repr(x))  # a sequence or a map, from another backend
         for name, x in outputs.items()
     ]
-    print(end="\n" * bool(number))
+    if number:
+        print()
     _table(rows)
 
 
 def _values(array: Array) -> str:
     if array.size <= 8 or array.dtype == object:
-        return " ".join(map(str, array.flat[:8])) + " ..." * (array.size > 8)
+        return " ".join(map(str, array.flat[:8])) + (" ..." if array.size > 8 else "")
     values = array.astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         return f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}"
@@ -135,7 +137,7 @@ def _values(array: Array) -> str:
 
 def verification(result: Verification) -> None:
     rows = (
-        (o.name, f"{o.error:.1e}", o.detail or "agrees" + " but for near ties" * o.tied)
+        (o.name, f"{o.error:.1e}", o.detail or ("agrees but for near ties" if o.tied else "agrees"))
         for o in result.outputs
     )
     _table(rows, ("output", ">error", ""))

@@ -1,4 +1,4 @@
-"""Operators that are made of others: ONNX functions, and the built-in operators called by name."""
+"""Composite custom operators: ONNX functions, and calls of built-in operators by name."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ def _attributes(values: Mapping[str, Any]) -> list[ir.Attr]:
 def expand(
     function: ir.Function, registry: Registry, inputs: Sequence[Any], attributes: Mapping[str, Any]
 ) -> list[Any]:
+    """Inline a function: trace its body on these inputs and attributes."""
     if len(inputs) > len(function.inputs):
         raise ModelError(f"takes at most {len(function.inputs)} inputs and gets {len(inputs)}")
     for name in sorted(attributes.keys() - function.attributes.keys()):

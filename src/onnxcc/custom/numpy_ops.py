@@ -21,7 +21,7 @@ from onnxcc.base import limits
 from onnxcc.base.arrays import kind_of
 from onnxcc.base.dtypes import FLOAT32, INT64, INTEGERS, SUPPORTED, Array, DType
 from onnxcc.base.errors import UsageError
-from onnxcc.base.variant import Kinds, OtherResults
+from onnxcc.base.variant import Kinds, ResultTypeMismatch
 from onnxcc.custom import validation
 from onnxcc.custom.c import checked, dense, invocations, invoke
 from onnxcc.frontend.graph.protos import Names
@@ -66,7 +66,7 @@ class PythonCall:
     outputs: int
     hook: Tensor
     kinds: Kinds = ()
-    promised: bool = False  # a shape function gave the kinds
+    has_shape_function: bool = False  # whether `kinds` comes from a shape function
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -98,10 +98,10 @@ class PythonCall:
 
 
 class Callback:
-    """What one run calls. An exception cannot cross C, so it waits in `raised`."""
+    """The C callback for one run. An exception cannot cross C, so it is saved in `raised`."""
 
     def __init__(self, call: PythonCall) -> None:
-        exchange = self._exchange = _Exchange(call)  # apart, so that no cycle keeps arrays alive
+        exchange = self._exchange = _Exchange(call)  # separate, so no cycle keeps arrays alive
         self._hook = _HOOK(exchange.respond)
         self.address = np.frombuffer(self._hook, np.intp).astype(INT64).reshape(())  # type: ignore[call-overload]
 
@@ -136,8 +136,8 @@ class _Exchange:
             for k, tensor in enumerate(tensors)
         ]
         self._results = results = call.compute(arrays)
-        if not call.promised and (kinds := _kinds(results)) != call.kinds:
-            raise OtherResults(str(call.origin), kinds)
+        if not call.has_shape_function and (kinds := _kinds(results)) != call.kinds:
+            raise ResultTypeMismatch(str(call.origin), kinds)
         for result, (dtype, rank) in zip(results, call.kinds):
             shape = list(itertools.islice(numbers, rank))
             agrees = result.ndim == rank and kind_of(result.dtype) == kind_of(np.dtype(dtype))
@@ -164,7 +164,7 @@ def _kinds(arrays: Sequence[Array]) -> Kinds:
 
 
 def _sample(tensor: Tensor) -> Array:
-    """The tensor at the reference size: its values where sizes give them, and otherwise ones."""
+    """A stand-in at the nominal sizes: ones, except for values that follow from shapes."""
     if tensor.is_constant:
         return tensor.numpy().copy()
     array = np.ones([max(symbolic.nominal(size), 0) for size in tensor.shape], tensor.dtype)
@@ -175,13 +175,13 @@ def _sample(tensor: Tensor) -> Array:
     return array
 
 
-def _try_out(call: PythonCall) -> list[Array] | None:
+def _trial_call(call: PythonCall) -> list[Array] | None:
     if any(tensor.nominal_size > _SAMPLE for tensor in call.tensors):
         return None
     try:
         with np.errstate(all="ignore"):
             return call.compute([_sample(tensor) for tensor in call.tensors])
-    except UsageError:  # it may be the made-up values that it refuses
+    except UsageError:  # the function may only be refusing the made-up values
         return None
 
 
@@ -211,7 +211,11 @@ def define(
     attributes: Mapping[str, Any],
     outputs: int,
 ) -> list[Tensor]:
-    """`seen` has what runs have returned. A node whose results are a guess joins `guessed`."""
+    """Trace a NumPy operator.
+
+    Its result types come from `shape`, or from earlier runs (`seen`), or from a trial call. Failing
+    all those they are guessed, and the node is added to `guessed`.
+    """
     scope = current_scope()
     arguments, keywords = validation.bind(function, inputs, attributes, outputs)
     call = PythonCall(scope.origin, function, arguments, keywords, outputs, Tensor((), INT64))
@@ -222,11 +226,14 @@ def define(
                 checked(each) for each in validation.call(shape, inputs, attributes, outputs)
             ]
         del expected[outputs:]
-        call.kinds, call.promised = tuple((d.name, len(sizes)) for sizes, d in expected), True
+        call.kinds, call.has_shape_function = (
+            tuple((d.name, len(sizes)) for sizes, d in expected),
+            True,
+        )
     else:
         if str(call.origin) in seen:
             call.kinds = seen[str(call.origin)]
-        elif samples := _try_out(call):
+        elif samples := _trial_call(call):
             call.kinds = _kinds(samples)
         else:
             like = [(tensor.dtype.name, tensor.rank) for tensor in call.tensors]
@@ -261,7 +268,7 @@ def python_calls(facts: Facts) -> list[PythonCall]:
 
 
 def connect(facts: Facts) -> list[PythonCall]:
-    """Add an input for the address of each call's callback, and give the calls in that order."""
+    """Add a model input for each call's callback address, and return the calls in that order."""
     calls, names = python_calls(facts), Names(facts.inputs)
     for call in calls:
         name = call.hook.name = names.fresh("callback")

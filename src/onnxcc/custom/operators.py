@@ -1,4 +1,4 @@
-"""A user's set of operators, and the registry that lays such sets over the built-in one."""
+"""A user's set of operators, and the registry that overlays such sets on the built-in one."""
 
 from __future__ import annotations
 
@@ -122,16 +122,16 @@ def _check_nodes(rule: Rule, model: ir.Model) -> None:
 
 @dataclass(frozen=True)
 class _Custom(Definition):
-    """Its function takes a node's inputs, attributes and number of outputs as they come."""
+    """A definition whose function takes the raw inputs, attributes and number of outputs."""
 
     def call(self, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int) -> list[Any]:
         return list(self.function(inputs, attributes, outputs))
 
 
 class Extended(Registry):
-    """The built-in operators under users' rules, for one trace of one model.
+    """The built-in operators overlaid with users' rules, for one trace of one model.
 
-    A rule for a named node comes first, then that of the newest opset, then the last one made.
+    A rule for a named node has priority, then the newest opset, then the last one registered.
     """
 
     def __init__(self, rules: Sequence[Rule], seen: Mapping[str, Kinds]) -> None:
@@ -154,7 +154,7 @@ class Extended(Registry):
         yield from map(self._definition, range(len(self.rules)))
 
     def review(self, model: ir.Model, facts: Facts) -> None:
-        """Refuse a rule for a node that is not there, and add to an error what a plug-in can do."""
+        """Refuse rules for missing nodes, and add advice on plug-ins to any error of the trace."""
         for rule in self.rules:
             if rule.nodes is not None:
                 _check_nodes(rule, model)

@@ -30,7 +30,7 @@ def load_plugins(plugins: Iterable[object]) -> list[Operators]:
 
 
 def with_plugins_loaded(options: Options) -> Options:
-    """Options with the rules as they are now, for all the builds of one model."""
+    """Options with a snapshot of the plug-ins' rules, shared by all builds of one model."""
     frozen = Operators()
     frozen.rules = [rule for each in load_plugins(options.plugin) for rule in each.rules]
     return dataclasses.replace(options, plugin=cast(Any, frozen))

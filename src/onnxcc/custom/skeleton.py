@@ -1,4 +1,4 @@
-"""The start of a plug-in for the operators that a model lacks."""
+"""Generates a plug-in template for a model's unsupported operators."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-_MOST = 3  # operators; a longer skeleton would bury the list of them
+_MOST = 3  # operators in a template; more would bury the error message
 _NAMED_INPUTS = 8
 
 
 def skeleton(nodes: Sequence[ir.Node]) -> str:
-    """Python that runs as it is, with a function to fill in for each kind of node."""
+    """Runnable Python source, with a function to fill in for each operator."""
     kinds: dict[tuple[str, str], list[ir.Node]] = {}
     for node in nodes:
         kinds.setdefault((node.domain, node.op_type), []).append(node)
@@ -45,12 +45,12 @@ def _parameters(nodes: Sequence[ir.Node]) -> list[str]:
     count = max(len(node.inputs) for node in nodes)
     needed = min([*node.inputs, None].index(None) for node in nodes)
     inputs = [f"input_{k}" for k in range(count)]
-    parameters = [name + "=None" * (k >= needed) for k, name in enumerate(inputs)]
+    parameters = [name if k < needed else f"{name}=None" for k, name in enumerate(inputs)]
     if count > _NAMED_INPUTS:
         parameters = ["*inputs"]
     names = list(dict.fromkeys(name for node in nodes for name in node.attributes))
     plain = [name for name in names if _is_name(name) and name not in inputs]
     if plain and count <= _NAMED_INPUTS:
         parameters.append("*")
-    parameters += [name + "=None" * any(name not in n.attributes for n in nodes) for name in plain]
-    return parameters + ["**attributes"] * (len(plain) < len(names))
+    parameters += [x if all(x in n.attributes for n in nodes) else f"{x}=None" for x in plain]
+    return parameters if plain == names else [*parameters, "**attributes"]

@@ -1,4 +1,4 @@
-"""Turns the mistakes of a user's definition into errors. The tracer puts the node's name first."""
+"""Calls and validates users' definitions. The tracer prefixes each error with the node's name."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def users_code() -> Iterator[None]:
 def bind(
     function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int
 ) -> tuple[list[Any], dict[str, Any]]:
-    """A node's arguments for a user's function, by the rules of the built-in definitions."""
+    """Bind a node's inputs and attributes to a function, as for a built-in definition."""
     signature = inspect.signature(function)
     defaults = [None if p.default is p.empty else p.default for p in signature.parameters.values()]
 
@@ -61,7 +61,7 @@ def bind(
 def call(
     function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int
 ) -> list[Any]:
-    """What a definition or a shape function gives for a node."""
+    """Call a definition or a shape function for a node, and return its results as a list."""
     given, keywords = bind(function, inputs, attributes, outputs)
     with users_code():
         results = function(*given, **keywords)
@@ -71,7 +71,7 @@ def call(
 def define(
     function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int
 ) -> list[Any]:
-    """The tensors that a definition gives, once they have been checked."""
+    """Call a definition over lazy tensors, and validate the tensors that it returns."""
     items = current_scope().block.items
     start = len(items)
     results = call(function, inputs, attributes, outputs)
@@ -93,7 +93,7 @@ def define(
     return results
 
 
-def _certain_loads(body: Scalar) -> Iterator[Scalar]:
+def _unconditional_loads(body: Scalar) -> Iterator[Scalar]:
     seen, pending = set(), [body]
     while pending:
         if (node := pending.pop()) not in seen and node.op not in ("guard", "reduce"):
@@ -104,12 +104,12 @@ def _certain_loads(body: Scalar) -> Iterator[Scalar]:
 
 
 def _check_reads(tensor: Tensor) -> None:
-    """Require the first and the last element to read in range, which a wrong shape rarely does."""
+    """Bounds-check the loads of the first and last element, which catches most wrong shapes."""
     if tensor.body is None:
         return
     empty = symbolic.any_of(*(symbolic.equal(size, 0) for size in tensor.shape))
     for corner in ([0] * tensor.rank, [size - 1 for size in tensor.shape]):
-        for load in _certain_loads(tensor.body):
+        for load in _unconditional_loads(tensor.body):
             for axis, (index, size) in enumerate(zip(load.dims, load.detail.shape)):
                 place = symbolic.substitute(index, tensor.bindings(corner))
                 if not all(isinstance(leaf, Size) for leaf in symbolic.leaves(place)):

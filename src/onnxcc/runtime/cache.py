@@ -64,9 +64,9 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("onnxcc", appauthor=False).absolute() / "models"
 
 
-@cache  # a process keeps the code that it started with
+@cache  # a process keeps running the code that it started with
 def toolchain_fingerprint() -> str:
-    """A hash that changes with any install or edit of onnxcc, and with what it builds on."""
+    """A hash that changes with any install or edit of onnxcc or of its dependencies."""
     package = Path(__file__).parents[1]
     facts: list[object] = []
     for folder, children, names in os.walk(package):
@@ -88,10 +88,10 @@ def entry(
     build: Callable[[Path], None],
     fresh: Callable[[Path], bool] = lambda folder: True,
 ) -> Iterator[Path]:
-    """Give a folder with the files that `build` wrote for a key, building only if need be.
+    """Yield the folder that `build` filled for a key, calling `build` only on a cache miss.
 
-    `fresh` may turn down an intact entry. Open or map the files inside the block: the folder may
-    be removed after it.
+    `fresh` may reject a cached entry as stale. Open or map the files inside the block: the folder
+    may be removed after it.
     """
     name = hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
     with ExitStack() as held:
@@ -139,7 +139,7 @@ def _build_uncached(build: Callable[[Path], None], held: ExitStack) -> Path:
 
 @contextmanager
 def _locked(path: Path, flags: int, operation: int) -> Iterator[None]:
-    """Hold a lock on the file that is at a path, which the lock's last holder may have removed."""
+    """Lock the file at a path, retrying if the previous holder removed it meanwhile."""
     while True:
         descriptor = os.open(path, flags, 0o600)
         try:

@@ -1,4 +1,4 @@
-"""How many processors this process may keep busy."""
+"""Counts the CPUs that this process may use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"
 
 
 def available_cpus() -> int:
-    """Those of the affinity mask, or fewer under the CPU quota of a container or a service."""
+    """The size of the affinity mask, capped by any cgroup CPU quota."""
     counts = [len(os.sched_getaffinity(0))]
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text(errors="replace").splitlines():
@@ -22,7 +22,7 @@ def available_cpus() -> int:
             for controller in _QUOTA_FILES.keys() & controllers.split(","):
                 for level in (own := Path(group.lstrip("/")), *own.parents):
                     files = [_CGROUPS / controller / level / n for n in _QUOTA_FILES[controller]]
-                    with suppress(OSError, ValueError):  # a quota of "max" is none
+                    with suppress(OSError, ValueError):  # "max" means no quota
                         quota, period = map(int, " ".join(map(Path.read_text, files)).split())
                         counts.append(math.ceil(quota / period))
-    return min(count for count in counts if count > 0)  # nor is one of -1
+    return min(count for count in counts if count > 0)  # -1 means no quota too

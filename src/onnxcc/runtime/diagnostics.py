@@ -1,27 +1,26 @@
-"""Messages for inputs that a model cannot take."""
+"""Error messages for inputs that a model refuses, with the nearest sizes that would work."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from onnxcc.base.arrays import Port
+from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, nearest, printable, quote
 from onnxcc.runtime.native import Fault, Library
-
-if TYPE_CHECKING:
-    from onnxcc.base.dtypes import Array
 
 Axis: TypeAlias = tuple[int, int]  # an input's position, and one of its axes
 
 _SEARCH = 1024  # how far on either side to look for a size that works
 _AXES = 3  # how many axes of one requirement are tried
-_REPAIRS = 24  # how many requirements in turn are met by moving a size
+_REPAIRS = 24  # the most size changes that one search makes
 
 
 def misnamed(names: Sequence[str], feed: object) -> InputError:
+    """The error for a feed whose keys are not the model's input names."""
     listed = f"The inputs are {', '.join(map(quote, names))}." if names else "It has no inputs."
     if not isinstance(feed, Mapping):
         kind = type(feed).__name__
@@ -68,6 +67,7 @@ def check_shapes(
 
 
 def refusal(library: Library, fault: Fault, arrays: Sequence[Array]) -> InputError:
+    """The error for a failed check in the generated code."""
     search, ports = _Search(library, arrays), library.manifest.inputs
     inputs = list(dict.fromkeys(position for position, _ in search.axes(fault.check)))
     if not inputs:
@@ -81,8 +81,8 @@ def refusal(library: Library, fault: Fault, arrays: Sequence[Array]) -> InputErr
         port, noun = ports[position], "size"
         if len(port.shape or ()) == 4 and isinstance((port.shape or ())[1], int):
             noun = {2: "height", 3: "width"}.get(axis, noun)
-        where = f" on axis {axis}" * (noun == "size")
-        where += f" of {quote(port.name)}" * (inputs != [position])
+        where = f" on axis {axis}" if noun == "size" else ""
+        where += f" of {quote(port.name)}" if inputs != [position] else ""
         rest = f"s{where} that work are" if len(sizes) > 1 else f"{where} that works is"
         start = "The" if not count else "With that, the" if together else "Otherwise, the"
         lines.append(f"{start} nearest {noun}{rest} {' and '.join(map(str, sizes))}.")
@@ -90,7 +90,7 @@ def refusal(library: Library, fault: Fault, arrays: Sequence[Array]) -> InputErr
 
 
 class _Search:
-    """Looks for sizes that work by asking the model's own plan function, which runs no kernel."""
+    """Searches for valid sizes by calling the model's plan function, which runs no kernel."""
 
     def __init__(self, library: Library, arrays: Sequence[Array]) -> None:
         self._library, self._arrays = library, arrays
@@ -101,8 +101,8 @@ class _Search:
         return [(position, axis) for position, axis in pairs]
 
     def remedies(self, check: int) -> tuple[bool, dict[Axis, list[int]]]:
-        """Sizes by axis, and whether all those axes must change rather than any one of them."""
-        if self._failure({}) != check:  # it failed in the run, so the data has a part in it
+        """Whether all the axes must change rather than any one, and valid sizes for each."""
+        if self._failure({}) != check:  # it failed at run time, so it depends on the data
             return False, {}
         axes = self.axes(check)[:_AXES]
         alone = {axis: sizes for axis in axes if (sizes := self._nearest({}, axis, check))}
@@ -129,9 +129,9 @@ class _Search:
     def _nearest(
         self, changes: Mapping[Axis, int], axis: Axis, check: float, reach: float = math.inf
     ) -> list[int]:
-        """The closest sizes below and above the given one that meet the requirements to `reach`."""
+        """The closest sizes below and above the given one that pass every check before `reach`."""
         given = self._size(axis)
-        # However far off, another size in the requirement may be the one that this must equal.
+        # Also try the check's other sizes, however distant, since it may require equality.
         others = sorted({1, *map(self._size, self.axes(check))} - {0})
         sides: list[Iterable[int]] = [
             [
@@ -147,7 +147,7 @@ class _Search:
         return [size for size in found if size is not None]
 
     def _repair(self) -> dict[Axis, int]:
-        """Changes that meet every requirement, found by meeting one after the other; or none."""
+        """Greedily change one size at a time until every check passes. Empty if that fails."""
         changes: dict[Axis, int] = {}
         for _ in range(_REPAIRS):
             if (check := self._failure(changes)) == math.inf:

@@ -8,35 +8,35 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError
 from onnxcc.runtime import native
 from onnxcc.runtime.diagnostics import check_shapes, refusal
 from onnxcc.runtime.native import Fault, Library, Plan, Status, Workspace
 
 if TYPE_CHECKING:
-    from onnxcc.base.dtypes import Array
     from onnxcc.custom import PythonCall
 
-_PLANS = 256  # sets of sizes whose plans are kept
-_SPARE = 1 << 22  # arena for the buffers whose sizes hang on data, to begin with
+_PLANS = 256  # the most plans cached, one for each set of input shapes
+_SPARE = 1 << 22  # the arena's initial room for buffers of data-dependent size
 
 
 class Stream(NamedTuple):
-    """What decides the numbers that random operators draw in one run."""
+    """The state of the random number generator for one run."""
 
     seed: int
-    runs: int  # how many came before this one
+    runs: int  # the number of earlier runs
 
 
 class WrongAssumption(Exception):
-    """The inputs call for the build that makes one choice the other way."""
+    """The inputs violate a compile-time assumption, and need the variant with it flipped."""
 
     def __init__(self, choice: str, fault: Fault) -> None:
         self.choice, self.fault = choice, fault
 
 
 class Executable:
-    """Several threads may call it at once: each call takes a workspace for itself."""
+    """A loaded build. It is thread-safe: each call takes a workspace of its own."""
 
     def __init__(self, library: Library, threads: int, calls: Sequence[PythonCall] = ()) -> None:
         self.library, self.manifest, self._threads = library, library.manifest, threads
@@ -64,7 +64,7 @@ class Executable:
     def run(
         self, arrays: list[Array], seconds: Array | None = None, stream: Stream | None = None
     ) -> list[Array]:
-        """`seconds`, if given, has each step's time added to it."""
+        """Run the model, adding the time of each step to `seconds` if that is given."""
         if not self._python_calls:
             return self._run(arrays, seconds, stream)
         callbacks = [call.callback() for call in self._python_calls]

@@ -1,4 +1,4 @@
-"""Ties a model to the bytes that its file held when it was compiled."""
+"""Content hashes of model files, for cache keys and for noticing that a file has changed."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from onnxcc.base.errors import ModelError, UsageError, quote
 from onnxcc.base.sources import Source
 from onnxcc.runtime import cache
 
-_LARGE = 1 << 20  # bytes; a smaller file is hashed in the time that looking its hash up would take
+_LARGE = 1 << 20  # bytes; hashing a smaller file is as quick as looking its hash up
 _SETTLED = 3 * 10**9  # nanoseconds; more than the coarsest tick of a file system's clock
 
 
 @dataclass(frozen=True)
-class Pinned(Source):
-    """A source that gives the bytes with a certain hash, or none."""
+class HashedSource(Source):
+    """A source with a known hash, which raises an error if the file no longer matches it."""
 
     sha256: str = ""
 
@@ -38,10 +38,10 @@ def changed(label: str) -> UsageError:
     )
 
 
-def pin(source: Source) -> Pinned:
-    if isinstance(source, Pinned):
+def with_hash(source: Source) -> HashedSource:
+    if isinstance(source, HashedSource):
         return source
-    return Pinned(source.label, source.path, source.data, _digest(source))
+    return HashedSource(source.label, source.path, source.data, _digest(source))
 
 
 def file_version(path: Path) -> str:
@@ -53,10 +53,11 @@ def file_version(path: Path) -> str:
 
 
 def _digest(source: Source) -> str:
-    """A large file's hash is kept in the cache, under the file's stamp.
+    """A file's hash. For a large file it is cached, keyed by the file's `stat` stamp.
 
-    A write moves a file's change time, which no program can set back. A file that has only just
-    been written is always hashed, since a second write in the same tick would leave the same stamp.
+    A write updates a file's ctime, which no program can set back. A file that has only just been
+    written is always hashed, since a second write in the same clock tick would leave the same
+    stamp.
     """
     path = source.path
     stamp = path and cache.stamp(path)
@@ -71,10 +72,10 @@ def _digest(source: Source) -> str:
 
 
 def _watch_mapped_writes(path: Path) -> bool:
-    """Make the next write through a memory map move the file's stamp, and say if that worked.
+    """Ensure that the next write through a memory map updates the stamp. False if it cannot.
 
-    The kernel notices such a write only to a page that is clean, so the pages are flushed. A file
-    system that lives in memory never cleans them.
+    The kernel notices such a write only on a clean page, so the pages are flushed. In-memory file
+    systems never clean them.
     """
     try:
         with path.open("rb") as file:

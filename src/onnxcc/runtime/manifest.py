@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +18,7 @@ FAULT_VALUES = 40
 
 
 class Requirement(NamedTuple):
-    """A check in the generated code. `axes` are the (input, axis) pairs on which it depends."""
+    """A check in the generated code: the (input, axis) pairs it reads, and its assumption."""
 
     axes: list[tuple[int, int]]
     choice: str | None
@@ -36,7 +35,7 @@ class Layer(NamedTuple):
 
 
 class Declared(NamedTuple):
-    """An input or output in the file's words: ONNX's name for the type, and its names for sizes."""
+    """An input or output as the file declares it: ONNX's name for the type, and its sizes."""
 
     name: str
     type: str
@@ -45,12 +44,12 @@ class Declared(NamedTuple):
 
 @dataclass
 class Manifest:
-    """With `needs`, there is no library yet: a build follows once those aspects are known."""
+    """With `needs`, there is no library yet: building waits for those ranks, shapes or values."""
 
     inputs: list[Port]
     outputs: list[Port] = field(default_factory=list)
     needs: dict[str, Aspect] = field(default_factory=dict)
-    flipped: list[str] = field(default_factory=list)  # the assumptions made the other way
+    flipped: list[str] = field(default_factory=list)  # the assumptions that this variant inverts
     fixed: list[list[int | None]] = field(default_factory=list)  # the sizes that the file fixes
     deciding: list[int] = field(default_factory=list)  # the inputs whose values decide sizes
     requirements: list[Requirement] = field(default_factory=list)
@@ -82,6 +81,4 @@ class Manifest:
 
 
 def _port(name: str, dtype: str, shape: list[int | str] | None) -> Port:
-    if dtype not in np.sctypeDict:
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name; too slow to import always
     return Port(name, np.dtype(dtype), None if shape is None else tuple(shape))

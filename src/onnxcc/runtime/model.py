@@ -14,35 +14,35 @@ import numpy as np
 
 from onnxcc.base import wire
 from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, ModelError, UnsupportedError, UsageError, quote
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
-from onnxcc.base.variant import OtherResults, Variant
+from onnxcc.base.variant import ResultTypeMismatch, Variant
 from onnxcc.runtime import diagnostics
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
-from onnxcc.runtime.file_hashes import changed, pin
+from onnxcc.runtime.file_hashes import changed, with_hash
 from onnxcc.runtime.loading import check_declared, load
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.state import Stateful
 from onnxcc.target import find_target, runs_here
 
 if TYPE_CHECKING:
-    from onnxcc.base.dtypes import Array
-    from onnxcc.runtime.partitioned import Chain
+    from onnxcc.runtime.partitioned import PartitionedModel
 
-_BUILDS = 64  # variants that stay loaded
-_ATTEMPTS = 256  # and that one run may go through
+_BUILDS = 64  # the most variants that stay loaded
+_ATTEMPTS = 256  # the most variants that one run may try
 
 
 def suggesting_backends(error: UnsupportedError) -> str:
-    """A refusal, with the way around it. That goes before a plug-in's skeleton, if there is one."""
+    """An error's text with a hint about --backends, placed before any plug-in template."""
     remedy = "Or let onnxruntime run what onnxcc cannot, with --backends native,onnxruntime."
     return f"{str(error).removesuffix(error.skeleton)}\n  {remedy}{error.skeleton}"
 
 
-class _Series:
-    """Numbers the runs of a model with random operators."""
+class _RandomStreams:
+    """Gives each run of a model with random operators its seed and its number."""
 
     def __init__(self, seed: int | None) -> None:
         self.start(seed)
@@ -51,7 +51,7 @@ class _Series:
         self._seed, self._runs = seed, itertools.count()
 
     def next_run(self) -> Stream:
-        """Without the caller's seed each run gets a new one, so that forked processes differ."""
+        """Without a seed from the caller each run gets a new one, so forked processes differ."""
         seed = int.from_bytes(os.urandom(8)) if self._seed is None else self._seed
         return Stream(seed, next(self._runs))
 
@@ -65,43 +65,45 @@ class Model:
             raise UsageError(
                 f"this processor cannot run code for {self._target.name}. Leave the target as host."
             )
-        self._source, self._given_options, self._options = pin(source), options, options
+        self._source, self._given_options, self._options = with_hash(source), options, options
         if options.plugin:
             from onnxcc.custom import with_plugins_loaded
 
             self._options = with_plugins_loaded(options)
         self.threads = options.threads or available_cpus()
-        first = self._native() if options.backends == NATIVE else self._by_preference()
+        first = self._native() if options.backends == NATIVE else self._partitioned()
         self._builds = {Variant(): first}
         self._start = Variant(), first
         self.manifest = first if isinstance(first, Manifest) else first.manifest
         self._inputs = first.inputs
         self._names = {port.name for port in first.inputs}
         self._overriding: dict[frozenset[str], Model] = {}
-        self._series = _Series(options.seed)
+        self._streams = _RandomStreams(options.seed)
 
-    def _native(self) -> Executable | Manifest | Chain:
+    def _native(self) -> Executable | Manifest | PartitionedModel:
         try:
             return load(self._source, self._options, Variant(), self._target, self.threads)
         except UnsupportedError as error:
-            # One with a cause was raised on reading the file, which no backend would get past.
+            # A chained error comes from loading the file, where another backend cannot help.
             if not isinstance(error.__cause__, UnsupportedError):
                 error.args = (suggesting_backends(error),)
             raise
 
-    def _by_preference(self) -> Executable | Manifest | Chain:
+    def _partitioned(self) -> Executable | Manifest | PartitionedModel:
         from onnxcc import backends
-        from onnxcc.runtime.partitioned import Chain
+        from onnxcc.runtime.partitioned import PartitionedModel
 
         choices = backends.choose(self._options.backends)
         self._options = dataclasses.replace(self._options, backends=NATIVE)
         if choices[0] == backends.NATIVE:
             with suppress(UnsupportedError):
                 whole = self._native()
-                # Without its inputs' ranks, nothing is known yet of its operators.
+                # If the inputs' ranks are unknown, its operators have not been checked yet.
                 if not (isinstance(whole, Manifest) and "rank" in whole.needs.values()):
                     return whole
-        return Chain(self._source, self._options, choices, self.threads, lambda *a: Model(*a).run)
+        return PartitionedModel(
+            self._source, self._options, choices, self.threads, lambda *a: Model(*a).run
+        )
 
     @property
     def inputs(self) -> list[Port]:
@@ -110,12 +112,12 @@ class Model:
 
     @property
     def outputs(self) -> list[Port]:
-        """Likewise, with expressions for sizes. Empty if those hang on an input's rank or value."""
+        """Like `inputs`, with expressions for sizes. Empty if it is compiled per rank or value."""
         return list(self.manifest.outputs)
 
     @cached_property
     def optional(self) -> frozenset[str]:
-        """The names of the other inputs, which have defaults. `run` takes values for these too."""
+        """The names of the inputs that have defaults. `run` takes values for these too."""
         names = frozenset(wire.inputs_with_defaults(self._source.encoded()))
         return names - self._names - set(self._options.override)
 
@@ -139,15 +141,15 @@ class Model:
         """
         return Stateful(self, links, initial or {})
 
-    def execute(self, feed: Mapping[str, Any]) -> tuple[Executable | Chain, list[Array]]:
-        """The build that suits the inputs, and its results by position."""
+    def execute(self, feed: Mapping[str, Any]) -> tuple[Executable | PartitionedModel, list[Array]]:
+        """Run the build variant that suits the inputs. Returns it, and its results by position."""
         extra = isinstance(feed, Mapping) and not self._names.issuperset(feed)
         if extra and (given := self.optional.intersection(feed)):
-            return self._taking(given).execute(feed)
+            return self._with_overrides(given).execute(feed)
         arrays = self.arrays(feed)
         variant, build = self._start
         tried: list[Variant] = []
-        stream = None  # one for all attempts, since what is drawn may decide which build suits
+        stream = None  # shared by all attempts, since random values may select the variant
         while True:
             tried.append(variant)
             if isinstance(build, Manifest):
@@ -156,15 +158,15 @@ class Model:
             else:
                 try:
                     if build.manifest.draws_random and isinstance(build, Executable):
-                        stream = stream or self._series.next_run()
+                        stream = stream or self._streams.next_run()
                         return build, build.run(arrays, stream=stream)
                     return build, build.run(arrays)
                 except WrongAssumption as wrong:
                     flipped = frozenset(build.manifest.flipped) ^ {wrong.choice}
                     variant = dataclasses.replace(variant, flipped=flipped)
                     reason = wrong.fault.text()
-                except OtherResults as other:
-                    variant, reason = variant.returning(other.node, other.kinds), str(other)
+                except ResultTypeMismatch as other:
+                    variant, reason = variant.with_results(other.node, other.kinds), str(other)
             if variant in tried or len(tried) > _ATTEMPTS:
                 raise InputError(f"the model cannot take these inputs\n  {reason}.")
             build = self._build(variant)
@@ -173,10 +175,10 @@ class Model:
 
     def reseed(self, seed: int | None) -> None:
         """Start the random operators' series again, as if just loaded with this `seed`."""
-        self._series.start(Options(seed=seed).seed)
+        self._streams.start(Options(seed=seed).seed)
 
-    def _taking(self, names: frozenset[str]) -> Model:
-        """The model with these defaults as inputs. This one has them compiled in, for speed."""
+    def _with_overrides(self, names: frozenset[str]) -> Model:
+        """A model that takes these defaults as inputs. This one has them folded in, for speed."""
         if (model := self._overriding.get(names)) is None:
             override, backends = (*self._options.override, *names), self._given_options.backends
             options = dataclasses.replace(self._options, override=override, backends=backends)
@@ -184,7 +186,7 @@ class Model:
                 self._overriding.clear()
             model = Model(self._source, options)
             self._refuse_other_weights(model.manifest)
-            model._series = self._series
+            model._streams = self._streams
             self._overriding[names] = model
         return model
 
@@ -194,11 +196,11 @@ class Model:
                 raise changed(name)
 
     def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:
-        check_declared(manifest.inputs, arrays)  # a build for the given shape would take any
+        check_declared(manifest.inputs, arrays)  # a build for the given shape would accept any
         feed = {port.name: array for port, array in zip(manifest.inputs, arrays)}
-        return variant.knowing(manifest.needs, feed)
+        return variant.specialized(manifest.needs, feed)
 
-    def _build(self, variant: Variant) -> Executable | Manifest | Chain:
+    def _build(self, variant: Variant) -> Executable | Manifest | PartitionedModel:
         if (build := self._builds.get(variant)) is None:
             try:
                 build = load(self._source, self._options, variant, self._target, self.threads)

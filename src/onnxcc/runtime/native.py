@@ -1,4 +1,4 @@
-"""A loaded library, and the C structures through which it is called."""
+"""The ctypes bindings: a model's loaded library, its C structures and its thread pool."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def glue() -> ctypes.PyDLL:
     with disk.entry(f"glue {os.uname().machine} {disk.toolchain_fingerprint()}", build) as folder:
         library = ctypes.PyDLL(str(folder / LIBRARY))
     library.onnxcc_call.argtypes = (c_void_p, c_void_p, ctypes.py_object)
-    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # models are not linked, and find it this way
+    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # models are not linked, and find libm this way
     return library
 
 
@@ -88,7 +88,7 @@ def pool(threads: int) -> int:
 
 
 def allocate(size: int) -> Array:
-    """Fresh pages, which cost nothing until they are touched, and are huge ones where that pays."""
+    """Map zeroed memory, which is committed on first use. Large blocks get huge pages."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 1
     size = -(-max(size, 1) // alignment) * alignment
     try:
@@ -103,7 +103,7 @@ def allocate(size: int) -> Array:
 
 
 class Plan(NamedTuple):
-    """Shapes are None for the outputs that a run leaves in the arena."""
+    """The memory plan for some input shapes. A data-dependent output's shape is None."""
 
     words: ctypes.Array[c_int64]
     address: int
@@ -128,7 +128,7 @@ class Library:
     def plan(
         self, shapes: Sequence[Sequence[int]], arrays: Sequence[Array], threads: int
     ) -> Plan | Fault:
-        """`arrays` give the values that decide sizes."""
+        """Call the model's plan function. It reads `arrays` only for values that decide sizes."""
         manifest, fault = self.manifest, Fault()
         inputs, outputs = (CTensor * len(shapes))(), (CTensor * len(manifest.outputs))()
         for tensor, shape, array in zip(inputs, shapes, arrays):

@@ -1,21 +1,23 @@
-"""A model that runs as pieces, each in its own backend. Only `--backends` leads here."""
+"""Runs a partitioned model, each partition in its own backend, for `--backends`."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
 from onnxcc import custom
-from onnxcc.backends import Backend, Piece, Run, partition
+from onnxcc.backends import Backend, Partition, Run, partition
 from onnxcc.backends.interface import failures
 from onnxcc.backends.selection import Choice
+from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import Error, InputError, UnsupportedError, UsageError, printable, quote
+from onnxcc.base.extras import engine_errors
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
@@ -23,9 +25,6 @@ from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.runtime import describing
 from onnxcc.runtime.loading import check_declared
 from onnxcc.runtime.manifest import Layer
-
-if TYPE_CHECKING:
-    from onnxcc.base.dtypes import Array
 
 
 class _Step(NamedTuple):
@@ -35,8 +34,8 @@ class _Step(NamedTuple):
     outputs: dict[str, ir.DataType | None]
 
 
-class Chain:
-    """Called like an `Executable`. `native` compiles a piece, so that it is cached like a model."""
+class PartitionedModel:
+    """Has the interface of an `Executable`. `native` compiles and caches a native partition."""
 
     def __init__(
         self,
@@ -67,13 +66,14 @@ class Chain:
         for port in self.manifest.outputs:
             self._last_use.pop(port.name, None)
 
-    def _step(self, number: int, piece: Piece) -> _Step:
+    def _step(self, number: int, piece: Partition) -> _Step:
         label = f"piece {number} ({printable(piece.name)}, {_summary(piece)})"
         try:
             model = piece.model()
             if isinstance(piece.backend, Backend):
                 with failures(piece.backend):
-                    run = _guarded(piece.backend, piece.backend.compile(model, self._threads))
+                    run = piece.backend.compile(model, self._threads)
+                run = engine_errors(f"{piece.name} failed", InputError)(run)
             else:
                 source = Source(self._label, data=model.SerializeToString())
                 run = self._native(source, self._options_for(piece))
@@ -88,8 +88,8 @@ class Chain:
         }
         return _Step(label, run, [value.name for value in model.graph.input], outputs)
 
-    def _options_for(self, piece: Piece) -> Options:
-        """A plug-in's rule for a named node goes only to the piece that has that node."""
+    def _options_for(self, piece: Partition) -> Options:
+        """The options for a partition. A rule for a named node is kept only where that node is."""
         inner = ir.traversal.RecursiveGraphIterator(piece.nodes)  # type: ignore[arg-type]
         names, operators = {origin_of(node).name for node in inner}, custom.Operators()
         for rule in pipeline.registry(self._options).rules:
@@ -99,7 +99,7 @@ class Chain:
         return dataclasses.replace(self._options.for_prepared(), backends=NATIVE, plugin=plugin)
 
     def run(self, arrays: list[Array], seconds: Array | None = None) -> list[Array]:
-        """`seconds`, if given, has each piece's time added to it."""
+        """Run the partitions in order, adding the time of each to `seconds` if that is given."""
         given = {port.name: array for port, array in zip(self.inputs, arrays)}
         self._check(given)
         values: dict[str, Any] = self._constants | given
@@ -129,21 +129,13 @@ class Chain:
                 )
 
 
-def _summary(piece: Piece) -> str:
+def _summary(piece: Partition) -> str:
     first, *others = piece.nodes
-    return str(origin_of(first)) + f" and {len(others):,} more" * bool(others)
-
-
-def _guarded(backend: Backend, run: Run) -> Run:
-    def guarded(feed: dict[str, Any]) -> Mapping[str, Any]:
-        with failures(backend, InputError):
-            return run(feed)
-
-    return guarded
+    return f"{origin_of(first)} and {len(others):,} more" if others else str(origin_of(first))
 
 
 def _checked(step: _Step, results: object) -> dict[str, Any]:
-    """A user's backend may return anything."""
+    """Validate a backend's results, since a user's backend may return anything."""
     checked = {}
     for name, dtype in step.outputs.items():
         if not isinstance(results, Mapping) or name not in results:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from onnxcc.base.arrays import Port, coerce, kind_of
+from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.runtime.diagnostics import misnamed
-
-if TYPE_CHECKING:
-    from onnxcc.base.dtypes import Array
-    from onnxcc.runtime.manifest import Manifest
+from onnxcc.runtime.manifest import Manifest
 
 
 class Runnable(Protocol):
-    """What a stream needs of a compiled model."""
+    """The part of `Model` that `Stateful` uses."""
 
     manifest: Manifest
 
@@ -41,7 +39,7 @@ def _expect(name: str, names: Sequence[str], kind: str) -> None:
 
 
 class Stateful:
-    """One stream through a model. Make one for each stream: they share the compiled code."""
+    """Runs a model with recurrent state. Make one for each stream: they share the compiled code."""
 
     def __init__(
         self, model: Runnable, links: Mapping[str, str], initial: Mapping[str, Any]
@@ -94,7 +92,7 @@ class Stateful:
         return outputs
 
     def _zeros(self, port: Port, feed: Mapping[str, Any]) -> Array:
-        """A free size is 1, unless the model needs it equal to that of another input."""
+        """A zero state. A dynamic size is 1, unless another input has the same symbol."""
         sizes: dict[int | str, int] = {}
         for other in self._ports.values():
             if other.name in feed:

@@ -1,4 +1,4 @@
-"""Runs a model on the samples of a command."""
+"""`onnxcc run`: runs a model on each sample, and optionally saves the results."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def results(
 
             probe = Probe(source, options, Path(stack.enter_context(tempfile.TemporaryDirectory())))
             model = Model(
-                probe.giving([*probe.outputs, *probe.matching(dump)]), options.for_prepared()
+                probe.with_outputs([*probe.outputs, *probe.matching(dump)]), options.for_prepared()
             )
         else:
             model = Model(source, options)

@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats byte counts, durations and other quantities for people."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def _scaled(value: float, units: Sequence[str]) -> str:
-    """To three digits, in the unit that suits. Each unit is a thousand of the one before."""
+    """Format to three significant digits. Each unit is a thousand times the one before."""
     power = 0
     while value >= 999.5 * 1000**power and power < len(units) - 1:
         power += 1
@@ -18,8 +18,8 @@ def byte_size(count: int) -> str:
 
 
 def byte_count(count: int) -> str:
-    """To the byte as well, for what must fit a device."""
-    return byte_size(count) + f" ({count:,} bytes)" * (count >= 1000)
+    """Like `byte_size`, followed by the exact count, which matters on a small device."""
+    return f"{byte_size(count)} ({count:,} bytes)" if count >= 1000 else byte_size(count)
 
 
 def duration(seconds: float) -> str:
@@ -31,4 +31,4 @@ def operations(flops: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -8,15 +8,15 @@ import onnx_ir as ir
 from onnxcc.frontend.graph.editor import Editor, prepend, store
 
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
-# Their constants are steps and variances, where a small change is a large error.
+# Their constants are scales and variances, where a small change is a large error.
 _SENSITIVE = {"BatchNormalization", "QuantizeLinear", "DequantizeLinear", "QLinearConv"}
-# Smaller constants outside layers are thresholds, epsilons and the factors of sizes.
+# Smaller constants of other operators are thresholds, epsilons and resize factors.
 _FEWEST_ELEMENTS = 64
 _LARGEST_RELATIVE_ERROR = 2.0**-10
 
 
 def compress_weights(editor: Editor) -> None:
-    """Halve the weights in every graph. Each keeps its name, on the result of its Cast."""
+    """Convert the weights of every graph. Each weight's name passes to the result of its Cast."""
     for graph in list(editor.model.graphs()):
         constants = [node for node in graph if node.op_identifier() == ("", "Constant", "")]
         casts = []

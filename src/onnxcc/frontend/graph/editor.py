@@ -1,15 +1,18 @@
-"""Small edits to a model's main graph, shared by the options."""
+"""Helpers for editing an onnx_ir graph and looking up its values."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.errors import UsageError, nearest, quote
+from onnxcc.base.option_syntax import ChannelValues, LayoutSpec
 from onnxcc.frontend.graph.protos import Names
+
+Entry = TypeVar("Entry", ChannelValues, LayoutSpec)
 
 
 class Editor:
@@ -32,7 +35,7 @@ class Editor:
     def node(
         self, op_type: str, inputs: Sequence[ir.Value], stem: str, **attributes: Any
     ) -> ir.Node:
-        """Make a node with one output, for the caller to place."""
+        """Create a node with one output. The caller inserts it into a graph."""
         name = self.names.fresh(f"{stem}/{op_type}")
         attrs = ir.convenience.convert_attributes(attributes)
         return ir.Node("", op_type, inputs, attrs, outputs=[ir.Value(name=name)], name=name)
@@ -61,7 +64,7 @@ def tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
 
 
 def pick(flag: str, name: str, values: Sequence[ir.Value], kind: str) -> ir.Value:
-    """The value with a name that the user gave."""
+    """Look up a value by a name from an option, or raise an error that suggests others."""
     for value in values:
         if value.name == name:
             return value
@@ -71,7 +74,7 @@ def pick(flag: str, name: str, values: Sequence[ir.Value], kind: str) -> ir.Valu
 
 
 def by_position(flag: str, count: int, *choices: Sequence[ir.Value]) -> Sequence[ir.Value]:
-    """The first list of inputs that is as long as an option's entries without names."""
+    """Match an option's `count` unnamed entries to the first list of inputs of that length."""
     for inputs in choices:
         if len(inputs) == count:
             return inputs
@@ -80,6 +83,22 @@ def by_position(flag: str, count: int, *choices: Sequence[ir.Value]) -> Sequence
         f"{flag} has {count} without a name, for {len(choices[0])} inputs ({names}). "
         "Give one for each input, or name the inputs."
     )
+
+
+def assign_entries(
+    flag: str,
+    entries: Sequence[Entry],
+    named: Sequence[ir.Value],
+    kind: str,
+    *unnamed: Sequence[ir.Value],
+) -> dict[ir.Value, Entry]:
+    """Match an option's entries to tensors: by name among `named`, or else `by_position`."""
+    nameless = [entry for entry in entries if not entry.name]
+    assigned = dict(zip(by_position(flag, len(nameless), *unnamed), nameless)) if nameless else {}
+    for entry in (entry for entry in entries if entry.name):
+        if assigned.setdefault(pick(flag, entry.name, named, kind), entry)[1:] != entry[1:]:
+            raise UsageError(f"{flag} names {quote(entry.name)} twice. Give it one entry.")
+    return assigned
 
 
 def fixed_sizes(value: ir.Value) -> list[int | None]:

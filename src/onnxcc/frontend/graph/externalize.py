@@ -1,7 +1,7 @@
-"""Takes large weights out of a model's encoding, so that they are held in memory only once.
+"""Moves large weights out of a model's bytes before parsing, to hold them in memory only once.
 
-Protobuf would copy them as it parses, and again each time that they are read. Here each is copied
-to an array, and its tensor is rewritten as external data under a name that no file can have.
+Protobuf would copy them as it parses, and again on each access. Here each is copied to an array,
+and its tensor is rewritten as external data at a location that no file can have.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from onnxcc.base import wire
 _SMALLEST_BYTES = 2**14
 _TENSOR = onnx.TensorProto
 # For each kind of message, the fields that lead to tensors, and their kinds.
-_WAYS: dict[type, dict[int, type]] = {
+_FIELDS_TO_TENSORS: dict[type, dict[int, type]] = {
     onnx.ModelProto: {onnx.ModelProto.GRAPH_FIELD_NUMBER: onnx.GraphProto},
     onnx.GraphProto: {
         onnx.GraphProto.NODE_FIELD_NUMBER: onnx.NodeProto,
@@ -47,8 +47,8 @@ def _message(
         return _tensor(data, message, arrays)
     parts, position = [], message.start
     for field in wire.fields(data, message):
-        if field.end - field.start >= _SMALLEST_BYTES and field.number in _WAYS[kind]:
-            content = _message(data, field, _WAYS[kind][field.number], arrays)
+        if field.end - field.start >= _SMALLEST_BYTES and field.number in _FIELDS_TO_TENSORS[kind]:
+            content = _message(data, field, _FIELDS_TO_TENSORS[kind][field.number], arrays)
             parts += [data[position : field.tag], wire.encode(field.number, content)]
             position = field.end
     return b"".join([*parts, data[position : message.end]])
@@ -68,7 +68,7 @@ def _tensor(data: wire.Encoded, message: wire.Field, arrays: dict[str, np.ndarra
     location, length = f"\0{len(arrays)}", values.end - values.start
     arrays[location] = np.frombuffer(data, np.uint8, length, values.start).copy()  # now aligned
     arrays[location].flags.writeable = False
-    if isinstance(data, mmap.mmap):  # The file's pages need not count as ours any longer.
+    if isinstance(data, mmap.mmap):  # Release the mapped pages from this process's memory.
         data.madvise(mmap.MADV_DONTNEED)
     tensor.data_location = _TENSOR.EXTERNAL
     del tensor.external_data[:]

@@ -1,4 +1,4 @@
-"""Cutting a graph at inner tensors, for --input and --output."""
+"""Subgraph extraction: cuts a graph at intermediate tensors, for --input and --output."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Describe = Callable[[ir.Model, str], tuple[np.dtype[Any], list[int | None]]]
 
 
 def find_tensor(graph: ir.Graph, flag: str, name: str) -> ir.Value:
-    """The tensor for a name: its own, or NODE, NODE:OUTPUT or INPUT:NODE with a port's number."""
+    """Look up a tensor by its name, or as NODE, NODE:OUTPUT_INDEX or INPUT_INDEX:NODE."""
     tensors = tensors_by_name(graph)
     if name in tensors:
         return tensors[name]
@@ -35,10 +35,10 @@ def find_tensor(graph: ir.Graph, flag: str, name: str) -> ir.Value:
 
 
 def annotate(model: ir.Model, value: ir.Value, describe: Describe | None) -> None:
-    """Record an inner tensor's type and sizes.
+    """Set an intermediate tensor's type and shape by inference.
 
-    Inference comes first, since what the file stores may be stale. Where it fails, as it does
-    after the unknown operator that the user is cutting away, what is stored stands.
+    What the file stores may be stale, so it is kept only where inference fails, as it does after an
+    unknown operator that the user is cutting away.
     """
     if describe and value.producer():
         with suppress(Error):
@@ -72,7 +72,7 @@ def cut_after(model: ir.Model, names: Sequence[str], describe: Describe | None) 
 
 
 def prune(graph: ir.Graph, listed: Collection[ir.Value], cuts: Collection[ir.Value]) -> None:
-    """Remove what the outputs no longer need, except the inputs that the user listed."""
+    """Dead code elimination, which keeps the inputs that the user listed."""
     for node in reversed(graph):
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
             bodies = [a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)]

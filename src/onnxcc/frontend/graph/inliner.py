@@ -164,7 +164,7 @@ class _Inliner:
                     attribute.name = name
                 elif attribute.ref_attr_name:
                     del node.attribute[position]
-            # Graphs and tensors passed as attributes multiply where `measure` cannot see it.
+            # `measure` cannot see graphs and tensors that are passed as attributes, so count again.
             self._nodes_made += sum(1 for _ in protos.all_nodes([node]))
             self._bytes_made += node.ByteSize()
             _check_size(self._nodes_made, self._bytes_made)

@@ -1,4 +1,4 @@
-"""Fixing, freeing and bounding the sizes of inputs, and freezing their values."""
+"""Applies the options that fix, free or bound the inputs' sizes, or freeze their values."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxcc.frontend.graph.editor import fixed_sizes, store
 from onnxcc.frontend.graph.layouts import Layout
 
 Bounds = dict[tuple[ir.Value, int], Bound]
-"""The bounds on inputs' axes, which count in the model's own layout."""
+"""Bounds by (input, axis), with axes numbered in the model's own layout."""
 
 
 def free_zero_sizes(graph: ir.Graph, bounds: Bounds) -> None:
@@ -57,7 +57,7 @@ def set_shape(
         )
     axes: Sequence[int] = range(len(shape))
     if layout and "c" in layout.letters:
-        # A shape is in the model's layout, unless only the caller's has the channels in place.
+        # A shape is in the model's layout, unless its channels match only in the caller's.
         axis = layout.letters.index("c")
         channels = fixed_sizes(value)[axis]
         if channels and shape[axis] != channels == shape[layout.order.index(axis)]:
@@ -77,7 +77,7 @@ def set_batch(
     plain = [value for value in graph.inputs if value not in layouts and value.shape]
     axes = {v: layouts[v].letters.find("n") for v in graph.inputs if v in layouts and v.shape}
     axes = {value: axis for value, axis in axes.items() if axis >= 0}
-    # Beside an input with a free first axis, one such as a ratio of shape [1] has no batch.
+    # If some input has a dynamic first axis, a fixed vector such as a ratio of [1] is unbatched.
     free = [value for value in plain if fixed_sizes(value)[0] is None]
     tables = [value for value in plain if len(fixed_sizes(value)) > 1] or ([] if axes else plain)
     leading = [fixed_sizes(value)[axis] for value, axis in axes.items()]
@@ -94,7 +94,7 @@ def set_batch(
 
 
 def forget_inner_sizes(model: ir.Model) -> None:
-    """Drop the stored sizes that followed from the inputs' old ones. Ranks stay."""
+    """Drop stored intermediate sizes, which are stale once the inputs change. Ranks stay."""
     for graph in model.graphs():
         made = [value for node in graph for value in node.outputs]
         for value in made if graph is model.graph else (*graph.inputs, *made):

@@ -1,4 +1,4 @@
-"""What the axes of inputs and outputs mean, and the order in which the caller wants them."""
+"""Applies --layout: what the axes of inputs and outputs mean, and the caller's axis order."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.base.option_syntax import LayoutSpec
-from onnxcc.frontend.graph.editor import Editor, by_position, pick
+from onnxcc.frontend.graph.editor import Editor, assign_entries
 
 
 class Layout(NamedTuple):
@@ -28,22 +28,13 @@ def assign_layouts(
     graph: ir.Graph, specs: Sequence[LayoutSpec], listed: Sequence[ir.Value]
 ) -> dict[ir.Value, LayoutSpec]:
     """Find the input or output that each entry is for."""
-    unnamed = [spec for spec in specs if not spec.name]
-    assigned: dict[ir.Value, LayoutSpec] = {}
-    if unnamed:
-        images = [value for value in graph.inputs if len(value.shape or ()) == 4]
-        inputs = by_position("--layout", len(unnamed), listed or graph.inputs, graph.inputs, images)
-        assigned.update(zip(inputs, unnamed))
-    for spec in specs:
-        if spec.name:
-            value = pick("--layout", spec.name, [*graph.inputs, *graph.outputs], "input or output")
-            if assigned.setdefault(value, spec) is not spec:
-                raise UsageError(f"--layout names {quote(spec.name)} twice. Give it one layout.")
-    return assigned
+    images = [value for value in graph.inputs if len(value.shape or ()) == 4]
+    ports, choices = [*graph.inputs, *graph.outputs], (listed or graph.inputs, graph.inputs, images)
+    return assign_entries("--layout", specs, ports, "input or output", *choices)
 
 
 def expand_layout(spec: LayoutSpec, name: str | None, rank: int | None) -> Layout:
-    """Spell an entry out for a tensor of this rank."""
+    """Expand an entry's "..." for a tensor of this rank, and find the permutation."""
     assert spec.source is not None
     rank = len(spec.source) if rank is None else rank
     source, target = (
@@ -70,7 +61,7 @@ def transposed(shape: ir.Shape | None, layout: Layout) -> ir.Shape:
 
 
 def transpose_output(editor: Editor, value: ir.Value, layout: Layout) -> None:
-    """Hand an output over in the caller's order, under the same name."""
+    """Transpose an output into the caller's layout, keeping its name."""
     name = str(value.name)
     node = editor.node("Transpose", [value], name, perm=list(layout.order))
     editor.graph.append(node)

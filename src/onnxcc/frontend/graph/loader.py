@@ -1,4 +1,4 @@
-"""From a source to a valid onnx_ir model, mending what real files get wrong."""
+"""Loads bytes as a valid onnx_ir model, repairing the common defects of real files."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ATTRIBUTE_TYPES = {
     "f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH",
     "floats": "FLOATS", "ints": "INTS", "strings": "STRINGS",
 }  # fmt: skip
-# For the edits that options make to a model that has no standard operator.
+# The opset for nodes that options add to a model that has no standard operator.
 _OPSET_WHEN_UNUSED = 17
 # Before this version, every initializer had to be an input as well.
 _LOWEST_IR_VERSION = 4
@@ -31,8 +31,8 @@ _LOWEST_IR_VERSION = 4
 def load(data: bytes, external: weights.ExternalData) -> tuple[ir.Model, list[ir.Value]]:
     """Decode, check and normalise a model.
 
-    An input that has a default becomes a constant. The list has each of those apart from the
-    graph, with its declared type and shape, and the default as its `const_value`.
+    An input that has a default becomes a constant. The returned list has a detached Value for each,
+    with its declared type and shape, and the default as its `const_value`.
     """
     proto = parse(data)
     opsets = _read_opsets(proto)
@@ -40,12 +40,12 @@ def load(data: bytes, external: weights.ExternalData) -> tuple[ir.Model, list[ir
     _write_opsets(proto, opsets)
     _check_versions(proto.graph, opsets[""])
     for graph in protos.all_graphs(proto.graph):
-        _mend_initializers(graph, external)
+        _repair_initializers(graph, external)
         for node in graph.node:
-            _mend_attributes(node, external)
+            _repair_attributes(node, external)
         for value in (*graph.input, *graph.output, *graph.value_info):
-            _mend_type(value)
-    optional = _mend_interface(proto.graph)
+            _repair_type(value)
+    optional = _repair_interface(proto.graph)
     sort_nodes(proto.graph)
     proto.ir_version = max(proto.ir_version, _LOWEST_IR_VERSION)
     try:
@@ -116,7 +116,7 @@ def _check_versions(graph: onnx.GraphProto, opset: int) -> None:
         )
 
 
-def _mend_initializers(graph: onnx.GraphProto, external: weights.ExternalData) -> None:
+def _repair_initializers(graph: onnx.GraphProto, external: weights.ExternalData) -> None:
     for sparse in graph.sparse_initializer:
         owner = f"tensor {quote(sparse.values.name)}"
         graph.initializer.append(weights.densify(sparse, external, owner))
@@ -135,7 +135,7 @@ def _mend_initializers(graph: onnx.GraphProto, external: weights.ExternalData) -
             )
 
 
-def _mend_attributes(node: onnx.NodeProto, external: weights.ExternalData) -> None:
+def _repair_attributes(node: onnx.NodeProto, external: weights.ExternalData) -> None:
     for attribute in node.attribute:
         if not attribute.type:  # The earliest writers left it out.
             for field, _ in attribute.ListFields():
@@ -164,8 +164,8 @@ def _is_text(data: bytes) -> bool:
     return data.decode(errors="replace").encode() == data
 
 
-def _mend_type(value: onnx.ValueInfoProto) -> None:
-    """Give every unknown size one spelling, and drop the types that onnx_ir cannot hold."""
+def _repair_type(value: onnx.ValueInfoProto) -> None:
+    """Clear the placeholders for unknown sizes, and the types that onnx_ir cannot hold."""
     inner = value.type
     while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
         inner = getattr(inner, kind).elem_type
@@ -180,8 +180,8 @@ def _mend_type(value: onnx.ValueInfoProto) -> None:
             dim.ClearField("value")
 
 
-def _mend_interface(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Leave only the inputs to feed, each a tensor of a known type, and give the others."""
+def _repair_interface(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Check the inputs and outputs. Inputs that have a default are removed and returned."""
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in constants]
     optional = {value.name: value for value in graph.input if value.name in constants}

@@ -1,4 +1,4 @@
-"""The compiler's front door: load a model and apply the options to it as plain ONNX edits."""
+"""Loads a model and applies the model options to it as plain ONNX edits."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from onnxcc.frontend.graph.weights import ExternalData
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A sorted model with no functions, whose inputs are the tensors to feed."""
+    """A topologically sorted model with its functions inlined, whose inputs must all be fed."""
 
     model: ir.Model
     bounds: dict[tuple[str, int], tuple[int, int | None]]
@@ -50,7 +50,7 @@ def prepare(
     input_shapes.free_zero_sizes(model.graph, bounds)
     specs = _cut(editor, options, describe)
     defaults = tuple(value for value in optional if value.name in model.graph.initializers)
-    # These join the inputs last, so that options which count inputs, or take all, pass them by.
+    # These become inputs last, so that options which apply by position or to all inputs skip them.
     fed = [_variable(model.graph, value) for value in defaults if value.name in options.override]
     limits = _apply(editor, options, specs, original, bounds)
     model.graph.inputs.extend(fed)
@@ -58,7 +58,7 @@ def prepare(
 
 
 def _variable(graph: ir.Graph, declared: ir.Value) -> ir.Value:
-    """Take an initializer's value away, and give it the shape that it has as an input."""
+    """Turn an initializer into a variable with the shape that it declares as an input."""
     value = graph.initializers.pop(str(declared.name))
     value.const_value, value.shape = None, declared.shape
     return value
@@ -118,7 +118,7 @@ def _given_type(spec: InputSpec | None) -> ir.DataType | None:
 def _cut(
     editor: Editor, options: Options, describe: extraction.Describe | None
 ) -> dict[ir.Value, InputSpec]:
-    """Cut the graph, and give what the options say of each input that is left."""
+    """Apply the cuts of --input and --output, and return the spec of each remaining input."""
     model, graph = editor.model, editor.graph
     specs = _find_inputs(graph, options)
     inner = [value for value in specs if not value.is_graph_input()]

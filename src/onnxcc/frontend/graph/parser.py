@@ -1,4 +1,4 @@
-"""From bytes to a ModelProto, or to a message that says what the file is instead."""
+"""Parses bytes into a ModelProto, or says what kind of file they are instead."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _PROSE_FIELDS = {"doc_string", "producer_name", "producer_version", "denotation"
 
 
 def parse(data: bytes) -> onnx.ModelProto:
-    """Decode a model in which every string is text."""
+    """Decode a model, and check that its strings are UTF-8."""
     if not data:
         raise ModelError("the file is empty. Download or export it again.")
     model = onnx.ModelProto()
@@ -71,7 +71,7 @@ def _not_a_model(data: bytes) -> ModelError:
 
 
 def _check_text(message: Message) -> None:
-    """Refuse names that are not UTF-8, which protobuf hands over as bytes, and mend prose."""
+    """Refuse names that are not UTF-8, which protobuf gives as bytes, and repair doc strings."""
     if isinstance(message, onnx.TensorProto):  # ListFields would copy the weights.
         names = ("name", "doc_string", "external_data", "metadata_props")
         fields = [(message.DESCRIPTOR.fields_by_name[n], getattr(message, n)) for n in names]

@@ -1,4 +1,4 @@
-"""Steps between the caller's array and the model: transpose, cast, reverse, subtract, divide."""
+"""Builds input preprocessing into the graph: transpose, cast, reverse, subtract and divide."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.errors import UsageError, quote
-from onnxcc.base.option_syntax import ChannelValues
 from onnxcc.base.options import Options
-from onnxcc.frontend.graph.editor import Editor, by_position, fixed_sizes, pick, prepend
+from onnxcc.frontend.graph.editor import (
+    Editor,
+    assign_entries,
+    fixed_sizes,
+    prepend,
+)
 from onnxcc.frontend.graph.layouts import Layout, transposed
 
 _COLOURS = 3
@@ -19,7 +23,7 @@ _COLOURS = 3
 
 @dataclasses.dataclass
 class Steps:
-    """What is done to the channels of one input, which lie along `axis`."""
+    """The preprocessing of one input, whose channels lie along `axis`."""
 
     axis: int | None = None
     reverse: bool = False
@@ -45,7 +49,7 @@ def plan_steps(
         if (value in layouts or (value in original and len(value.shape or ()) in (3, 4)))
         and (axis := _channel_axis(value, layouts.get(value), _COLOURS)) is not None
     }
-    certain = [value for value, axis in colour_axes.items() if _size(value, axis) == _COLOURS]
+    certain = [v for v, axis in colour_axes.items() if fixed_sizes(v)[axis] == _COLOURS]
     images = certain or list(colour_axes)
     if options.reverse_input_channels:
         if not images:
@@ -55,9 +59,11 @@ def plan_steps(
             )
         for value in images:
             steps[value] = Steps(colour_axes[value], reverse=True)
+    choices = (listed or graph.inputs, graph.inputs, images)
     for field, entries in (("mean", options.means()), ("scale", options.scales())):
         flag = f"--{field}_values"
-        for value, numbers in _assign(flag, entries, graph, listed, images).items():
+        assigned = assign_entries(flag, entries, graph.inputs, "input", *choices)
+        for value, (_, numbers) in assigned.items():
             if not _is_float(value):
                 raise UsageError(
                     f"{flag}: the model takes {quote(value.name)} as {value.dtype}, which cannot "
@@ -89,29 +95,8 @@ def _is_float(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()
 
 
-def _size(value: ir.Value, axis: int) -> int | None:
-    return fixed_sizes(value)[axis]
-
-
-def _assign(
-    flag: str,
-    entries: Sequence[ChannelValues],
-    graph: ir.Graph,
-    listed: Sequence[ir.Value],
-    images: Sequence[ir.Value],
-) -> dict[ir.Value, tuple[float, ...]]:
-    assigned: dict[ir.Value, tuple[float, ...]] = {}
-    if unnamed := [entry.values for entry in entries if not entry.name]:
-        inputs = by_position(flag, len(unnamed), listed or graph.inputs, graph.inputs, images)
-        assigned.update(zip(inputs, unnamed))
-    for name, values in entries:
-        if name and assigned.setdefault(pick(flag, name, graph.inputs, "input"), values) != values:
-            raise UsageError(f"{flag} names {quote(name)} twice. Give it one list.")
-    return assigned
-
-
 def _channel_axis(value: ir.Value, layout: Layout | None, channels: int) -> int | None:
-    """The layout's C, or else the first of the usual places that can have this size."""
+    """The layout's C axis, or else the first usual channel axis that can have this size."""
     sizes = fixed_sizes(value)
     if layout:
         places = [layout.letters.index("c")] if "c" in layout.letters else []
@@ -158,17 +143,17 @@ def apply_steps(
 
 
 def _fold_into_convolutions(editor: Editor, value: ir.Value, steps: Steps) -> Steps:
-    """Move what is exact into the weights of the Convs that read an input, and give the rest.
+    """Fold steps into the weights of the Convs that read an input, and return the other steps.
 
-    Reversing and dividing keep a padded zero at zero, so they always fold. Subtracting does not,
-    so the mean folds only where no Conv pads.
+    Reversing and dividing keep zero padding at zero, so they always fold. Subtracting does not, so
+    the mean folds only where no Conv pads.
     """
     nodes = [node for node, _ in value.uses()]
     if (
         not (steps.reverse or steps.mean is not None or steps.scale is not None)
         or steps.axis not in (None, 1)
         or value.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-        or not all(_takes_folding(node, editor.graph, steps) for node in nodes)
+        or not all(_can_fold(node, editor.graph, steps) for node in nodes)
     ):
         return steps
     mean = None if any(map(_pads, nodes)) else steps.mean
@@ -196,7 +181,7 @@ def _constant_operands(node: ir.Node) -> list[np.ndarray]:
     return arrays if len(arrays) == len(tensors) else []
 
 
-def _takes_folding(node: ir.Node, graph: ir.Graph, steps: Steps) -> bool:
+def _can_fold(node: ir.Node, graph: ir.Graph, steps: Steps) -> bool:
     if node.op_identifier() != ("", "Conv", "") or node.graph is not graph:
         return False
     operands = _constant_operands(node)

@@ -1,4 +1,4 @@
-"""Walks over ONNX's protobuf messages, and their names in messages."""
+"""Helpers for traversing and naming ONNX's protobuf messages."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def since_version(node: onnx.NodeProto, opset: int) -> int | None:
 
 
 def node_label(node: onnx.NodeProto) -> str:
-    """A node as a message names it."""
+    """How a message refers to a node."""
     if node.name or not node.output:
         return f"{printable(node.op_type)} {quote(node.name)}"
     return f"the {printable(node.op_type)} that makes {quote(node.output[0])}"
@@ -65,7 +65,7 @@ def too_deep() -> UnsupportedError:
 
 
 class Names:
-    """Hands out names that differ from each other and from those in use."""
+    """Generates unique names that avoid those in use."""
 
     def __init__(self, used: Iterable[str]) -> None:
         self._counts = dict.fromkeys(used, 1)

@@ -1,4 +1,4 @@
-"""Checks that every value is defined once, and sorts each graph's nodes, in linear time."""
+"""Topological sort of every graph, with checks for cycles and undefined or duplicate names."""
 
 from __future__ import annotations
 

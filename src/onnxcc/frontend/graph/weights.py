@@ -1,4 +1,4 @@
-"""Stored tensors: checked against their dims, made dense, and found in external files."""
+"""Validates stored tensors, converts sparse ones to dense, and reads external data."""
 
 from __future__ import annotations
 
@@ -81,9 +81,9 @@ def check_tensor(tensor: onnx.TensorProto, owner: str) -> None:
 
 
 class ExternalData:
-    """The weights files beside one model. Large ones are mapped, so they are read only on use.
+    """The weights files beside one model. Large ones are memory-mapped.
 
-    `detached` holds, by location, the weights that were taken out of the model itself.
+    `detached` maps the locations that `externalize.py` made up to their in-memory data.
     """
 
     def __init__(self, model_path: Path | None, detached: Mapping[str, np.ndarray]) -> None:
@@ -96,7 +96,7 @@ class ExternalData:
         return tuple(self._contents)
 
     def load(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        """A tensor that has its data: the same one, unless it is external."""
+        """The tensor with its data loaded. One that is not external is returned as it is."""
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         content = self._open(str(tensor.location))

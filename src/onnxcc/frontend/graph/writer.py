@@ -1,4 +1,4 @@
-"""Writing a model to a file, whole or not at all."""
+"""Writes a model to a file atomically, with external data if it is too large."""
 
 from __future__ import annotations
 

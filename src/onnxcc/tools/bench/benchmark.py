@@ -1,4 +1,4 @@
-"""Times a model beside other engines. Each has its own process, and they take turns."""
+"""Times a model and other engines. Each runs in its own process, in interleaved rounds."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 
 _PEERS = ("onnxruntime", "openvino", "litert")
 _ROUNDS = 5
-_SETTLE = 0.15  # seconds in which the last engine's threads stop spinning
+_SETTLE = 0.15  # seconds to wait for the previous engine's threads to stop spinning
 
 
 @dataclass(frozen=True)
 class Timing:
-    """The median time of a run, the process's peak memory, and the distance from our outputs."""
+    """The median time of a run, the peak memory, and the outputs' error against onnxcc's."""
 
     seconds: float
     peak_bytes: int
@@ -41,7 +41,7 @@ class Timing:
 
 @dataclass
 class Benchmark:
-    """`engines` starts with onnxcc. `refusals` holds the peers that cannot run the model."""
+    """`engines` starts with onnxcc. `refusals` has the error of each engine that cannot run it."""
 
     model: str
     threads: int
@@ -53,7 +53,7 @@ class Benchmark:
 
     @property
     def speedup(self) -> float | None:
-        """How many times as fast as the fastest peer onnxcc is."""
+        """How many times as fast onnxcc is as the fastest other engine."""
         ours, *peers = (each.seconds for each in self.engines.values())
         return min(peers) / ours if peers else None
 
@@ -67,7 +67,7 @@ def bench(
     seconds: float,
     to_litert: Callable[[Source, Feed, Path], Source],
 ) -> Benchmark:
-    """`to_litert` converts a model for a feed's sizes, into a folder."""
+    """`to_litert` converts the model to a .tflite file in a folder, at the feed's shapes."""
     for engine in set(against) - set(_PEERS):
         raise UsageError(
             f"--against: there is no engine {quote(engine)}. Give {', '.join(_PEERS)}."
@@ -76,7 +76,7 @@ def bench(
         raise UsageError(f"--seconds is {seconds}. Give a time above 0.")
     model = Model(source, options)
     feed = next(samples(source, options, data, model.inputs))
-    model.run(feed)  # So that the process whose memory counts has nothing to compile.
+    model.run(feed)  # Fill the cache, so that the worker's peak memory excludes compiling.
     options = dataclasses.replace(options, threads=model.threads)
     result = Benchmark(source.label, model.threads, {n: list(x.shape) for n, x in feed.items()})
     with ExitStack() as stack:
@@ -87,7 +87,7 @@ def bench(
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             probe = Probe(source, options, folder)
             plain = (
-                probe.giving(probe.outputs),
+                probe.with_outputs(probe.outputs),
                 Options(threads=model.threads, precision=options.precision),
             )
             files |= dict.fromkeys(against, plain)

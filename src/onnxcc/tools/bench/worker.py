@@ -1,4 +1,4 @@
-"""Times one engine. As a program, it serves `benchmark` from a process of its own."""
+"""Runs and times an engine in a subprocess, which isolates its memory and its crashes."""
 
 from __future__ import annotations
 
@@ -64,9 +64,9 @@ def _peak_bytes() -> int:
 
 
 def _serve() -> None:
-    """Answer a job with its outputs, then each duration with the median time and peak memory."""
+    """Reply to a model with its outputs, then to each duration with (median time, peak bytes)."""
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What an engine or a plug-in prints must not get among the replies.
+    os.dup2(2, 1)  # Keep what an engine or a plug-in prints out of the replies.
 
     def reply(value: object) -> None:
         pickle.dump(value, replies)

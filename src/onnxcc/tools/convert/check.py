@@ -16,7 +16,7 @@ from onnxcc.runtime.model import Model
 from onnxcc.tools.bench.worker import Worker
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
-from onnxcc.tools.verify.checker import Judge
+from onnxcc.tools.verify.checker import Checker
 from onnxcc.tools.verify.peers import Run
 from onnxcc.tools.verify.probe import Probe
 
@@ -65,7 +65,7 @@ def check_results(
             write(copy, options.for_prepared(), file)
             return lambda given: _run(engine, Source(source.label, file), given)
 
-        judge = Judge(
+        checker = Checker(
             Probe(source, native, Path(folder)),
             converted,
             lambda copy: Model(copy, native.for_prepared()).run,
@@ -73,7 +73,7 @@ def check_results(
             by_norm=standard.quantized,
         )
         expected = model.run(feed)
-        verdict = judge.verdict(feed, _run(engine, Source(source.label, path), feed), expected)
+        verdict = checker.verdict(feed, _run(engine, Source(source.label, path), feed), expected)
     if not verdict:
         wrong = [each for each in verdict.outputs if not each.agrees]
         lines = [

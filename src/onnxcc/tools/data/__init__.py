@@ -1,1 +1,1 @@
-"""Arrays, data files and images as users have them, made into a model's feeds."""
+"""Reads users' arrays, data files and images into feeds for a model."""

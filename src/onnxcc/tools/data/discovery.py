@@ -1,4 +1,4 @@
-"""The files that a DATA argument stands for."""
+"""Expands a DATA argument, which is a file, a folder or NAME=FILE, into its files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Note = Callable[[str], None]
 
 
 def readings(argument: AnyPath) -> list[tuple[str | None, Path]]:
-    """Each way to read an argument as NAME=FILE or as a path, since both may hold "=" too."""
+    """Every possible parse of an argument as (NAME, FILE), since both may contain "=" too."""
     text = os.fspath(argument)
     if not isinstance(argument, str) or "=" not in text or os.path.exists(text):
         return [(None, Path(text))]
@@ -104,4 +104,5 @@ def _walk(folder: Path, skipped: list[Path], visited: set[Path]) -> Iterator[Pat
 
 def some(paths: Sequence[Path]) -> str:
     """The first few paths, for a message."""
-    return ", ".join(map(quote, paths[:4])) + f" and {len(paths) - 4:,} more" * (len(paths) > 4)
+    first = ", ".join(map(quote, paths[:4]))
+    return f"{first} and {len(paths) - 4:,} more" if len(paths) > 4 else first

@@ -1,4 +1,4 @@
-"""The DATA arguments of the commands, and the file of their results."""
+"""Reads the commands' DATA arguments into feeds, and writes results as .npz."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Feed = dict[str, np.ndarray]
 
 
 class Sample(Feed):
-    """A feed that knows its files. `origin` names them as a message would."""
+    """A feed whose `origin` names its files, for messages."""
 
     origin = ""
 
@@ -83,7 +83,7 @@ def read_feeds(
 
 
 def files_of(argument: AnyPath) -> Iterator[tuple[str | None, Path]]:
-    """Every file that an argument may stand for, each with the NAME that it is given for."""
+    """Every file that an argument may refer to, each with its NAME= prefix if it has one."""
     for name, path in discovery.readings(argument):
         with suppress(InputError):  # It is raised again when the samples are read.
             for each in discovery.expand(path, lambda _: None):
@@ -98,7 +98,7 @@ def inputs_named(argument: AnyPath, names: Collection[str]) -> Iterator[str]:
         if name is None and _is_npz(path):
             found = [*formats.npz_names(path)]
         elif name is None and path.suffix.lower() not in discovery.IMAGE_SUFFIXES:
-            # Old exporters number their weights, and users number their samples.
+            # Ignore a purely numeric name: it may be a sample's number as well as a weight's name.
             label = input_matching.label(path, names)
             found = [label.input] if label and not path.stem.isdecimal() else []
         yield from (each for each in found if each is not None and each in names)

@@ -1,4 +1,4 @@
-"""Image files, fitted to an input's layout, size and type."""
+"""Decodes an image file and converts it to an input's layout, size and type."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def read_image(
             f"{quote(port.name)} takes them all. Save it as a grey or RGB PNG, or as .npy."
         )
     own = {"W": pixels.shape[1], "H": pixels.shape[0]}
-    # With one side free, as in text recognisers, the free one keeps the proportions.
+    # If only one side is fixed, as in text recognisers, keep the aspect ratio.
     ratio = next((sizes[side] / own[side] for side in own if side in sizes), 1)
     width, height = (
         sizes.get(side) or fit(port.name, layout.index(side), max(1, round(own[side] * ratio)))
@@ -121,7 +121,7 @@ def _is_deep(stored: ImageFile.ImageFile) -> bool:
 
 
 def _decode(path: Path, stored: ImageFile.ImageFile) -> tuple[np.ndarray, int | None]:
-    """Upright grey, RGB or RGBA pixels at the greatest depth to be had, and the value of white."""
+    """Decode to upright grey, RGB or RGBA at full bit depth. Also returns the value of white."""
     tags = getattr(stored, "tag_v2", {})
     codec, _, offset, args = stored.tile[0] if stored.tile else ("", None, 0, None)
     if codec == "ppm" and isinstance(args, tuple) and args[1] > 255:  # Pillow would rescale it.
@@ -156,7 +156,7 @@ def _low_bytes(path: Path) -> np.ndarray:
 
 
 def _flatten(pixels: np.ndarray, white: int) -> tuple[np.ndarray, list[str]]:
-    """RGBA as a viewer shows it: on white, or on black if it would vanish on white."""
+    """Composite RGBA onto white, or onto black if the picture would vanish on white."""
     colours, alpha = pixels[..., :3], pixels[..., 3:] / np.float32(white)
     if alpha.min() == 1:
         return colours, []
@@ -170,7 +170,7 @@ def _resize(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         return pixels
     if pixels.dtype == np.uint8:
         planes = [pixels.squeeze(2) if pixels.shape[2] == 1 else pixels]
-    else:  # Pillow has deeper pixels only in one channel.
+    else:  # Pillow resizes more than 8 bits only one channel at a time.
         planes = list(pixels.astype(np.float32).transpose(2, 0, 1))
     resized = [Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes]
     return np.dstack([np.asarray(plane) for plane in resized])
@@ -179,7 +179,7 @@ def _resize(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 def _scale(
     pixels: np.ndarray, white: int | None, port: Port, raw_pixels: bool
 ) -> tuple[np.ndarray, str]:
-    """Values of the input's kind. What is outside its type's range is refused later."""
+    """Scale pixels for the input's type. Values outside its range are refused later."""
     kind = kind_of(port.dtype)
     if white is None:
         if kind == "bool":

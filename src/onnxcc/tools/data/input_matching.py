@@ -1,4 +1,4 @@
-"""Decides which input each file of one array is for, and which files make up a sample."""
+"""Matches single-array files to a model's inputs, and groups them into samples."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Files = dict[str, Path]
 
 
 class Label(NamedTuple):
-    """The input that a file names, and the rest of its path, which tells its sample."""
+    """The input that a file is named after. The rest of its path identifies its sample."""
 
     input: str
     sample: str
@@ -31,7 +31,7 @@ def _words(text: str) -> str:
 
 
 def label(path: Path, names: Collection[str]) -> Label | None:
-    """What a file says of itself: by its tensor's name, its own name, or its folder's."""
+    """The input that a file is for, judging by its tensor's name, its own name or its folder's."""
     own = formats.read_pb(path)[0] if path.suffix.lower() == ".pb" else ""
     if path.stem in names and own not in names:
         return Label(path.stem, f"{path.parent} ", exact=True)
@@ -74,7 +74,7 @@ def match(
         files = paths[start : start + len(names)]
         if all_named and len({path in labels for path in files}) > 1:
             raise _ambiguous(files, names, "only some of them are named after an input")
-        samples.append(_in_turn(files, labels, names, all_named))
+        samples.append(_by_position(files, labels, names, all_named))
     if not listed and not labels:
         pairs = (f"{quote(path.name)} for {quote(name)}" for name, path in samples[0].items())
         note(f"the files are taken in turn: {', '.join(pairs)}")
@@ -103,7 +103,7 @@ def _by_name(paths: Sequence[Path], labels: dict[Path, Label], required: list[st
 
 
 def _numbered(paths: Sequence[Path], labels: dict[Path, Label], inputs: int) -> bool:
-    """Whether the order of a folder's files is meant: a sample's differ only in a last number."""
+    """Whether the files are numbered in input order: a sample's differ only in a last number."""
     if all(each.exact for each in labels.values()) and len(paths) - len(labels) == 1:
         return len(paths) <= inputs  # One file and one input are left over.
     prefixes = [re.sub(r"\d+(?=\D*$)", "", str(path.with_suffix(""))) for path in paths]
@@ -116,10 +116,10 @@ def _numbered(paths: Sequence[Path], labels: dict[Path, Label], inputs: int) -> 
     )
 
 
-def _in_turn(
+def _by_position(
     paths: Sequence[Path], labels: dict[Path, Label], names: Sequence[str], trusted: bool
 ) -> Files:
-    """One sample. A file goes to the input that it names, or else to the next one."""
+    """Assign one sample's files: each to the input that it names, or else to the next one."""
     named = {path: labels[path] for path in paths if path in labels}
     sure = {path: each.input for path, each in named.items() if each.exact or trusted}
     files = {name: path for path, name in sure.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,11 +10,9 @@ from onnxcc.base.arrays import Port, kind_of
 from onnxcc.base.errors import InputError, quote
 
 
-def random_feed(
-    ports: Sequence[Port], sizes: Mapping[str, int], seed: int = 0
-) -> dict[str, np.ndarray]:
-    """A value for each input. `sizes` gives the symbols' values; one that it lacks is 1."""
-    generator = np.random.default_rng(seed)
+def random_feed(ports: Sequence[Port]) -> dict[str, np.ndarray]:
+    """A value for each input. A symbolic size is taken as 1."""
+    generator = np.random.default_rng(0)
     feed = {}
     for port in ports:
         if port.shape is None:
@@ -22,7 +20,7 @@ def random_feed(
                 f"input {quote(port.name)} has no declared shape, so no value can be made up for "
                 "it. Give data, or its shape with --input."
             )
-        shape = tuple(size if isinstance(size, int) else sizes.get(size, 1) for size in port.shape)
+        shape = tuple(size if isinstance(size, int) else 1 for size in port.shape)
         try:
             feed[port.name] = _values(port, shape, generator).astype(port.dtype, copy=False)
         except (MemoryError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The inputs that a command runs on: the user's, or seeded random ones."""
+"""The input samples of a command: the user's data, or else seeded random values."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def samples(
     ports: Sequence[Port],
     note: Callable[[str], None] = _log.info,
 ) -> Iterator[Feed]:
-    """A feed for each sample in `data`, read when it is asked for, or else one random feed."""
+    """Lazily yield a feed for each sample in `data`, or one random feed if there is none."""
     if not data:
         yield _random(source, options, ports)
     for item in data:
@@ -44,17 +44,19 @@ def samples(
                 f"data is a path or a dict of arrays by input name, not {type(item).__name__}."
             )
     raw_pixels = bool(options.mean_values or options.scale_values or options.scale)
-    fit = _fitting(source, options)
+    fit = _size_fitter(source, options)
     defaults = _defaults(source, options)
     for _, group in itertools.groupby(data, lambda item: isinstance(item, Mapping)):
         items = list(group)
-        yield from (_typed(item, ports, defaults) for item in items if isinstance(item, Mapping))
+        yield from (
+            _coerced_feed(item, ports, defaults) for item in items if isinstance(item, Mapping)
+        )
         paths = [i for i in items if not isinstance(i, Mapping)]
         yield from read_feeds(paths, ports, note, raw_pixels, fit, defaults)
 
 
-def overriding(source: Source, options: Options, data: Sequence[Data]) -> Options:
-    """The options under which the model takes the values that `data` has in place of defaults."""
+def with_overrides(source: Source, options: Options, data: Sequence[Data]) -> Options:
+    """The options, with `override` extended by each input with a default that `data` supplies."""
     optional = set(wire.inputs_with_defaults(source.encoded())) if data else set()
     given = set(options.override)
     for item in data if optional else ():
@@ -66,7 +68,7 @@ def overriding(source: Source, options: Options, data: Sequence[Data]) -> Option
 
 
 def _defaults(source: Source, options: Options) -> dict[str, Callable[[], np.ndarray]]:
-    """Readers of the overridden inputs' defaults, for the samples that leave them out."""
+    """A lazy reader of each overridden input's default, for samples that omit the input."""
 
     @functools.cache
     def default(name: str) -> np.ndarray:
@@ -81,7 +83,7 @@ def _defaults(source: Source, options: Options) -> dict[str, Callable[[], np.nda
 
 
 def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed:
-    """For a model that has not been compiled."""
+    """The first feed, read without compiling the model."""
     from onnxcc.compiler import pipeline
     from onnxcc.tools.data.shapes import declared_inputs
 
@@ -91,15 +93,15 @@ def first_sample(source: Source, options: Options, data: Sequence[Data]) -> Feed
 
 
 def _facts(source: Source, options: Options) -> Facts:
-    """Only free sizes need this, and with it the compiler loaded."""
+    """Run shape inference. Only dynamic sizes need it, so the compiler is imported late."""
     from onnxcc.compiler import pipeline
 
     with pipeline.compiling(source):
         return pipeline.trace(pipeline.prepare(source, options), options)
 
 
-def _fitting(source: Source, options: Options) -> Callable[[str, int, int], int]:
-    """Gives the size nearest to an image's own that an input's axis can take."""
+def _size_fitter(source: Source, options: Options) -> Callable[[str, int, int], int]:
+    """A function that rounds an image's size to the nearest that an input's axis accepts."""
     traced = functools.cache(lambda: _facts(source, options))
 
     @functools.cache
@@ -112,7 +114,7 @@ def _fitting(source: Source, options: Options) -> Callable[[str, int, int], int]
     return fit
 
 
-def _typed(
+def _coerced_feed(
     given: Mapping[str, Any],
     ports: Sequence[Port],
     defaults: Mapping[str, Callable[[], np.ndarray]],
@@ -129,16 +131,16 @@ def _typed(
 
 def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:
     if any(isinstance(size, str) for port in ports for size in port.shape or ()):
-        ports = _sized(source, options, ports)
-    feed = random_feed(ports, {})
+        ports = _with_valid_sizes(source, options, ports)
+    feed = random_feed(ports)
     if feed:
         listed = ", ".join(f"{quote(name)} {list(np.shape(x))}" for name, x in feed.items())
         _log.info("No data was given, so the inputs are seeded random values: %s", listed)
     return feed
 
 
-def _sized(source: Source, options: Options, ports: Sequence[Port]) -> list[Port]:
-    """The ports at sizes that the model accepts."""
+def _with_valid_sizes(source: Source, options: Options, ports: Sequence[Port]) -> list[Port]:
+    """The ports, with each symbolic size replaced by a value that the model accepts."""
     from onnxcc.frontend.infer import solving
 
     facts = _facts(source, options)

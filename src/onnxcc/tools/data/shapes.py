@@ -1,4 +1,4 @@
-"""A model's facts together with numbers for its sizes."""
+"""Shape inference with a concrete value for each symbolic size."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Traced(NamedTuple):
 
 
 def declared_inputs(prepared: Prepared) -> list[Port]:
-    """The inputs as the file and the options give them."""
+    """The inputs' types and shapes as declared by the file and the options."""
     return [
         Port(
             value.name or "",
@@ -43,14 +43,14 @@ def declared_inputs(prepared: Prepared) -> list[Port]:
 
 
 def trace_at_bounds(prepared: Prepared, options: Options) -> Traced:
-    """At the largest sizes that the options allow, and at usual ones where they set no bound."""
+    """Infer at the upper bounds of the sizes, and at typical values for unbounded ones."""
     facts = pipeline.trace(prepared, options, dead_too=True)
     highest = {axis: high for axis, (_, high) in prepared.bounds.items() if high is not None}
     return Traced(facts, solving.choose(facts, highest))
 
 
 def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -> Traced:
-    """For these inputs, under the assumptions of the build that would run them."""
+    """Infer at the sizes of these inputs, for the build variant that would run them."""
     for port in declared_inputs(prepared):
         if port.shape is not None and len(port.shape) != feed[port.name].ndim:
             raise InputError(
@@ -63,7 +63,7 @@ def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -
         facts = pipeline.trace(prepared, options, variant, dead_too=True)
         traced = Traced(facts, solving.of_feed(facts, feed))
         if isinstance(facts.error, Specialize):
-            variant = variant.knowing(facts.error.needs, feed)
+            variant = variant.specialized(facts.error.needs, feed)
         elif traced.sizes.failed and (choice := traced.sizes.failed.choice):
             variant = replace(variant, flipped=facts.scope.flipped).flip(choice)
         if variant in tried:

@@ -1,4 +1,4 @@
-"""The graph that users hold: an onnx_ir model, kept together with what is inferred of it."""
+"""The editable graph of `onnxcc.load`: an onnx_ir model together with its inferred shapes."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Graph:
     def tensor(self, tensor: Named) -> ir.Value:
         if isinstance(tensor, ir.Value):
             return tensor
-        # During an edit the names change, so that no table of them stays true.
+        # Names change during an edit, so the cached table cannot be used then.
         values = self._by_name if self._editor is None else tensors_by_name(self.model.graph)
         if tensor not in values:
             remedy = nearest(str(tensor), values)
@@ -203,7 +203,7 @@ class Graph:
 
     @contextmanager
     def editing(self) -> Iterator[ir.Model]:
-        """For changes by onnx_ir's or onnxscript's means, and for edits that are checked as one."""
+        """A transaction, for edits through onnx_ir or onnxscript, or for several checked as one."""
         with self._edit() as editor:
             yield editor.model
 
@@ -250,7 +250,7 @@ class Graph:
         self._annotate()
 
     def _adopt(self, model: ir.Model) -> None:
-        """Go on with this model, and forget what was known of the last."""
+        """Switch to this model, and drop the cached inference results."""
         self._prepared = dataclasses.replace(self._prepared, model=model)
         for cached in ("_facts", "_by_name"):
             vars(self).pop(cached, None)

@@ -1,4 +1,4 @@
-"""Moves nodes into a local function, and leaves a call in their place."""
+"""Function outlining: moves nodes into a local function, and leaves a call in their place."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FIRST_WITH_FUNCTIONS = 8  # the IR version
 
 
 def group(editor: Editor, chosen: Collection[ir.Node], name: str, domain: str) -> ir.Node:
-    """Gives the call. Groups that differ only in what they read share one function."""
+    """Outline the nodes and return the call. Groups of equal structure share one function."""
     model, members = editor.model, set(chosen)
     graph = next(iter(chosen)).graph
     if graph is None or any(node.graph is not graph for node in chosen):
@@ -47,7 +47,7 @@ def group(editor: Editor, chosen: Collection[ir.Node], name: str, domain: str) -
 def _body(
     model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
 ) -> ir.Graph:
-    """A copy of the nodes under names that tell nothing of where they were."""
+    """Copy the nodes with canonical names, so that equal groups give equal functions."""
     copies: dict[ir.Value | None, ir.Value] = {
         value: ir.Value(name=f"input_{position}") for position, value in enumerate(inputs)
     }

@@ -1,4 +1,4 @@
-"""Finds patterns with onnxscript's matcher, and replaces what it finds.
+"""Pattern matching with onnxscript's matcher, and replacement of the matches.
 
 onnxscript's own rules rename a value that a replacement passes through, let initializers of one
 name overwrite each other, and match their own results, so the replacing is done here.
@@ -38,7 +38,7 @@ class Match:
 
 
 def _chains(text: str) -> list[Callable[..., Any]]:
-    """A function for each reading of `Conv -> BatchNormalization? -> Relu|Clip`, longest first."""
+    """A pattern for each expansion of `Conv -> BatchNormalization? -> Relu|Clip`, longest first."""
     from onnxscript.rewriter.pattern import ANY_VALUE
 
     steps = []
@@ -81,7 +81,7 @@ def _matchers(pattern: Pattern) -> Sequence[Any]:
 
 
 def _call(role: str, function: Callable[..., Any], match: Match, *first: object) -> Any:
-    """Pass a user's function those of the bindings that it names, and `match` if it names that."""
+    """Call a user's function with the bindings that it has parameters for, `match` included."""
     offered = {"match": match, **match.bindings}
     try:
         wanted = inspect.signature(function).parameters
@@ -112,7 +112,7 @@ def matches(model: ir.Model, pattern: Pattern, where: Condition) -> Iterator[Mat
 
 
 def replace(editor: Editor, match: Match, replacement: Callable[..., Any]) -> bool:
-    """Put what a function builds in the place of a match. It declines by returning None."""
+    """Replace a match by the nodes that a function builds. False if that returns None."""
     from onnxscript import TapeBuilder
 
     builder, root = TapeBuilder(), match.nodes[-1]
@@ -135,7 +135,7 @@ def replace(editor: Editor, match: Match, replacement: Callable[..., Any]) -> bo
         for value in node.outputs:
             value.name = editor.names.fresh(f"{node.name}_output")
     graph.insert_after(root, builder.nodes)
-    # A replacement may build on what it replaces, as one that adds a node after a match does.
+    # A replacement may read the values that it replaces, as when it appends a node to a match.
     kept = [(u, old) for old in match.outputs for u in old.uses() if u.node in builder.nodes]
     for old, new in zip(match.outputs, results):
         if new is not old:

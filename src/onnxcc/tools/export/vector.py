@@ -52,7 +52,7 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
         Port(name, tensor.dtype, tuple(map(sizes.typical, facts.declared[name])))
         for name, tensor in facts.inputs.items()
     ]
-    return random_feed(ports, {})
+    return random_feed(ports)
 
 
 def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]) -> Vector:

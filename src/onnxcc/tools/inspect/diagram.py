@@ -1,4 +1,4 @@
-"""A model as boxes and arrows, and those as a Mermaid flowchart."""
+"""Turns a report into the boxes of a graph diagram, and those into a Mermaid flowchart."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnxcc.base.errors import printable
 from onnxcc.tools.inspect.report import Report
 
-# Anything else could end a label, or be read as HTML, Markdown, an icon or a directive.
+# Characters that could end a label, or be read as HTML, Markdown, an icon or a directive.
 _SPECIAL = re.compile(r"[^\w /.,+()\[\]-]|(?<!\w)-|(?<!,) |(?<=\])\(|(?<![^\W_])_|_(?![^\W_])")
 _MARKED = {
     "unsupported": "fill:#fdd,stroke:#c00",
@@ -19,7 +19,7 @@ _MARKED = {
 
 
 class Box(NamedTuple):
-    """`kind` is "input", "output" or a node's status. `sources` are positions of earlier boxes."""
+    """`kind` is "input", "output" or a node's status. `sources` are indices of earlier boxes."""
 
     title: str
     name: str
@@ -57,7 +57,7 @@ def mermaid(report: Report) -> str:
     for position, box in enumerate(boxes(report)):
         label = "<br>".join(map(_escaped, filter(None, (box.title, box.name, box.shape))))
         outline = f'(["{label}"])' if box.kind in ("input", "output") else f'["{label}"]'
-        lines.append(f"  n{position}{outline}" + f":::{box.kind}" * (box.kind in _MARKED))
+        lines.append(f"  n{position}{outline}" + (f":::{box.kind}" if box.kind in _MARKED else ""))
         lines += [f"  n{source} --> n{position}" for source in box.sources]
     lines += [f"  classDef {kind} {style}" for kind, style in _MARKED.items()]
     return "\n".join(lines) + "\n"

@@ -1,8 +1,8 @@
-"""Places the boxes of a directed graph in rows, with room between them for the arrows to pass.
+"""Layered (Sugiyama-style) layout of a directed acyclic graph.
 
-A box goes one row below its lowest source. Its result runs down a narrow lane of its own until its
-last reader, so no arrow crosses a box. In each row, boxes and lanes are sorted by where they come
-from, and then pushed apart as little as will do.
+A box goes one row below its lowest source. Its outgoing edges share a narrow vertical lane down to
+its last consumer, so no edge crosses a box. In each row, boxes and lanes are sorted by the position
+of their sources, and then moved apart as little as possible.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ from typing import NamedTuple
 _LANE = 0.07  # a lane's width, where a box with its margin is 1
 
 
-class Place(NamedTuple):
-    """`lane` is the position of the box's result in each row that it passes, from the next on."""
+class Position(NamedTuple):
+    """A box's position. `lane` is the x of its outgoing edges in each following row."""
 
     row: int
     x: float
     lane: list[float]
 
 
-def arrange(sources: Sequence[Sequence[int]]) -> list[Place]:
-    """A place for each box, given the earlier boxes that it reads."""
+def arrange(sources: Sequence[Sequence[int]]) -> list[Position]:
+    """Lay out boxes in topological order, given the indices of each one's sources."""
     rows = _rows(sources)
     last_read = list(rows)
     by_row: list[list[int]] = [[] for _ in range(max(rows, default=-1) + 1)]
@@ -43,7 +43,7 @@ def arrange(sources: Sequence[Sequence[int]]) -> list[Place]:
         widths = [1 if rows[box] == row else _LANE for box in above]
         for box, x in zip(above, _spread([wanted[box] for box in above], widths)):
             tracks[box].append(x)
-    return [Place(row, track[0], track[1:]) for row, track in zip(rows, tracks)]
+    return [Position(row, track[0], track[1:]) for row, track in zip(rows, tracks)]
 
 
 def _rows(sources: Sequence[Sequence[int]]) -> list[int]:
@@ -52,14 +52,14 @@ def _rows(sources: Sequence[Sequence[int]]) -> list[int]:
     for earlier in sources:
         rows.append(row := max((rows[source] + 1 for source in earlier), default=0))
         first_read |= {source: min(first_read.get(source, row), row) for source in earlier}
-    # An input that is first needed far down, as recurrent state is, goes beside its reader.
+    # An input that is first used far down, such as recurrent state, goes just above its consumer.
     return [row if sources[box] else first_read.get(box, 1) - 1 for box, row in enumerate(rows)]
 
 
 def _spread(wanted: Sequence[float], widths: Sequence[float]) -> list[float]:
-    """Centres near `wanted` at which nothing overlaps, by pooling the neighbours that would.
+    """The nearest centres to `wanted` without overlap, by pool-adjacent-violators.
 
-    Lanes weigh as little as they are wide, so they give way and a chain of boxes stays straight.
+    Narrow lanes have little weight, so they move first and a chain of boxes stays straight.
     """
     packed, total = [], 0.0
     pools: list[tuple[float, float, int]] = []  # shift from the packed position, weight, members

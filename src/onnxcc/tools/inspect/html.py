@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no network."""
+"""Renders a report as one self-contained HTML page."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from onnxcc.base.errors import printable
 from onnxcc.tools import units
 from onnxcc.tools.inspect import summary
 from onnxcc.tools.inspect.diagram import Box, boxes
-from onnxcc.tools.inspect.graph_layout import Place, arrange
+from onnxcc.tools.inspect.graph_layout import Position, arrange
 from onnxcc.tools.inspect.report import Report
 
 _WIDTH, _HEIGHT = 274, 46  # of a box, in pixels
-_COLUMN, _ROW = 288, 66  # and with its margins
-_LETTERS = 43  # that fit across a box
+_COLUMN, _ROW = 288, 66  # the same with margins
+_LETTERS = 43  # characters that fit across a box
 
 
 def page(report: Report) -> str:
@@ -46,7 +46,7 @@ def _shown(value: object) -> object:
 
 
 def _fitted(text: str) -> str:
-    """With its middle left out, since names differ at both ends."""
+    """Shortened with an ellipsis in the middle, since names differ at both ends."""
     text, half = printable(text), _LETTERS // 2
     return text if len(text) <= _LETTERS else f"{text[:half]}…{text[-half:]}"
 
@@ -64,12 +64,12 @@ def _drawing(drawn: Sequence[Box]) -> dict[str, Any]:
         return row * _ROW + _ROW - _HEIGHT
 
     def bend(start: float, end: float, row: int) -> str:
-        """From the foot of the row above to the top of this one."""
+        """An SVG path from the bottom of the row above to the top of this one."""
         a, b, y = pixel(start), pixel(end), top(row)
         middle = y - (_ROW - _HEIGHT) // 2
         return f"V{y}" if a == b else f"V{y - _ROW + _HEIGHT}C{a} {middle} {b} {middle} {b} {y}"
 
-    def trunk(place: Place) -> str:
+    def trunk(place: Position) -> str:
         track = [place.x, *place.lane]
         moves = [(a, b, place.row + 1 + k) for k, (a, b) in enumerate(zip(track, place.lane))]
         bends = "".join(bend(*move) for move in moves if pixel(move[0]) != pixel(move[1]))
@@ -94,7 +94,7 @@ def _drawing(drawn: Sequence[Box]) -> dict[str, Any]:
 
 
 def _details(report: Report, drawn: Sequence[Box]) -> dict[str, Any]:
-    """What the script shows of a box. Explanations share most lines, so those are pooled."""
+    """The data that the page's script shows for a box. Repeated lines are stored once."""
     lines: dict[str, int] = {}
     described = [
         {

@@ -1,4 +1,4 @@
-"""What `inspect` says of a model with `--backends`: which nodes go where, and why."""
+"""Adds the graph partitions of `--backends` to a report: which nodes go where, and why."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.runtime.describing import stated
 from onnxcc.runtime.model import Model
-from onnxcc.tools.inspect.report import NodeFact, PieceFact, Report, TensorFact
+from onnxcc.tools.inspect.report import NodeFact, PartitionFact, Report, TensorFact
 
 
-def add_pieces(report: Report, source: Source, options: Options, shapes_only: bool) -> None:
-    """Amend a report that was made for the native backend alone."""
+def add_partitions(report: Report, source: Source, options: Options, shapes_only: bool) -> None:
+    """Update a report that was made as if for the native backend alone."""
     choices = backends.choose(options.backends)
     if choices[0] == backends.NATIVE and not report.problem:
         names = [node.name for node in report.nodes if node.status != "dead"]
-        report.pieces = [PieceFact(backends.NATIVE, names, [x.name for x in report.outputs], {})]
+        report.pieces = [
+            PartitionFact(backends.NATIVE, names, [x.name for x in report.outputs], {})
+        ]
         return
     report.problem, report.schedule, report.memory, report.code_bytes = None, [], None, None
     try:
@@ -36,9 +38,9 @@ def add_pieces(report: Report, source: Source, options: Options, shapes_only: bo
         report.problem = str(error)
 
 
-def _note(report: Report, graph: ir.Graph, pieces: list[backends.Piece]) -> None:
+def _note(report: Report, graph: ir.Graph, pieces: list[backends.Partition]) -> None:
     report.pieces = [
-        PieceFact(
+        PartitionFact(
             piece.name,
             [origin_of(node).name for node in piece.nodes],
             [str(value.name) for value in piece.outputs],

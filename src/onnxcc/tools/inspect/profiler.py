@@ -1,4 +1,4 @@
-"""The time that each layer of a model takes."""
+"""Measures the time of each layer of a model."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from onnxcc.tools.data.files import Feed
 from onnxcc.tools.report.schedule import Layer
 from onnxcc.tools.timer import repeated
 
-_MOST_RUNS = 1000  # that are kept, however small the model
+_MOST_RUNS = 1000  # timings kept, which bounds the memory for a tiny model
 
 
 def timed(planned: Sequence[Layer], model: Model, feed: Feed, seconds: float) -> list[Layer]:
-    """The layers of the build that runs `feed`, each with its median time and planned work."""
+    """The layers of the build that runs `feed`, each with its median time and its FLOPs."""
     executable, _ = model.execute(feed)
     arrays, steps = model.arrays(feed), executable.manifest.layers
     runs: list[np.ndarray] = []
@@ -26,7 +26,7 @@ def timed(planned: Sequence[Layer], model: Model, feed: Feed, seconds: float) ->
         del runs[:-_MOST_RUNS]
 
     repeated(run, seconds)
-    # By name, since the data may have called for another build than the planned one.
+    # Match by name, since the data may have selected another build variant than the planned one.
     flops = {(layer.name, layer.kernel): layer.flops for layer in planned}
     return [
         Layer(s.name, s.op_type, s.kernel, s.summary, flops.get((s.name, s.kernel), 0), float(time))

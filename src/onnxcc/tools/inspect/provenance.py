@@ -1,4 +1,4 @@
-"""Why each size of each tensor is what it is."""
+"""Traces each size of each tensor back to the nodes that set it, for `inspect --why`."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from onnxcc.loops import Tensor
 from onnxcc.symbolic import Dim, show, show_shape
 
 _ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "axis", "axes", "perm")
-_WEIGHTS_AXIS = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1}  # owes nothing to the first input
-_SHOWN = 8  # the most elements of an argument, and the most inputs, that are written out
+_WEIGHTS_AXIS = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1}  # this output axis is the weights'
+_SHOWN = 8  # the most inputs, and the most elements of one, that are printed
 
 
 class Reason(NamedTuple):
-    """One step back from an axis. `text` is empty where the node only passes the size on."""
+    """Where an axis gets its size: `source` is a (tensor, axis), and `text` is empty for a copy."""
 
     size: str
     text: str
@@ -51,7 +51,7 @@ def reasons(graph: ir.Graph, tensors: Mapping[str, Tensor]) -> dict[str, list[Re
 
 
 def chain(all_reasons: Mapping[str, list[Reason]], name: str, axis: int) -> Iterator[Reason]:
-    """The steps that changed a size, from the last back to the first."""
+    """Follow an axis back through the nodes that changed its size, the last one first."""
     place: tuple[str, int] | None = (name, axis)
     while place:
         reason = all_reasons[place[0]][place[1]]
@@ -71,7 +71,7 @@ def _step(
         for at, size in enumerate(tensor.shape)
     ]
     axes.sort(key=lambda entry: not entry[3])
-    # Two equal numbers on unrelated axes may be chance, and two equal expressions are not.
+    # Equal symbolic sizes are related. Equal numbers may be a coincidence unless the axes align.
     for name, at, size, aligned in axes:
         if size == dim and (aligned or not isinstance(dim, int)):
             return "", (name, at)
@@ -90,7 +90,7 @@ def _share(earlier: Dim, dim: Dim, aligned: bool) -> bool:
 
 
 def _operand(value: ir.Value, tensors: Mapping[str, Tensor]) -> str:
-    """Its elements if it is a short list, such as a shape or scales, and else its shape."""
+    """Describe an input: by its values if it is short, like a shape, and else by its shape."""
     tensor = tensors.get(value.name or "")
     if tensor is None:
         stored = value.const_value

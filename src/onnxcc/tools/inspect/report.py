@@ -29,7 +29,7 @@ class TensorFact:
 
 @dataclass(frozen=True)
 class SymbolFact:
-    """`value` is the one that work and memory are given for. It is None if the data decides."""
+    """A symbolic size. Work and memory are given at `value`, which is None if data-dependent."""
 
     origin: str
     low: int
@@ -44,7 +44,7 @@ class SymbolFact:
 
 @dataclass(frozen=True)
 class NodeFact:
-    """`inputs` include what its subgraphs read. A `constant` node is worked out when compiling."""
+    """`inputs` include the values that its subgraphs capture. A `constant` node is folded."""
 
     name: str
     op_type: str
@@ -56,8 +56,8 @@ class NodeFact:
 
 
 @dataclass(frozen=True)
-class PieceFact:
-    """Nodes that one backend runs. `refusals` has, by node, each earlier backend's reason."""
+class PartitionFact:
+    """A graph partition. `refusals` has, for each node, why each preferred backend refused it."""
 
     backend: str
     nodes: list[str]
@@ -67,7 +67,7 @@ class PieceFact:
 
 @dataclass
 class Report:
-    """With a `problem` the model does not compile, and what lies behind that is missing."""
+    """The result of `inspect`. With a `problem`, the facts of later stages are missing."""
 
     model: str
     target: str
@@ -84,11 +84,11 @@ class Report:
     schedule: list[Layer] = field(default_factory=list)
     memory: Memory | None = None
     code_bytes: int | None = None
-    pieces: list[PieceFact] = field(default_factory=list)  # only with --backends
+    pieces: list[PartitionFact] = field(default_factory=list)  # only with --backends
 
     @property
     def flops(self) -> int | None:
-        """Those of convolutions and matrix products, two for each multiplication."""
+        """Operations in convolutions and matrix products, counting a multiply-add as two."""
         return sum(layer.flops for layer in self.schedule) if self.memory else None
 
     @property
@@ -100,7 +100,7 @@ class Report:
         return math.floor(100 * sum(live) / len(live)) if live else 0 if self.problem else 100
 
     def why(self, name: str) -> str:
-        """How each size of a tensor comes about, or why only a run can tell it."""
+        """Explain where each size of a tensor comes from."""
         known = {tensor.name: tensor for tensor in self.inputs} | self.tensors
         if name not in known:
             if any(name in node.outputs for node in self.nodes):

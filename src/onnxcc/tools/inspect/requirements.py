@@ -1,4 +1,4 @@
-"""What a model requires of its inputs' sizes, in plain words."""
+"""Describes in words the constraints that a model puts on its inputs' sizes."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from onnxcc.loops.scope import Check, Define, Size
 from onnxcc.symbolic import Apply, Dim, Expr, show
 from onnxcc.symbolic.expr import from_terms, terms_of
 
-_SCAN = 1 << 14  # the sizes tried, from zero, to find a pattern among those that work
+_SCAN = 1 << 14  # sizes from 0 to this are tested, to find a pattern among the valid ones
 _OBVIOUS = re.compile(r"\w+ is at least 0")
-_RUNS = 3  # ranges of sizes that are written out
+_RUNS = 3  # the most ranges of valid sizes that are printed
 
 
 @dataclass(frozen=True)
 class Requirement:
-    """`nodes` are those that impose it. If it is only `assumed`, other sizes get another build."""
+    """A constraint, and the nodes that impose it. Violating an `assumed` one causes a recompile."""
 
     text: str
     nodes: list[str]
@@ -31,7 +31,7 @@ class Requirement:
 
 
 def requirements(facts: Facts) -> list[Requirement]:
-    """Those on one size are merged into the set of its values. The others keep their formula."""
+    """Constraints on one size are merged into its set of valid values. Others stay formulas."""
     alone: dict[Size, list[Check]] = {size: [] for size in facts.sizes}
     related: dict[tuple[str, bool], list[str]] = {}
     switches = {
@@ -73,7 +73,7 @@ def _on_one_size(size: Size, checks: Sequence[Check]) -> Iterator[Requirement]:
 
 
 def _values(valid: Array, size: Size) -> str:
-    """Describe the set of sizes whose mask is given."""
+    """Describe a set of sizes, given as a mask indexed by size."""
     edges = np.flatnonzero(np.diff(valid, prepend=False, append=False))
     starts, ends = edges[::2], edges[1::2] - 1
     high = int(min(size.high, limits.MAX_SIZE))
@@ -83,7 +83,7 @@ def _values(valid: Array, size: Size) -> str:
     runs = [str(a) if a == b else f"{a} to {b}" for a, b in zip(starts[: _RUNS + 1], ends)]
     if len(runs) <= _RUNS and not valid[-1]:
         return " or ".join(runs)
-    # The first run is often apart, as a size of 1 broadcasts. The last may be cut short.
+    # Skip the first range, as a size of 1 often broadcasts, and the last, which the scan may cut.
     steps = {*np.diff(starts[1:]), *np.diff(ends[1:-1])}
     if len(steps) == 1 and ends[-1] + (step := int(steps.pop())) >= min(high, _SCAN - 1):
         if (starts == ends).all() and starts[0] % step == 0 and starts[1] - starts[0] == step:

@@ -1,4 +1,4 @@
-"""The sentences about a model that the terminal and the page share."""
+"""The text of a report that both the terminal and the HTML page show."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ _STATUSES: dict[Status, str] = {
 
 
 def headlines(report: Report) -> Iterator[tuple[str, str]]:
-    """The main figures, each under a label."""
+    """The main figures, as (label, text) rows."""
     counts = Counter(node.status for node in report.nodes)
     nodes = ", ".join(f"{counts[s]:,} {word}" for s, word in _STATUSES.items() if counts[s])
     share = "not compiled" if report.coverage is None else f"{report.coverage}%"
-    yield "Coverage", f"{share} ({counted(len(report.nodes), 'node')}{f': {nodes}' * bool(nodes)})"
+    total = counted(len(report.nodes), "node")
+    yield "Coverage", f"{share} ({total}: {nodes})" if nodes else f"{share} ({total})"
     yield "Opset", str(report.opset or "none")
     yield "Parameters", f"{report.parameters:,}"
     if (memory := report.memory) is None:
@@ -58,14 +59,17 @@ def requirements(report: Report) -> list[tuple[str, str]]:
     return [(each.text, _imposed_by(each)) for each in report.requirements]
 
 
+def _first_of(names: list[str]) -> str:
+    return f"{names[0]} and {counted(len(names) - 1, 'other')}" if names[1:] else names[0]
+
+
 def _imposed_by(requirement: Requirement) -> str:
-    *others, last = requirement.nodes or ["the options"]
-    source = last + f" and {counted(len(others), 'other')}" * bool(others)
+    source = _first_of(requirement.nodes[::-1] or ["the options"])
     return f"assumed for {source}; otherwise it is built again" if requirement.assumed else source
 
 
 def pieces(report: Report) -> Iterator[tuple[str, str]]:
-    """Each piece's backend, and under it why its nodes are there and not in an earlier one."""
+    """A row for each partition, then rows that say why preferred backends refused its nodes."""
     for number, piece in enumerate(report.pieces, 1):
         span = f", from {quote(piece.nodes[0])}" if piece.nodes else ""
         yield f"{number} {piece.backend}", counted(len(piece.nodes), "node") + span
@@ -73,8 +77,8 @@ def pieces(report: Report) -> Iterator[tuple[str, str]]:
         for node, refusals in piece.refusals.items():
             reason = "; ".join(f"not {name}: {why}" for name, why in refusals.items())
             by_reason.setdefault(reason, []).append(node)
-        for reason, (first, *others) in by_reason.items():
-            yield "", first + f" and {counted(len(others), 'other')}" * bool(others) + f", {reason}"
+        for reason, nodes in by_reason.items():
+            yield "", f"{_first_of(nodes)}, {reason}"
 
 
 def operator_counts(report: Report) -> str:

@@ -25,7 +25,7 @@ from onnxcc.target import find_target
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
 from onnxcc.tools.data.shapes import declared_inputs, trace_at_bounds, trace_for
-from onnxcc.tools.inspect.partitions import add_pieces
+from onnxcc.tools.inspect.partitions import add_partitions
 from onnxcc.tools.inspect.profiler import timed
 from onnxcc.tools.inspect.provenance import reasons
 from onnxcc.tools.inspect.report import NodeFact, Report, Status, SymbolFact, TensorFact
@@ -77,7 +77,7 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
             for node in report.nodes
         ]
     if options.backends != NATIVE:
-        add_pieces(report, source, options, shapes_only)
+        add_partitions(report, source, options, shapes_only)
     elif isinstance(facts.error, UnsupportedError) and not isinstance(facts.error, Specialize):
         report.problem = suggesting_backends(facts.error)
     return report

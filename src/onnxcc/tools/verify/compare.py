@@ -1,4 +1,4 @@
-"""How far one engine's tensor is from another's."""
+"""Compares a tensor with its expected value, within a tolerance."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ import numpy as np
 from onnxcc.base.arrays import kind_of
 from onnxcc.base.dtypes import Array
 
-_ROUNDINGS = 8  # units in the last place that a narrow float may be off, whatever the tolerance
+_ROUNDINGS = 8  # the least tolerance for float16 and bfloat16, in units in the last place
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`error` is relative to the tensor's scale, and infinite where no such measure applies.
+    """The result of comparing one tensor.
 
-    `tied` says that the values differ, but only because a selection or a rounding was a near tie.
+    `error` is relative to the tensor's scale, and infinite if the types, shapes or integers differ.
+    `tied` means that the values differ only because of a near tie in a selection or a rounding.
     """
 
     name: str
@@ -28,7 +29,7 @@ class Comparison:
 
 
 def compare(name: str, actual: Array | None, expected: Array, tolerance: float) -> Comparison:
-    """Floats may differ by `tolerance` of their scale. All else must be equal."""
+    """Floats may differ by `tolerance` times their scale. Other types must be equal."""
     if actual is None:
         return Comparison(name, math.inf, False, "is missing")
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
@@ -54,7 +55,7 @@ def compare(name: str, actual: Array | None, expected: Array, tolerance: float) 
 def compare_by_norm(
     name: str, actual: Array | None, expected: Array, tolerance: float
 ) -> Comparison:
-    """For noisy results: floats and bytes may have an error of `tolerance` of their norm."""
+    """Compare floats and 8-bit integers by relative L2 error, which allows quantization noise."""
     measurable = kind_of(expected.dtype) == "float" or expected.dtype in (np.int8, np.uint8)
     measurable = measurable and bool(np.isfinite(expected).all())
     alike = actual is not None and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
@@ -67,7 +68,7 @@ def compare_by_norm(
 
 
 def tolerance_for(dtype: np.dtype, tolerance: float) -> float:
-    """No less than a narrow float can keep to."""
+    """The tolerance, raised to the precision of the type if that is float16 or bfloat16."""
     if dtype.itemsize >= 4:
         return tolerance
     one = np.ones((), dtype)
@@ -77,7 +78,7 @@ def tolerance_for(dtype: np.dtype, tolerance: float) -> float:
 def _relative_errors(actual: Array, expected: Array) -> Array:
     magnitude = np.where(np.isfinite(expected), np.abs(expected), 0)
     scale = magnitude.max() or 1.0
-    if expected.ndim > 2:  # By channel, or a detector's boxes in pixels would drown its scores.
+    if expected.ndim > 2:  # Per channel, or a detector's boxes would hide errors in its scores.
         channels = magnitude.max((0, *range(2, expected.ndim)), keepdims=True)
         scale = np.maximum(channels, min(scale, 1.0))
     with np.errstate(invalid="ignore", over="ignore"):

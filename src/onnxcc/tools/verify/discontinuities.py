@@ -1,4 +1,4 @@
-"""The nodes that select or round, where the last bit of an input can change the result by much."""
+"""Finds the discontinuous nodes: those where an input's last bit can change the result a lot."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from onnxcc.frontend.simplify.analysis import reads
 
 class Kind(enum.Enum):
     SELECTION = enum.auto()
-    """It picks among elements, or holds a subgraph with any decision."""
+    """Picks among elements, like TopK, or has a subgraph that contains a discontinuity."""
     STEP = enum.auto()
     """It rounds or compares each element."""
     QUANTIZER = enum.auto()
-    """It rounds to a scale. Engines never store the float before it, so that cannot be compared."""
+    """Quantizes. Engines fuse it with its producer, so its float input cannot be compared."""
 
 
 # fmt: off
@@ -47,8 +47,8 @@ OUTPUT_SCALES = {  # the position of the result's scale among each quantizer's i
 
 
 @dataclass(frozen=True, eq=False)
-class Decision:
-    """`operands` and `results` name the tensors to fetch from the engine that is being judged."""
+class Discontinuity:
+    """A discontinuous node. `operands` and `results` name the tensors to compare around it."""
 
     node: ir.Node
     kind: Kind
@@ -56,19 +56,19 @@ class Decision:
     results: list[str]
 
 
-def find_decisions(
+def find_discontinuities(
     graph: ir.Graph, dtypes: Mapping[str, np.dtype], quantizers: bool
-) -> list[Decision]:
-    """Those of the main graph, in order. Without `quantizers`, nodes that quantize are left out.
+) -> list[Discontinuity]:
+    """The main graph's discontinuities in order. Without `quantizers`, those are left out.
 
-    What follows from sizes and constants alone is the same in every engine, and is no decision.
+    Nodes that depend only on shapes and constants agree in every engine, and are left out too.
     """
 
     def names(values: list[ir.Value], kinds: str) -> list[str]:
         found = dict.fromkeys(str(value.name) for value in values)
         return [name for name in found if name in dtypes and dtypes[name].kind in kinds]
 
-    varying, decisions = set(graph.inputs), []
+    varying, discontinuities = set(graph.inputs), []
     for node in graph:
         read = [value for value in reads(node) if value in varying]
         if not read or node.op_type in ("Shape", "Size"):
@@ -78,13 +78,15 @@ def find_decisions(
             continue
         if kind is Kind.QUANTIZER:
             if results := names([*node.outputs], "iu"):
-                decisions.append(Decision(node, kind, [], results))
+                discontinuities.append(Discontinuity(node, kind, [], results))
                 continue
             kind = Kind.SELECTION  # NumPy lacks its result's type, such as int4.
         if names(read, "f") or node.op_type == "TopK" or any(subgraphs(node)):
             operands = names([value for value in read if value.producer()], "f")
-            decisions.append(Decision(node, kind, operands, names([*node.outputs], "fiub")))
-    return decisions
+            discontinuities.append(
+                Discontinuity(node, kind, operands, names([*node.outputs], "fiub"))
+            )
+    return discontinuities
 
 
 def _kind(node: ir.Node, dtypes: Mapping[str, np.dtype], quantizers: bool) -> Kind | None:

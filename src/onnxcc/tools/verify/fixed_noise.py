@@ -1,8 +1,8 @@
 """Replaces random operators by fixed noise, so that two engines can be compared on a model.
 
-No two engines draw the same numbers. The noise is a table that standard operators index by the
-element's position and by the iterations of the loops around it, so a loop that waits for a certain
-draw still ends.
+No two engines generate the same random numbers. The noise is a constant table, indexed by the
+element's position and the iteration counts of enclosing loops, so that a loop which waits for a
+certain value still ends.
 """
 
 from __future__ import annotations
@@ -21,36 +21,36 @@ from onnxcc.frontend.simplify.analysis import Knowledge
 _SHAPED = ("RandomUniform", "RandomNormal")
 _OPERATORS = (*_SHAPED, "RandomUniformLike", "RandomNormalLike", "Bernoulli", "Multinomial")
 _TABLE = 16381  # entries; a prime, so that the table's period fits no tensor's rows
-_STRIDE = 6007  # entries between the noise of one iteration and of the next
-_FIRST_OPSET = 9  # which has NonZero
+_STRIDE = 6007  # the offset into the table from one loop iteration to the next
+_FIRST_OPSET = 9  # the first with NonZero
 
 
-def fix_noise(prepared: Prepared, registry: Registry) -> bool:
-    """Edit the model, and say whether it had a random operator."""
+def replace_random_operators(prepared: Prepared, registry: Registry) -> bool:
+    """Edit the model in place, and return whether it had a random operator."""
     model = prepared.model
-    if not any(map(_draws, model.graph.all_nodes())) or model.opset_imports[""] < _FIRST_OPSET:
+    if not any(map(_is_random, model.graph.all_nodes())) or model.opset_imports[""] < _FIRST_OPSET:
         return False
     known = Knowledge(prepared, registry)
     known.trace_graph(model.graph)
-    _Fixer(Editor(model), known).fix(model.graph, ())
+    _Replacer(Editor(model), known).fix(model.graph, ())
     return True
 
 
-def _draws(node: ir.Node) -> bool:
+def _is_random(node: ir.Node) -> bool:
     return not node.domain and node.op_type in _OPERATORS
 
 
-class _Fixer:
+class _Replacer:
     def __init__(self, editor: Editor, known: Knowledge) -> None:
         self._editor, self._known = editor, known
         self._generator = np.random.default_rng(0)
-        self._nodes: list[ir.Node] = []  # of the replacement being made
+        self._nodes: list[ir.Node] = []  # those of the replacement under construction
 
     def fix(self, graph: ir.Graph, iterations: tuple[ir.Value, ...]) -> None:
         for node in list(graph):
             for inner in subgraphs(node):
                 self.fix(inner, (*iterations, *inner.inputs[: int(node.op_type == "Loop")]))
-            if _draws(node):
+            if _is_random(node):
                 (old,), self._nodes = node.outputs, []
                 dtype = self._known.dtype(old) or np.dtype(np.float32)
                 new = self._add("Cast", self._draw(node, iterations), to=_code(dtype))
@@ -76,7 +76,7 @@ class _Fixer:
             shape = add("Shape", x)
         if node.op_type == "Bernoulli":
             return add("Less", self._noise(generator.random(_TABLE), shape, iterations), x)
-        if node.op_type == "Multinomial":  # the likeliest class once Gumbel noise is added
+        if node.op_type == "Multinomial":  # sampled with the Gumbel-max trick
             samples = np.array([node.attributes.get_int("sample_size", 1)])
             shape = add("Concat", samples, shape, axis=0)
             noisy = add("Add", self._noise(generator.gumbel(size=_TABLE), shape, iterations), x)
@@ -93,7 +93,7 @@ class _Fixer:
     ) -> ir.Value:
         add, one = self._add, ir.tensor(np.ones(1, np.float32))
         ones = add("Reshape", add("ConstantOfShape", shape, value=one), np.array([-1]))
-        position = add("NonZero", ones)  # 0, 1, 2 and so on, in opsets that lack Range too
+        position = add("NonZero", ones)  # an arange that works in opsets without Range
         for depth, iteration in enumerate(iterations, 1):
             position = add(
                 "Add", position, add("Mul", iteration, np.array(_STRIDE**depth % _TABLE))

@@ -1,4 +1,4 @@
-"""A copy of a model that goes on from another engine's tensors at each decision."""
+"""Builds a reference model into which the tested engine's intermediate tensors are injected."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ import onnx_ir as ir
 from onnxcc.base.arrays import Port
 from onnxcc.frontend.graph.editor import Editor, tensors_by_name
 from onnxcc.tools.verify.compare import tolerance_for
-from onnxcc.tools.verify.discontinuities import OUTPUT_SCALES, Decision, Kind
-from onnxcc.tools.verify.ties import IS_RIGHT
+from onnxcc.tools.verify.discontinuities import OUTPUT_SCALES, Discontinuity, Kind
+from onnxcc.tools.verify.ties import VALIDATORS
 
 
-class Guided:
-    """The copy still computes each tensor in `given`, but its readers take the given value.
+class InjectedModel:
+    """A copy that still computes each `given` tensor, but whose consumers read a new input.
 
     Attributes:
         inputs: For each given tensor, the name of the input that takes its value.
-        evidence: For each decision, the added outputs that it is judged by. A selection that may
-            tie has its inputs, with None for one that is left out. A step has its result on the
-            copy's own operands. A quantizer has its results when rounding leans down and up.
+        evidence: For each discontinuity, the added outputs that it is checked against. For TopK and
+            NonMaxSuppression these are its inputs (None if omitted); for a step, its result on the
+            reference's own operands; for a quantizer, its results perturbed down and up.
     """
 
     def __init__(
         self,
         model: ir.Model,
         outputs: Sequence[str],
-        decisions: Sequence[Decision],
+        discontinuities: Sequence[Discontinuity],
         given: Sequence[Port],
         dtypes: Mapping[str, np.dtype],
         tolerance: float,
@@ -43,17 +43,17 @@ class Guided:
         graph.outputs[:] = [values[name] for name in outputs]
         for port in given:
             self._replace(values[port.name], port)
-        for decision in decisions:
-            node = twins[decision.node]
+        for discontinuity in discontinuities:
+            node = twins[discontinuity.node]
             found: Sequence[ir.Value | None] = []
-            if decision.kind is Kind.QUANTIZER:
-                found = [self._leaning(node, sign) for sign in (-1, 1)]
-            elif decision.kind is Kind.STEP:
-                found = [self._again(node, own_inputs[node])]
-            elif node.op_type in IS_RIGHT:
+            if discontinuity.kind is Kind.QUANTIZER:
+                found = [self._perturbed(node, sign) for sign in (-1, 1)]
+            elif discontinuity.kind is Kind.STEP:
+                found = [self._duplicate(node, own_inputs[node])]
+            elif node.op_type in VALIDATORS:
                 found = [value and self._add("Identity", value) for value in node.inputs]
             graph.outputs.extend(filter(None, found))
-            self.evidence[decision.node] = [value.name if value else None for value in found]
+            self.evidence[discontinuity.node] = [value.name if value else None for value in found]
 
     def _replace(self, value: ir.Value, port: Port) -> None:
         name = self._editor.names.fresh(f"{value.name}/given")
@@ -64,8 +64,8 @@ class Guided:
         self.model.graph.inputs.append(stand_in)
         self.inputs[port.name] = name
 
-    def _leaning(self, node: ir.Node, sign: int) -> ir.Value:
-        """A quantizer's result if what it rounds were off by the tolerance."""
+    def _perturbed(self, node: ir.Node, sign: int) -> ir.Value:
+        """A quantizer's result with its input moved up or down by the tolerance."""
         inputs, position = list(node.inputs), OUTPUT_SCALES[node.op_type]
         first, scale = inputs[0], inputs[position]
         assert first is not None and scale is not None
@@ -76,12 +76,12 @@ class Guided:
             steps = self._editor.constant("steps", np.array(error * levels, dtype))
             shift = self._add("Mul", self._add("ReduceMin", scale, keepdims=0), steps)
             inputs[0] = self._add("Add", first, shift)
-        else:  # What it rounds is inside the node, and only its scale can move it.
+        else:  # The float that it rounds is internal, so move it through the output scale.
             factor = self._editor.constant("factor", np.array(1 - error, dtype))
             inputs[position] = self._add("Mul", scale, factor)
-        return self._again(node, inputs)
+        return self._duplicate(node, inputs)
 
-    def _again(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
+    def _duplicate(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
         result = ir.Value(name=self._editor.names.fresh(f"{node.outputs[0].name}/again"))
         attributes = list(node.attributes.values())
         copy = ir.Node(node.domain, node.op_type, inputs, attributes, outputs=[result])

@@ -1,35 +1,31 @@
-"""The engines that onnxcc is compared with. Their telemetry is off."""
+"""Loads a model into onnxruntime, OpenVINO or LiteRT, for comparing results and speed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxcc.base.errors import Error, UnsupportedError, printable
-from onnxcc.base.extras import import_onnxruntime, import_openvino, require_extra
+from onnxcc.base.extras import (
+    engine_errors,
+    import_onnxruntime,
+    import_openvino,
+    onnxruntime_options,
+    require_extra,
+)
 from onnxcc.tools.data.files import Feed
 
 Run: TypeAlias = Callable[[Feed], Feed]
 
 
-@contextmanager
-def refusals(engine: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # Their bindings' exceptions share no other base.
-        cause = printable(" ".join(str(error).split())[:400])
-        raise UnsupportedError(f"{engine} cannot run this model: {cause}") from error
+def refusals(engine: str) -> AbstractContextManager[None]:
+    return engine_errors(f"{engine} cannot run this model")
 
 
 def load_onnxruntime(path: Path | None, threads: int) -> Run:
-    """As its users have it, for timing."""
-    runtime = import_onnxruntime()
-    settings = runtime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = threads, 4
+    """With its default optimizations, for timing."""
+    runtime, settings = import_onnxruntime(), onnxruntime_options(threads)
     with refusals("onnxruntime"):
         return _runner(runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"]))
 
@@ -54,7 +50,7 @@ def _runner(session: Any) -> Run:
 
 
 def load_openvino(path: Path | None, threads: int, feed: Feed, precision: str = "f32") -> Run:
-    """It is compiled for the shapes of `feed` alone, which is its fastest case."""
+    """Compiled for the static shapes of `feed`, which is OpenVINO's fastest case."""
     core = import_openvino().Core()
     settings = {
         "INFERENCE_PRECISION_HINT": precision,

@@ -1,4 +1,4 @@
-"""Copies of a model, with its options applied, that give chosen inner tensors as outputs."""
+"""Writes instrumented copies of a model, which expose intermediate tensors as outputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from onnxcc.tools.data.shapes import trace_for
 
 
 class Probe:
-    """Writes its copies into `folder`. They are compiled with `Options.for_prepared`."""
+    """The copies go in `folder`. They have the model options applied: see `for_prepared`."""
 
     def __init__(self, source: Source, options: Options, folder: Path) -> None:
         self.source, self._options, self._folder = source, options, folder
@@ -41,7 +41,7 @@ class Probe:
         """The names of the tensors that the outputs depend on, in the order of their nodes."""
         with pipeline.compiling(self.source):
             facts = pipeline.trace(self.prepared, self._options)
-        if facts.error:  # It is compiled for each input's value, so only a run can list them.
+        if facts.error:  # It needs the inputs' values to compile, so use the graph alone.
             return [name for name, value in self.values.items() if value.uses()]
         return [name for name, tensor in facts.tensors.items() if not tensor.is_constant]
 
@@ -57,8 +57,8 @@ class Probe:
             found |= dict.fromkeys(names)
         return list(found)
 
-    def behind(self, *names: str) -> set[str | None]:
-        """These tensors, and all that they are computed from."""
+    def ancestors(self, *names: str) -> set[str | None]:
+        """The names of these tensors and of all that they depend on."""
         seen = {self.values[name] for name in names}
         pending = list(seen)
         while pending:
@@ -69,7 +69,7 @@ class Probe:
         return {value.name for value in seen}
 
     def dtypes(self, feed: Feed) -> dict[str, np.dtype]:
-        """The type of each tensor. A feed settles the ranks that hang on the inputs."""
+        """The type of each tensor. `feed` settles any rank that depends on the inputs."""
         with pipeline.compiling(self.source):
             if self._options.backends == NATIVE:
                 facts = trace_for(self.prepared, self._options, feed).facts
@@ -104,7 +104,7 @@ class Probe:
         (folder := self._folder / str(self._copies)).mkdir()
         return Probe(source, self._options.for_prepared(), folder)
 
-    def giving(self, names: Sequence[str]) -> Source:
+    def with_outputs(self, names: Sequence[str]) -> Source:
         """A copy with these outputs."""
         self._copies += 1
         outputs = self._graph.outputs
@@ -116,7 +116,7 @@ class Probe:
             outputs[:] = original
 
     def saved(self, model: ir.Model, stem: str) -> Source:
-        """A file for an edited copy. It replaces the last one of that stem."""
+        """Save an edited copy, replacing any earlier one with that stem."""
         path = self._folder / f"{stem}.onnx"
         graph.save(model, path)
         return Source(self.source.label, path)

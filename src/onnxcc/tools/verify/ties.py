@@ -1,4 +1,4 @@
-"""Whether a selection is a right one, where equal scores leave more than one."""
+"""Validates the results of TopK and NonMaxSuppression, which ties make ambiguous."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxcc.base.dtypes import Array
 
-_OVERLAP_ROUNDING = 1e-5  # how far float32 may put an overlap from its true value
+_OVERLAP_ROUNDING = 1e-5  # the rounding error allowed in an intersection over union
 
 Inputs = Sequence[Array | None]
 
@@ -17,7 +17,7 @@ Inputs = Sequence[Array | None]
 def _is_top_k(
     node: ir.Node, inputs: Inputs, actual: Sequence[Array], expected: Sequence[Array]
 ) -> bool:
-    """The values are the reference's, and each comes from a place of its own that holds it."""
+    """The values equal the reference's, and the indices are distinct and point at them."""
     x, axis = inputs[0], node.attributes.get_int("axis", -1)
     assert x is not None
     if [each.shape for each in actual] != [each.shape for each in expected] or len(actual) < 2:
@@ -37,7 +37,7 @@ def _is_top_k(
 def _is_suppression(
     node: ir.Node, inputs: Inputs, actual: Sequence[Array], expected: Sequence[Array]
 ) -> bool:
-    """Each class of each image has a greedy selection, and they come in that order."""
+    """The rows are sorted by image and class, and each group is a valid greedy selection."""
     boxes, scores, *limits = (*inputs, None, None, None)
     assert boxes is not None and scores is not None
     most, overlap, floor = (
@@ -63,9 +63,9 @@ def _is_suppression(
 def _is_greedy(
     picks: Array, corners: Array, scores: Array, most: float, overlap: float, floor: float
 ) -> bool:
-    """Each pick is a best box that is left, and none is left unless the limit is reached."""
-    allowed = scores > floor  # the boxes that may be left, where an overlap is at the threshold
-    required = allowed.copy()  # those that surely are
+    """Each pick has the best remaining score, and no box remains unless `most` were picked."""
+    allowed = scores > floor  # boxes that may remain, as an overlap at the threshold may round
+    required = allowed.copy()  # boxes that certainly remain
     for pick in picks:
         if not allowed[pick] or (scores[required] > scores[pick]).any():
             return False
@@ -86,8 +86,8 @@ def _overlaps(boxes: Array, box: Array) -> Array:
     return overlaps
 
 
-IS_RIGHT: dict[str, Callable[[ir.Node, Inputs, Sequence[Array], Sequence[Array]], bool]] = {
+VALIDATORS: dict[str, Callable[[ir.Node, Inputs, Sequence[Array], Sequence[Array]], bool]] = {
     "TopK": _is_top_k,
     "NonMaxSuppression": _is_suppression,
 }
-"""By operator, a test of results that differ from the reference's on the same inputs."""
+"""For each operator, whether a result that differs from the reference's is still valid."""
