@@ -30,7 +30,7 @@ Step = Callable[[Dim, list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 @dataclass(eq=False)
 class Assign:
-    """Copies a tensor into a placeholder, or with `row` into that row, keeping the earlier ones."""
+    """Copies `source` into the placeholder `target`, or with `row` into that row of it."""
 
     target: Tensor
     source: Tensor
@@ -39,13 +39,15 @@ class Assign:
 
 @dataclass(eq=False)
 class Branch:
+    """Runs the first block if the condition holds, and else the second."""
+
     condition: Dim
     arms: tuple[Block, Block]
 
 
 @dataclass(eq=False)
 class Repeat:
-    """Runs its body while `counter < trips` and `condition` holds, counting as it goes."""
+    """A loop that runs while `counter < trips` and `condition` holds. Either may be absent."""
 
     counter: Size
     trips: Dim | None
@@ -66,11 +68,12 @@ def _assign(target: Tensor, source: Tensor, owned: Sequence[Size | None]) -> Non
 
 
 def _made_before(dim: Dim, mark: Atom) -> bool:
+    """Whether a size is available outside the branch or loop that began at `mark`."""
     return all(is_early(a.expr) or a.serial < mark.serial for a in symbolic.leaves(dim))
 
 
 def _largest(dim: Dim, mark: Atom) -> Dim:
-    """A bound on a size in terms of those that existed before a mark."""
+    """An upper bound on a size, in terms of sizes that were created before `mark`."""
     while not _made_before(dim, mark):
         newest = max(symbolic.leaves(dim), key=lambda leaf: leaf.serial)
         limit = newest.limit if isinstance(newest, Size) else None
@@ -82,7 +85,7 @@ def _largest(dim: Dim, mark: Atom) -> Dim:
 
 
 def branch(condition: Dim, if_true: Arm, if_false: Arm) -> Sequence[Tensor]:
-    """The results of one function or the other."""
+    """Trace an if-else. The results are those of `if_true()` or of `if_false()`."""
     if holds(condition) or holds(1 - condition):
         return if_true() if holds(condition) else if_false()
     scope, mark = current_scope(), Atom(0, 0, 0)
@@ -123,6 +126,7 @@ def branch(condition: Dim, if_true: Arm, if_false: Arm) -> Sequence[Tensor]:
 
 
 def _join(condition: Dim, pair: tuple[Dim, Dim], mark: Atom) -> tuple[Dim, Size | None]:
+    """The size of an axis after a branch, and the new symbol that both arms must define, if any."""
     if all(_made_before(dim, mark) for dim in pair):
         joined = symbolic.select(condition, *pair)
         return symbolic.maximum(joined, 0), None
@@ -142,7 +146,7 @@ def repeat(
     """
     scope = current_scope()
     origin = scope.origin
-    # The (state, axis) of each size that changes as it runs.
+    # The (state, axis) of each size that varies. The body is traced until this is a fixed point.
     varying = scope.varying.setdefault((origin, conditional), set())
     while True:
         counter = _late_size("iteration", limits.MAX_SIZE if trips is None else trips - 1, 0)
@@ -173,7 +177,7 @@ def repeat(
     assert length is not None
     stacks = [_stack(row, length, count, counter, body) for row in rows]
     with scope.nested(body):
-        # The state goes by way of copies, because one new value may read another's old one.
+        # Update the state through temporaries: one new value may read another's old one.
         copies = []
         for target, source, sizes in zip(state, following, owned):
             fresh = [size and _late_size("size", limits.MAX_SIZE, size.nominal) for size in sizes]

@@ -1,4 +1,4 @@
-"""Sizes that are known to be equal, and the one expression that stands for each group of them."""
+"""Tracks which sizes are known to be equal, and picks a representative for each class."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ Key = TypeVar("Key")
 class Equalities:
     """A union-find over size expressions.
 
-    Every table maps straight to a representative, and is brought up to date when an equality is
-    added. So `canonical` looks at each table once, and no order of equalities can make it cycle.
+    Every table maps directly to a representative and is updated when an equality is added. So
+    `canonical` needs one pass over each table, and cannot loop.
     """
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Equalities:
                 self.equate(left, right)
 
     def equate(self, left: Dim, right: Dim) -> None:
-        """Let the shorter of two expressions stand for both, or the left one if neither is."""
+        """Make the simpler expression the representative of both. The left one wins a tie."""
         kept, dropped = sorted(map(self.canonical, (left, right)), key=symbolic.weight)
         if kept == dropped or not isinstance(dropped, Expr):
             return

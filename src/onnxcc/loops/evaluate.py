@@ -1,4 +1,4 @@
-"""Evaluates a scalar expression over a whole index space with NumPy: constant folding."""
+"""Constant folding: evaluates a scalar expression for every index at once, with NumPy."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from onnxcc.symbolic import Atom, Dim, Expr
 
 
 def evaluate(body: Scalar, index: Sequence[Dim], shape: Sequence[int]) -> Array:
-    """The array whose element at `index`, a tuple of counters, is `body`."""
+    """The array whose element at `index`, a tuple of loop variables, is `body`."""
     if 0 in shape:
         return np.zeros(shape, body.dtype)
     grids = {
@@ -34,9 +34,9 @@ def _grid(size: int, trailing: int) -> Array:
 
 
 def _gather(array: Array, grids: list[Array]) -> Any:
-    """`array[grids]`. NumPy's general indexing is slow, so this avoids it where it can.
+    """`array[grids]`, avoiding NumPy's slow advanced indexing where possible.
 
-    It can if each index follows one counter. Axes that are read whole then give a view.
+    That is where each index depends on at most one loop variable, which its grid's rank identifies.
     """
     shape = np.broadcast_shapes(*(grid.shape for grid in grids))
     moving = [grid for grid in grids if grid.size > 1]

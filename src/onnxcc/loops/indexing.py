@@ -30,6 +30,7 @@ def replace(index: Sequence[Dim], axis: int, *values: Dim) -> Index:
 
 
 def flatten_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """The row-major position of an index."""
     position: Dim = 0
     for i, size in zip(index, shape):
         position = position * size + i
@@ -37,7 +38,7 @@ def flatten_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
 
 
 def unflatten_index(position: Dim, shape: Sequence[Dim]) -> Index:
-    """The position must lie in the shape."""
+    """The index at a row-major position, which must be in range."""
     if shape and shape[0] == 1:  # so that the next axis needs no remainder
         return (0, *unflatten_index(position, shape[1:]))
     index: list[Dim] = []

@@ -20,7 +20,7 @@ def children(node: Scalar) -> tuple[Scalar, ...]:
 
 
 def nodes(*roots: Scalar) -> Iterator[Scalar]:
-    """Every distinct node under the roots."""
+    """Every distinct node of the expressions, in depth-first preorder."""
     seen, pending = set(), list(reversed(roots))
     while pending:
         node = pending.pop()
@@ -35,7 +35,7 @@ def loads(*roots: Scalar) -> list[Scalar]:
 
 
 def cost(root: Scalar) -> int:
-    """Roughly how many operations one element takes at the reference size, loads aside."""
+    """An estimate of the arithmetic operations for one element, at typical input sizes."""
     total, seen, pending = 0, set(), [root]
     while pending:
         node = pending.pop()
@@ -54,7 +54,7 @@ def cost(root: Scalar) -> int:
 
 
 def reduced_count(node: Scalar) -> int:
-    """How many elements a reduction reads at the reference size."""
+    """How many terms a reduction has, at typical input sizes."""
     return math.prod(max(symbolic.nominal(extent), 2) for extent in node.dims)
 
 
@@ -64,9 +64,10 @@ def _reload(node: Scalar, index: tuple[Dim, ...]) -> Scalar:
 
 
 class Rewriter:
-    """Substitutes symbols and replaces loads, simplifying on the way up.
+    """Rebuilds expressions bottom-up, substituting `values` for symbols and simplifying.
 
-    Reductions of at most `unroll` elements are written out.
+    `load` gives the replacement for each load, from the old node and its new index. Reductions of
+    at most `unroll` terms are unrolled.
     """
 
     def __init__(self, values: Mapping[Atom, Dim], load: Load = _reload, unroll: int = 0) -> None:

@@ -46,7 +46,10 @@ LONGEST_FORMULA = 160
 
 
 class Scalar:
-    """One node. Python's operators build more; `==` is identity, so compare with `eq`."""
+    """A node of an expression DAG. Equal nodes are one object, so `==` is identity.
+
+    Python's arithmetic and ordering operators build new nodes. Use `eq` to compare values.
+    """
 
     __slots__ = (
         "__weakref__", "_key", "args", "children", "detail", "dims", "dtype", "leaves", "op",
@@ -162,7 +165,7 @@ class Scalar:
         return cast(self, dtype)
 
     def index(self, low: float = -math.inf, high: float = math.inf) -> Dim:
-        """This integer or bool as an index or condition. The bounds are a promise, not a check."""
+        """This integer or bool as an index or condition. The bounds are assumed, not checked."""
         if (dim := as_dim(self)) is not None:
             return dim
         least, most = integer_range(self.dtype)
@@ -170,7 +173,7 @@ class Scalar:
 
 
 class Opaque(Atom):
-    """An integer that comes from data, inside an index expression."""
+    """A data-dependent integer inside an index expression, such as an index of Gather."""
 
     __slots__ = ("_key", "value")
     _interned: ClassVar[Interned[Opaque]] = Interned()
@@ -189,14 +192,14 @@ class Opaque(Atom):
 
 
 class Fold(NamedTuple):
-    """What a reduction does: its primitive (add, mul, min or max) and its variables."""
+    """The `detail` of a reduction: its primitive (add, mul, min or max) and loop variables."""
 
     op: str
     variables: tuple[Symbol, ...]
 
 
 class Counter(Symbol):
-    """A loop variable, from zero to just below its extent."""
+    """A loop variable that runs over `range(extent)`."""
 
     __slots__ = ()
 
@@ -205,7 +208,7 @@ class Counter(Symbol):
 
 
 def convert(array: Any, dtype: DType) -> Any:
-    """Cast an array as `cast` does, leaving it in the type that `dtype` is computed as."""
+    """Cast a NumPy array as `cast` would. The result has the type `computed_as(dtype)`."""
     with np.errstate(all="ignore"):
         array = np.asarray(array)
         if array.dtype in FLOATS and dtype in INTEGERS and dtype.itemsize < 4:
@@ -220,7 +223,7 @@ def const(value: Any, dtype: DType) -> Scalar:
 
 
 def from_dim(dim: Dim, dtype: DType = INT64) -> Scalar:
-    """A size, index or condition as an element."""
+    """Convert a size, index or condition to a `Scalar`."""
     if not isinstance(dim, Expr):
         return const(dim, dtype)
     if isinstance(dim.atom, Opaque):
@@ -231,13 +234,14 @@ def from_dim(dim: Dim, dtype: DType = INT64) -> Scalar:
 
 
 def as_dim(scalar: Scalar) -> Dim | None:
+    """The `Dim` that an integer `Scalar` equals, or None if it is not an index or a constant."""
     if scalar.op == "index":
         return scalar.dims[0]
     return int(scalar.detail) if scalar.op == "const" and scalar.dtype not in FLOATS else None
 
 
 def _fits(dim: Dim, dtype: DType) -> bool:
-    """Whether exact arithmetic agrees with the type's. Sizes are limited so that theirs does."""
+    """Whether the value cannot overflow the type. The limits on sizes ensure that theirs cannot."""
     (low, high), (least, most) = symbolic.bounds(dim), integer_range(dtype)
     if least <= low and high <= most:
         return True
@@ -250,7 +254,7 @@ def _fits(dim: Dim, dtype: DType) -> bool:
 
 
 def lift(value: Operand, dtype: DType) -> Scalar:
-    """Make a number or a size into an element of the given type."""
+    """Convert a number or a `Dim` to a `Scalar` of the given type. A `Scalar` is left as it is."""
     if isinstance(value, Scalar):
         return value
     if isinstance(value, Expr):
@@ -300,7 +304,7 @@ def is_const(scalar: Scalar, value: float) -> bool:
 
 
 def apply(op: str, *operands: Operand) -> Scalar:
-    """Apply a primitive, folding what is known."""
+    """Apply a primitive such as "add" or "exp", with constant folding and simplification."""
     primitive, args = PRIMITIVES[op], _unify(operands)
     dtype = args[0].dtype
     if (primitive.real if dtype in FLOATS else primitive.integer) is None:
@@ -346,10 +350,10 @@ def bitcast(value: Scalar, dtype: DType) -> Scalar:
 
 
 def where(condition: Scalar | Dim, if_true: Operand, if_false: Operand) -> Scalar:
-    """Choose a value.
+    """`if_true` if the condition holds, and else `if_false`.
 
-    A condition on indices (a `Dim`) guards its arms, so the one not taken may index out of range.
-    With a condition that is an element, both are evaluated; `condition.index()` makes it a guard.
+    With a `Dim` condition only the chosen arm is evaluated, so the other may index out of range.
+    With a `Scalar` condition both are evaluated; pass `condition.index()` to avoid that.
     """
     arms = _unify((if_true, if_false))
     dim = as_dim(condition) if isinstance(condition, Scalar) else condition
@@ -367,7 +371,7 @@ def where(condition: Scalar | Dim, if_true: Operand, if_false: Operand) -> Scala
 
 
 def identity_of(op: str, dtype: DType) -> Scalar:
-    """The result of reducing nothing."""
+    """The identity element of a reduction, which is its result on an empty axis."""
     least, most = (-math.inf, math.inf) if dtype in FLOATS else integer_range(dtype)
     return const({"add": 0, "mul": 1, "min": most, "max": least}[op], dtype)
 

@@ -1,4 +1,9 @@
-"""The record that operator definitions write to: blocks of work, sizes and requirements."""
+"""The trace that operator definitions append to: tensors, sizes and run-time checks.
+
+Generated code has two phases. At plan time it knows the inputs' shapes and small input values,
+checks them and lays out the arena. At run time the kernels execute, and find the sizes that depend
+on data, such as a count of detections.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +25,12 @@ from onnxcc.symbolic import Apply, Dim, Expr, Symbol
 if TYPE_CHECKING:
     from onnxcc.loops.tensor import Tensor
 
-_SCAN = 512  # how far above its bound to look for the least size that meets a requirement
-_DEEPEST_BOUND = 16  # past this many sizes that bound each other, a bound is a number
+_SCAN = 512  # how many values to try in looking for the least size that meets a requirement
+_DEEPEST_BOUND = 16  # a longer chain of sizes that bound each other is cut by a constant bound
 
 
 class Origin(NamedTuple):
-    """The node that something came from."""
+    """The ONNX node that a tensor or check came from."""
 
     op_type: str
     name: str
@@ -35,18 +40,18 @@ class Origin(NamedTuple):
 
 
 class Size(Symbol):
-    """A symbolic size. An `early` one is known before any kernel runs."""
+    """A symbolic size. If `plan_time`, it is known before any kernel runs."""
 
     __slots__ = ("clamped", "depth", "early", "meaning")
-    clamped: bool  # it is a number from the data, and the largest size stands for any above it
-    depth: int  # of the chain of sizes that bound it, each by the one before
+    clamped: bool  # it comes from data, and was clamped to the largest size
+    depth: int  # the length of the chain of sizes behind its `limit`
     early: bool
     meaning: str
 
 
 @dataclass(eq=False)
 class Define:
-    """Gives a size its value."""
+    """The statement `size = value`."""
 
     size: Size
     value: Scalar
@@ -54,10 +59,11 @@ class Define:
 
 @dataclass(eq=False)
 class Check:
-    """A requirement that could not be proved. `{}` in the message stands for one of `values`.
+    """A condition that could not be proved, and so is tested by the generated code.
 
-    With a `choice`, it is an assumption instead: the model can be compiled again the other way.
-    With a `waiver`, it is a requirement, but the model can be compiled again without it.
+    Each `{}` in the message stands for one of `values`. A failure is an error, with two exceptions.
+    With a `choice`, the model is compiled again with that assumption reversed. With a `waiver`, it
+    is compiled again without this requirement.
     """
 
     condition: Dim
@@ -70,7 +76,7 @@ class Check:
 
 @dataclass(eq=False)
 class Block:
-    """Work in order: tensors, routines, definitions, checks, assignments and control flow."""
+    """A sequence of tensors, routines, definitions, checks, assignments and control flow."""
 
     parent: Block | None = None
     items: list[object] = field(default_factory=list)
@@ -78,6 +84,7 @@ class Block:
     iteration: Size | None = None  # the counter of the loop whose body this is
 
     def recall(self, key: Hashable) -> Dim | None:
+        """Look a key up in `known`, here and then in the enclosing blocks."""
         block: Block | None = self
         while block is not None and key not in block.known:
             block = block.parent
@@ -85,14 +92,15 @@ class Block:
 
 
 def is_early(dim: Dim) -> bool:
+    """Whether an expression's value is known before any kernel runs."""
     return all(isinstance(leaf, Size) and leaf.early for leaf in symbolic.leaves(dim))
 
 
 class Scope:
-    """Everything recorded while one model's definitions run.
+    """Everything recorded while one model is traced.
 
-    `flipped` names the assumptions that are to be made the other way this time. A `cautious`
-    scope makes none, so that what it records is true of every input that the model accepts.
+    `flipped` names the assumptions to reverse in this trace. A `cautious` scope makes no
+    assumptions, so what it records holds for every input that the model accepts.
     """
 
     def __init__(self, flipped: frozenset[str] = frozenset()) -> None:
@@ -103,7 +111,8 @@ class Scope:
         self.cautious = False
         self.choices: list[str] = []
         self.random: Tensor | None = None  # the seed and the run's number, if a node reads them
-        # What tracing a loop has shown, so that tracing it again within another starts from there.
+        # For each loop, the state sizes that vary, and the loops that may stop before their trip
+        # count. An inner loop is traced repeatedly, and these save finding that out each time.
         self.varying: dict[tuple[Origin, bool], set[tuple[int, int]]] = {}
         self.stopping: set[Origin] = set()
         self._uses: dict[Hashable, int] = {}
@@ -120,7 +129,7 @@ class Scope:
 
     @contextmanager
     def nested(self, block: Block | None = None) -> Iterator[Block]:
-        """Record into a block that may or may not run: a new one, or one to add to."""
+        """Record into a conditionally executed block: a new one, or else the one given."""
         outer, self.block = self.block, block or Block(self.block)
         try:
             yield self.block
@@ -128,13 +137,14 @@ class Scope:
             self.block = outer
 
     def count(self, key: Hashable) -> int:
+        """How many times this has been called with the key, this call included."""
         self._uses[key] = self._uses.get(key, 0) + 1
         return self._uses[key]
 
     def size(
         self, name: str, meaning: str, *, early: bool, low: int, limit: Dim, nominal: int
     ) -> Size:
-        """A new size, under a name that no other has."""
+        """Create a size. Its name is made unique, and `meaning` describes it to users."""
         unique = name
         while unique in self._names:
             unique = f"{name}_{self.count(name) + 1}"
@@ -148,7 +158,7 @@ class Scope:
         return size
 
     def canonical(self, dim: Dim) -> Dim:
-        """The simplest expression that the early checks so far make equal to this one."""
+        """The simplest expression that the plan-time checks so far prove equal to this one."""
         return self._equalities.canonical(dim)
 
     def check(self, check: Check) -> None:
@@ -160,12 +170,12 @@ class Scope:
             self.block.items.append(check)
 
     def equate(self, left: Dim, right: Dim) -> None:
-        """Use one expression for two that an early check makes equal."""
+        """Record that a check makes two sizes equal. Only a plan-time check has any effect."""
         if self.block is self.root and is_early(left - right):
             self._equalities.equate(left, right)
 
     def _learn(self, condition: Dim) -> None:
-        """Narrow the symbols, which is safe because early checks run before everything else."""
+        """Tighten the symbols' bounds, which is safe as plan-time checks precede all other code."""
         atom = condition.atom if isinstance(condition, Expr) else None
         *others, newest = sorted(symbolic.leaves(condition), key=lambda leaf: leaf.serial)
         assert isinstance(newest, Size)
@@ -200,7 +210,7 @@ def current_scope() -> Scope:
 
 
 def holds(condition: Dim) -> bool:
-    """Whether a condition is proved, or has been checked on the way here."""
+    """Whether a condition is proved, or has been checked in this block or an enclosing one."""
     scope = current_scope()
     condition = scope.canonical(condition)
     return symbolic.proved(condition) or scope.block.recall(condition) == 1
@@ -221,10 +231,10 @@ def require(condition: Dim, message: str, *values: Dim, waiver: str | None = Non
 
 
 def require_unless_waived(waiver: str, condition: Dim, message: str, *values: Dim) -> bool:
-    """Require a condition that only degenerate sizes break, and say whether it was required.
+    """Require a condition that only degenerate sizes break. Returns whether it was required.
 
-    It is not if it cannot hold, or in the build that the runtime makes once such a requirement has
-    failed. The caller must then handle every size. One `waiver` may serve many nodes.
+    It is not required if it can never hold, or if the model is being recompiled because the check
+    failed. The caller must then handle every size. Many nodes may share one `waiver` name.
     """
     if not holds(condition) and (waiver in current_scope().flipped or holds(1 - condition)):
         return False
@@ -233,7 +243,7 @@ def require_unless_waived(waiver: str, condition: Dim, message: str, *values: Di
 
 
 def require_equal(left: Dim, right: Dim, message: str) -> Dim:
-    """Require two sizes, the message's two `{}`, to be equal. Returns the simpler one."""
+    """Require two sizes to be equal, and return the simpler. They fill the message's two `{}`."""
     scope = current_scope()
     left, right = scope.canonical(left), scope.canonical(right)
     if left == right:
@@ -245,10 +255,10 @@ def require_equal(left: Dim, right: Dim, message: str) -> Dim:
 
 
 def choose(condition: Dim, what: str, expected: bool | None = None) -> bool:
-    """Decide a condition on which the generated code itself depends, such as a rank.
+    """Decide a condition on which the structure of the code depends, such as a rank.
 
-    What cannot be proved is assumed to be as `expected`, or else as at the reference size, and is
-    checked at run time. Where that check fails, the runtime compiles the other case.
+    If it cannot be proved either way, it is assumed to be as `expected`, or else as it is for
+    typical sizes. A guard checks that, and the runtime compiles the other case if the guard fails.
     """
     scope = current_scope()
     condition = scope.canonical(condition)
@@ -267,8 +277,8 @@ def choose(condition: Dim, what: str, expected: bool | None = None) -> bool:
 
 
 def assume(condition: Dim, what: str) -> bool:
-    """Whether to take a shortcut that is right under a condition which nearly always holds.
+    """Whether to take a fast path that is valid under a condition which nearly always holds.
 
-    The caller's other way must be right whether or not it holds.
+    The caller's general path must be correct whether or not the condition holds.
     """
     return holds(condition) if current_scope().cautious else choose(condition, what, True)

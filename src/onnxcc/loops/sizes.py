@@ -1,4 +1,4 @@
-"""Turns elements into sizes: as an exact formula where there is one, and else as a new symbol."""
+"""Converts tensor elements to sizes: to an exact formula if possible, and else to a new symbol."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _EXACT = {FLOAT32: 2**24, FLOAT64: 2**53}  # integers up to here are exact
 
 
 def resolve(value: Scalar) -> Scalar:
-    """Replace loads at constant indices by their definitions, while the result stays small."""
+    """Inline the definitions of loads at constant indices, as long as the result stays small."""
     done: dict[Scalar, Scalar] = {}
 
     def trace(node: Scalar, depth: int) -> Scalar:
@@ -52,7 +52,7 @@ def resolve(value: Scalar) -> Scalar:
 
 
 def _from_inputs(value: Scalar) -> bool:
-    """Whether it reads only single elements of the model's inputs and of other placeholders."""
+    """Whether a value reads only placeholders, such as inputs, and only at constant indices."""
     return all(node.op != "reduce" for node in nodes(value)) and all(
         load.detail.body is None and all(isinstance(i, int) for i in load.dims)
         for load in loads(value)
@@ -60,10 +60,10 @@ def _from_inputs(value: Scalar) -> bool:
 
 
 def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
-    """An integer or bool element as a size or condition.
+    """Convert an element to a size, or a bool element to a condition.
 
-    A `bound` promises that the value lies between zero and it. Without one, a value that only a run
-    can tell is clamped to the largest size, either way.
+    `bound` asserts that the value lies between zero and it. Without one, a data-dependent value is
+    clamped to plus or minus `MAX_SIZE`. `name` is for the symbol, if a new one is needed.
     """
     value = resolve(value)
     scope = current_scope()
@@ -79,7 +79,7 @@ def to_size(value: Scalar, name: str = "size", bound: Dim | None = None) -> Dim:
 
 
 def shortened(size: Dim) -> Dim:
-    """A size as it is, or a symbol for it if its formula has grown long."""
+    """The size itself, or a new symbol for it if its formula is too long."""
     if symbolic.weight(size) <= LONGEST_FORMULA:
         return size
     require(size <= limits.MAX_SIZE, "would get the size {}, which is past the limit", size)
@@ -87,6 +87,7 @@ def shortened(size: Dim) -> Dim:
 
 
 def _defined(value: Scalar, name: str, bound: Dim | None, nominal: int) -> Dim:
+    """A new symbol that is defined as `value`, or the symbol that already is."""
     scope = current_scope()
     if (known := scope.block.recall(value)) is not None:
         return scope.canonical(known)
@@ -108,7 +109,7 @@ def _defined(value: Scalar, name: str, bound: Dim | None, nominal: int) -> Dim:
 
 
 def _guess(value: Scalar, bound: Dim | None) -> int:
-    """A reference value, for cost models: the formula's if it scales a size, else a modest one."""
+    """A typical value for cost models, taking every loaded element to be 1."""
     if bound is not None:
         return min(symbolic.nominal(bound), 256)
     sizes: dict[Atom, Dim] = {leaf: leaf.nominal for leaf in value.leaves if isinstance(leaf, Size)}
@@ -117,6 +118,10 @@ def _guess(value: Scalar, bound: Dim | None) -> int:
 
 
 def _integer(value: Scalar, exactness: list[Dim]) -> Dim | None:
+    """An exact formula for an integer element, or None.
+
+    Float arithmetic on the way is exact only under the conditions that this appends to `exactness`.
+    """
     if any(isinstance(leaf, Opaque) for leaf in value.leaves):
         return None
     if (dim := as_dim(value)) is not None or not value.args or value.op == "reduce":
@@ -139,7 +144,7 @@ def _integer(value: Scalar, exactness: list[Dim]) -> Dim | None:
 
 
 def _quotient(value: Scalar, exactness: list[Dim]) -> tuple[Dim, Dim] | None:
-    """A fraction that rounds to the same integers as a float does.
+    """A float as (numerator, denominator), which rounds to the same integers as the float does.
 
     One inexact division is allowed: a/b is at least 1/b from any integer that it does not equal,
     which is more than the rounding error as long as a is exact.
@@ -154,6 +159,7 @@ def _quotient(value: Scalar, exactness: list[Dim]) -> tuple[Dim, Dim] | None:
 
 
 def _common(args: tuple[Scalar, ...], exactness: list[Dim]) -> tuple[Dim, Dim, int] | None:
+    """Two floats as their numerators and a common denominator."""
     left, right = (_real(arg, exactness) for arg in args)
     if left is None or right is None:
         return None
@@ -162,7 +168,7 @@ def _common(args: tuple[Scalar, ...], exactness: list[Dim]) -> tuple[Dim, Dim, i
 
 
 def _real(value: Scalar, exactness: list[Dim]) -> tuple[Dim, int] | None:
-    """A float as an integer over a power of two, exact under the conditions that it appends."""
+    """A float as (numerator, power of two), exact under the conditions appended to `exactness`."""
     if value.dtype not in _EXACT or (result := _unrounded(value, exactness)) is None:
         return None
     exactness.extend(side <= _EXACT[value.dtype] for side in (result[0], -result[0]))

@@ -24,15 +24,17 @@ Index: TypeAlias = tuple[Dim, ...]
 Shape: TypeAlias = tuple[Dim, ...]
 
 SMALL = 64  # tensors up to this size carry their values symbolically
-_FOLD_GROWTH = 1 << 16  # folding may make this many elements, or four times those that it reads
-_FOLD_WORK = 1 << 25  # and may take this many operations beyond a few for each element
-_MOST_GROWTH = 1 << 24  # the same two limits for folding that a kernel or an operator asks for
+# Constant folding may create this many elements, or four times as many as it reads...
+_FOLD_GROWTH = 1 << 16
+_FOLD_WORK = 1 << 25  # ...and may take this many operations beyond a few for each element.
+# The same two limits for folding on demand, when a kernel or an operator needs the values.
+_MOST_GROWTH = 1 << 24
 _MOST_WORK = 1 << 28
-_LAZY_DEPTH = 16  # folding waits for a reader, but not through longer chains than this
+_LAZY_DEPTH = 16  # folding is lazy, but only along chains of up to this many tensors
 
 
 class NeedsValue(UnsupportedError):
-    """The structure of the code hangs on values that are not constant."""
+    """The structure of the code depends on a tensor whose values are not constant."""
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__("needs an axis, a rank or a like argument that is known when compiling")
@@ -40,10 +42,11 @@ class NeedsValue(UnsupportedError):
 
 
 class Tensor:
-    """`element` is called once, with counters, and says what the element at that index is.
+    """A tensor defined by a function from an index to an element.
 
-    Without it, the tensor is a placeholder for data written elsewhere. `structure` tells kernel
-    generators that the definition has a form that they know (see `structures`).
+    `element` is called once, with symbolic loop variables, and its result is kept as `body`.
+    Without it the tensor is a placeholder, such as an input or a routine's result. `structure` is a
+    hint that lets kernel selection recognise a convolution or a matrix product (see `structures`).
     """
 
     def __init__(
@@ -70,8 +73,8 @@ class Tensor:
         self.origin, self.block = scope.origin, scope.block
         self.name = ""
         self.is_input = False
-        self.is_constant = False  # it has been folded, or will be when it is read
-        self.foldable = False  # it could be folded, though perhaps at too high a price
+        self.is_constant = False  # it has been constant-folded, or will be when it is read
+        self.foldable = False  # it can be folded on demand, though that may be costly
         self.must_store = False
         self.index: Index = ()
         self.body: Scalar | None = None
@@ -108,7 +111,7 @@ class Tensor:
         read = sum(source.nominal_size for source in self.sources) if self.foldable else 0
         work = size * (cost(body) - 64) if self.foldable else 0
         if size > max(16 * read, _MOST_GROWTH) or work > max(256 * size, _MOST_WORK):
-            self.foldable = False  # a few bytes of a file must not fill the compiler's memory
+            self.foldable = False  # a tiny file must not fill the compiler's memory
         if self.foldable and all(source.is_constant for source in self.sources):
             self.is_constant = work <= _FOLD_WORK and size <= max(4 * read, _FOLD_GROWTH)
             self._depth = 1 + max((source._depth for source in self.sources), default=0)
@@ -118,7 +121,7 @@ class Tensor:
             self._tabulate(shape)
 
     def _tabulate(self, shape: tuple[int, ...]) -> None:
-        """Work out each element of a small tensor that follows from sizes alone."""
+        """Propagate values: compute each element of a small tensor that depends only on sizes."""
         values = [self.at(index, unroll=SMALL) for index in _indices(shape)]
         if all(value.op == "const" for value in values):
             self._array = np.array([value.detail for value in values], self.dtype).reshape(shape)
@@ -128,13 +131,13 @@ class Tensor:
             self.body = _pick(values, _position(self.index, shape), self.dtype)
 
     def refresh(self, scope: Scope) -> None:
-        """Take in what has been learnt of the sizes since this tensor was made."""
+        """Simplify the shape by the equalities learnt since this tensor was created."""
         if Expr not in map(type, self.shape):
             return
         if (shape := tuple(map(scope.canonical, self.shape))) == self.shape:
             return
         self.shape = shape
-        # An axis of size one has no counter, and stages recognise their loads by relying on that.
+        # An axis of size one has no loop variable. The scheduler relies on that to match loads.
         index = tuple(0 if size == 1 else i for i, size in zip(self.index, shape))
         if index != self.index:
             self.body, self.index = self.at(index), index
@@ -149,7 +152,7 @@ class Tensor:
 
     @property
     def nominal_size(self) -> int:
-        """The number of elements at the reference size."""
+        """The number of elements, at typical input sizes."""
         return math.prod(max(symbolic.nominal(size), 0) for size in self.shape)
 
     @property
@@ -181,7 +184,7 @@ class Tensor:
         return iter(self.items())
 
     def bindings(self, index: Sequence[Dim]) -> dict[Atom, Dim]:
-        """The values that this tensor's counters have at an index."""
+        """Maps each of this tensor's loop variables to its value at an index."""
         return {
             counter.atom: value
             for counter, value in zip(self.index, index)
@@ -189,7 +192,7 @@ class Tensor:
         }
 
     def at(self, index: Sequence[Dim], unroll: int = 0) -> Scalar:
-        """The definition of the element at an index, rather than a load of it."""
+        """The element's definition, inlined at an index. `tensor[index]` gives a load instead."""
         assert self.body is not None
         return Rewriter(self.bindings(index), unroll=unroll)(self.body)
 
@@ -200,12 +203,12 @@ class Tensor:
         return self if dtype == self.dtype else self.map(lambda x: x, dtype)
 
     def stored(self) -> Tensor:
-        """Have this tensor computed once, into memory, and never fused into its readers."""
+        """Mark this tensor to be computed once, into memory, and never fused into its readers."""
         self.must_store = True
         return self
 
     def items(self) -> list[Scalar]:
-        """Every element, traced back as far as constants, sizes and the model's inputs."""
+        """Every element, in terms of constants, sizes and the model's inputs where possible."""
         shape = self.static_shape
         if shape is None or math.prod(shape) > 16 * SMALL:
             raise NeedsValue(self)
@@ -217,7 +220,7 @@ class Tensor:
         return resolve(self[(0,) * self.rank])
 
     def ints(self) -> list[Dim]:
-        """The elements as sizes. Those that only a run can tell become new symbols."""
+        """The elements as sizes. Those that depend on data become new symbols."""
         return [to_size(value) for value in self.items()]
 
     def numpy(self) -> Array:
@@ -257,7 +260,7 @@ def _checked(shape: Sequence[Dim]) -> Shape:
 
 
 def _may_be_cut_short(size: Dim) -> bool:
-    """Whether a size rises with a number from the data, rather than being bounded, as by Slice."""
+    """Whether a size grows with a value that `to_size` clamped, and so is wrong at the limit."""
     clamped = [a for a in symbolic.leaves(size) if isinstance(a, Size) and a.clamped]
     return any(
         symbolic.nominal(symbolic.substitute(size, {leaf: limits.MAX_SIZE})) >= limits.MAX_SIZE
@@ -275,6 +278,7 @@ def _position(index: Sequence[Dim], shape: Sequence[int]) -> Dim:
 
 
 def _pick(values: Sequence[Scalar], position: Dim, dtype: DType) -> Scalar:
+    """`values[position]` for a symbolic position, as a balanced tree of selections."""
     if len(values) < 2:
         return values[0] if values else lift(0, dtype)
     half = len(values) // 2

@@ -1,7 +1,7 @@
 """Integer expressions for sizes, indices and the conditions on them.
 
-A `Dim` is an `int` or an `Expr`. A condition is a `Dim` that is 0 or 1, so `a < b` builds one, and
-`proved(a < b)` asks whether it holds for every value of the symbols.
+A `Dim` is an `int` or an `Expr`. A condition is a `Dim` whose value is 0 or 1: `a < b` builds one,
+and `proved(a < b)` asks whether it holds for every value of the symbols.
 """
 
 from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Symbol, bounds, leaves, nominal, weight

@@ -1,4 +1,4 @@
-"""Canonical integer polynomials over atoms, with interval bounds."""
+"""Integer polynomials in canonical form, with interval bounds."""
 
 from __future__ import annotations
 
@@ -40,10 +40,12 @@ class Interned(Generic[Made]):
 
 
 class Atom:
-    """A factor that polynomial arithmetic cannot look into. Atoms compare by identity.
+    """A variable of a polynomial: a symbol, or an operation such as floor division.
 
-    An atom is younger than those it is built from, so `serial` orders them inside out. `nominal` is
-    its value at the reference size, which cost models use.
+    Atoms compare by identity. `serial` counts up as they are created, so an atom sorts after the
+    atoms inside it. `low` and `high` are inclusive bounds. `nominal` is the value for typical input
+    sizes, with every loop variable at zero; cost models use it. `leaves` and `weight` are as for
+    the functions of those names.
     """
 
     __slots__ = ("__weakref__", "high", "leaves", "low", "nominal", "serial", "weight")
@@ -62,7 +64,7 @@ class Atom:
 
 
 class Symbol(Atom):
-    """A named unknown: a size, or a loop variable. It is never greater than `limit`."""
+    """A named unknown, such as a size or a loop variable, that is at most `limit`."""
 
     __slots__ = ("_expr", "limit", "name")
 
@@ -87,7 +89,7 @@ class Symbol(Atom):
 
 
 class Apply(Atom):
-    """An operation that is no polynomial, such as floor division. Build one through `rules`."""
+    """A non-polynomial operation, such as floor division or `min`. Build one through `rules`."""
 
     __slots__ = ("_key", "args", "op")
     _key: frozenset[Hashable]
@@ -97,6 +99,7 @@ class Apply(Atom):
 
     @classmethod
     def of(cls, op: str, args: tuple[Dim, ...], low: Bound, high: Bound, nominal: int) -> Dim:
+        """The interned operation as an expression, or a constant if its bounds are equal."""
         if low == high:
             return int(low)
         key = frozenset([(op, args)])
@@ -115,9 +118,10 @@ NO_LEAVES: frozenset[Atom] = frozenset()
 
 
 class Expr:
-    """A sum of integer multiples of products of atoms, with at least one atom in it.
+    """A polynomial that is not constant. `terms` maps each monomial to its coefficient.
 
-    `==` compares structure. The ordering operators build conditions.
+    A monomial is a tuple of atoms sorted by `serial`, and `()` is the constant term. `==` compares
+    structure, while `<`, `<=`, `>` and `>=` build conditions.
     """
 
     __slots__ = ("_bounds", "_hash", "_leaves", "terms")
@@ -130,7 +134,7 @@ class Expr:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom, if the expression is one atom and no more."""
+        """The atom, if the expression is exactly one atom."""
         if len(self.terms) == 1:
             ((monomial, factor),) = self.terms.items()
             if factor == 1 and len(monomial) == 1:
@@ -138,7 +142,7 @@ class Expr:
         return None
 
     def atoms(self) -> list[Atom]:
-        """The outermost atoms, oldest first."""
+        """The polynomial's own atoms, without those nested in them, in order of creation."""
         return sorted(set().union(*self.terms), key=_serial)
 
     def __hash__(self) -> int:
@@ -245,7 +249,7 @@ def _times(a: Bound, b: Bound) -> Bound:
 
 
 def bounds(dim: Dim) -> tuple[Bound, Bound]:
-    """An interval that holds every value of the expression."""
+    """Inclusive lower and upper bounds on the expression, by interval arithmetic."""
     if not isinstance(dim, Expr):
         return dim, dim
     if dim._bounds is None:
@@ -272,7 +276,7 @@ def bounds(dim: Dim) -> tuple[Bound, Bound]:
 
 
 def nominal(dim: Dim) -> int:
-    """The value at the reference size."""
+    """The value for typical input sizes, with every loop variable at zero."""
     if not isinstance(dim, Expr):
         return dim
     total = 0
@@ -284,7 +288,7 @@ def nominal(dim: Dim) -> int:
 
 
 def leaves(dim: Dim) -> frozenset[Atom]:
-    """The symbols, and other atoms without parts, on which the value depends."""
+    """The free variables: the symbols and data-dependent atoms that the value depends on."""
     if not isinstance(dim, Expr):
         return NO_LEAVES
     if dim._leaves is None:
@@ -297,7 +301,7 @@ def leaves(dim: Dim) -> frozenset[Atom]:
 
 
 def weight(dim: Dim) -> int:
-    """How long the expression is when written out."""
+    """The size of the expression tree, as a measure of its complexity."""
     if not isinstance(dim, Expr):
         return 0
     return len(dim.terms) - 1 + sum(atom.weight for monomial in dim.terms for atom in monomial)

@@ -1,6 +1,7 @@
-"""Makes Python's `//`, `%`, ordering and `repr` on an `Expr` stand for the rules and for `show`.
+"""Installs `//`, `%`, the comparisons and `repr` on `Expr`.
 
-Those are built on `Expr`, so its own module cannot import them.
+They call the simplification rules and the printer, which import `Expr`. Defining them in the class
+would make an import cycle.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from onnxcc.symbolic.text import show
 
 
 def _ordering(margin: Callable[[Expr, Dim], Dim]) -> Callable[[Expr, Dim], Any]:
-    """The comparison that holds where `margin` is not negative."""
+    """A comparison operator that builds the condition `margin(a, b) >= 0`."""
     return lambda a, b: not_negative(margin(a, b)) if isinstance(b, int | Expr) else NotImplemented
 
 

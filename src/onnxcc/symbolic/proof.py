@@ -1,4 +1,4 @@
-"""Proves inequalities by replacing atoms, outermost first, with bounds on them."""
+"""Proves inequalities by eliminating one atom at a time, replacing it with a bound on it."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
 
 
 def _at_loop_ends(dim: Dim, values: dict[Atom, int]) -> int:
-    """The value at the reference size with every loop on its last iteration.
+    """The value for typical input sizes, with every loop on its last iteration.
 
-    `nominal` gives the value on the first iteration. `values` holds the atoms evaluated so far.
+    `nominal` gives the value on the first iteration. `values` caches the atoms evaluated so far.
     """
     if not isinstance(dim, Expr):
         return dim
@@ -63,6 +63,7 @@ def _at_loop_ends(dim: Dim, values: dict[Atom, int]) -> int:
 
 
 def _positive(dim: Dim, steps: Iterator[int]) -> bool:
+    """Try to prove `dim > 0`. Each elimination uses up one of `steps`."""
     low, high = bounds(dim)
     if low > 0:
         return True
@@ -88,7 +89,11 @@ def _positive(dim: Dim, steps: Iterator[int]) -> bool:
 
 
 def _replacements(atom: Atom, upper: bool) -> Iterator[Sequence[tuple[Dim, Dim]]]:
-    """Ways to bound an atom. Each is a list of fractions, of which one is a true bound."""
+    """Alternative upper or lower bounds on an atom.
+
+    Each alternative is a list of (numerator, denominator) cases. At least one case is a true bound,
+    so a proof must succeed for all of them.
+    """
     if isinstance(atom, Apply):
         first, last = atom.args[0], atom.args[-1]
         if atom.op == "div":

@@ -1,7 +1,7 @@
-"""Constructors that simplify as they build. Each rule stands beside its identity.
+"""Constructors that simplify as they build. A comment gives the identity behind each rule.
 
-A symbolic divisor is taken to be positive: whoever divides requires that, or does so inside a loop
-that is empty otherwise.
+A symbolic divisor is assumed to be positive. The caller either requires that, or divides inside a
+loop that is empty otherwise.
 """
 
 from __future__ import annotations
@@ -25,12 +25,13 @@ from onnxcc.symbolic.proof import prove_not_negative
 
 
 def _parts(dim: Dim, op: str) -> tuple[Dim, ...] | None:
-    """The arguments, if the expression is just one application of `op`."""
+    """The arguments of `op`, if the expression is exactly one application of it."""
     atom = dim.atom if isinstance(dim, Expr) else None
     return atom.args if isinstance(atom, Apply) and atom.op == op else None
 
 
 def _rank(monomial: Monomial) -> tuple[int, list[int]]:
+    """A sort key for monomials: by degree, then by their newest atoms."""
     return len(monomial), [atom.serial for atom in reversed(monomial)]
 
 
@@ -74,6 +75,7 @@ def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 
 def _below(value: Dim, limit: Dim) -> bool:
+    """Whether `0 <= value < limit` is proved."""
     return prove_not_negative(limit - 1 - value) and prove_not_negative(value)
 
 
@@ -153,6 +155,7 @@ def truncating_div(value: Dim, divisor: Dim) -> Dim:
 
 @memoized
 def _extreme(op: str, pick: Callable[..., Bound], sign: int, dims: tuple[Dim, ...]) -> Dim:
+    """`min` or `max` of the arguments, dropping those that provably cannot be the result."""
     if all(isinstance(dim, int) for dim in dims):
         return int(pick(dims))
     kept: list[Dim] = []
@@ -179,7 +182,7 @@ def clamp(value: Dim, low: Dim, high: Dim) -> Dim:
 
 
 def broadcast(*dims: Dim) -> Dim:
-    """The one size among `dims` that is not 1, or else 1."""
+    """The size that results from broadcasting: the one that is not 1, or else 1."""
     parts = _in_order(p for dim in dims for p in _parts(dim, "broadcast") or (dim,) if p != 1)
     if len(parts) < 2:
         return parts[0] if parts else 1
@@ -189,6 +192,7 @@ def broadcast(*dims: Dim) -> Dim:
 
 
 def _content(dim: Expr) -> int:
+    """The greatest common divisor of the coefficients, leaving out the constant term."""
     return math.gcd(*(factor for monomial, factor in dim.terms.items() if monomial))
 
 

@@ -1,4 +1,4 @@
-"""Expressions as Python source that uses only `+ - * // % min max`."""
+"""Prints expressions as Python source that uses only `+ - * // % min max`."""
 
 from __future__ import annotations
 

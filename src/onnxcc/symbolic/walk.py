@@ -31,7 +31,10 @@ def _map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
 def substitute(
     dim: Dim, values: Mapping[Atom, Dim], foreign: Callable[[Atom], Dim] | None = None
 ) -> Dim:
-    """Replace atoms and simplify. `foreign` rewrites the atoms that other layers define."""
+    """Replace atoms by `values`, and simplify.
+
+    `foreign` is called on every other atom that is not an `Apply`, such as an index read from data.
+    """
 
     def change(atom: Atom) -> Dim:
         if atom in values:
@@ -46,7 +49,7 @@ def substitute(
 
 @memoized
 def recombine(dim: Dim) -> Dim:
-    """Cancel `x // d * d + x % d` and its relatives, which flattening an index leaves behind."""
+    """Simplify `x // d * d + x % d` to `x`. Flattening an index leaves such terms behind."""
 
     def expand(atom: Atom) -> Dim:
         if not isinstance(atom, Apply) or atom.op not in ("div", "mod"):
@@ -90,7 +93,7 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(dim: Dim, leaf: Callable[[Atom], Any]) -> Any:
-    """The value, given those of the leaves, which may be integers or NumPy grids."""
+    """The numeric value. `leaf` gives that of each free variable, as an int or a NumPy array."""
 
     def value(atom: Atom) -> Any:
         if isinstance(atom, Apply):

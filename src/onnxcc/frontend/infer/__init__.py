@@ -1,4 +1,4 @@
-"""Runs the operator definitions over a graph, which gives its shapes, types and requirements."""
+"""Shape and type inference, by tracing the operator definitions over a graph."""
 
 from onnxcc.frontend.infer.facts import Facts, Specialize, infer
 

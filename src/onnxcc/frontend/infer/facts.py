@@ -1,4 +1,4 @@
-"""Inference over a whole model."""
+"""Traces a whole model, and explains why it does not compile if it does not."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from onnxcc.loops.scope import Define, Origin, Scope, Size
 from onnxcc.symbolic import Atom, Dim
 
 _SMALL_INPUT = 1024  # the most elements of an input on whose value code is specialised
-_RETRIES = 3  # how many of the last assumptions are doubted when a model contradicts itself
+_RETRIES = 3  # how many of the last assumptions to try reversing when tracing fails
 
 
 class Specialize(UnsupportedError):
@@ -39,7 +39,7 @@ class Specialize(UnsupportedError):
 
 @dataclass
 class Facts:
-    """What is known of a model. With an `error` it does not compile, and tensors may be missing."""
+    """The result of tracing a model. If `error` is set, it does not compile and lacks tensors."""
 
     scope: Scope
     inputs: dict[str, Tensor] = field(default_factory=dict)
@@ -188,7 +188,8 @@ def _unsupported(nodes: list[ir.Node]) -> UnsupportedError:
     kinds: dict[str, list[ir.Node]] = {}
     for node in nodes:
         kinds.setdefault(f"{node.domain}.{node.op_type}".lstrip("."), []).append(node)
-    lines = [f"the model uses {len(kinds)} unsupported operator{'s' * (len(kinds) > 1)}"]
+    noun = "operator" if len(kinds) == 1 else "operators"
+    lines = [f"the model uses {len(kinds)} unsupported {noun}"]
     for kind, (first, *others) in kinds.items():
         more = f" and {len(others)} more" if others else ""
         lines.append(f"  {quote(kind)[1:-1]}, in node {quote(origin_of(first).name)}{more}")
@@ -197,7 +198,7 @@ def _unsupported(nodes: list[ir.Node]) -> UnsupportedError:
 
 
 def _inputs_behind(tensor: Tensor, facts: Facts) -> dict[str, Aspect]:
-    """The inputs that would make a tensor constant, or nothing if no small ones would."""
+    """The inputs whose shapes or values would make a tensor constant, if there are such inputs."""
     definitions = {d.size: d.value for d in facts.scope.early if isinstance(d, Define)}
     needs: dict[str, Aspect] = {}
     seen: set[Tensor | Atom] = set()

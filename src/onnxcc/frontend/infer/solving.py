@@ -1,4 +1,4 @@
-"""Numbers for a model's symbolic sizes: those of given inputs, or some that the model accepts."""
+"""Finds concrete values for a model's symbolic sizes: from given inputs, or by a search."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ _REACH = 1024  # how far on either side of a size to look for one that works
 
 @dataclass
 class Sizes:
-    """The sizes that follow from those of the inputs. `failed` is the first check not met.
+    """Concrete sizes, derived from those of the inputs. `failed` is the first check that fails.
 
-    An input that `feed` lacks counts as all ones, which is what a random feed gives a ratio.
+    An input that `feed` lacks is taken to be all ones, as a ratio is in a random feed.
     """
 
     values: dict[Atom, int]
@@ -32,21 +32,21 @@ class Sizes:
     _roots: dict[Atom, frozenset[Atom]] = field(default_factory=dict)
 
     def known(self, dim: Dim) -> int | None:
-        """The value, unless only a run can tell it."""
+        """The value, or None if it depends on data."""
         if not symbolic.leaves(dim) <= self.values.keys():
             return None
         return int(symbolic.evaluate(dim, self.values.__getitem__))
 
     def typical(self, dim: Dim) -> int:
-        """The value, with a modest guess for what only a run can tell."""
+        """The value, with a nominal guess for each size that depends on data."""
         return max(int(symbolic.evaluate(dim, lambda leaf: self.values.get(leaf, leaf.nominal))), 0)
 
     def roots(self, leaves: Iterable[Atom]) -> frozenset[Atom]:
-        """The inputs' sizes from which these are worked out."""
+        """The input sizes from which these sizes are derived."""
         return frozenset[Atom]().union(*(self._roots.get(leaf, (leaf,)) for leaf in leaves))
 
     def follow(self, items: Iterable[object]) -> None:
-        """Go through definitions and checks in order, and into the branches known to be taken."""
+        """Interpret definitions and checks in order, entering the branches known to be taken."""
         for item in items:
             match item:
                 case Define(size, value) if value.leaves <= self.values.keys():
@@ -90,10 +90,10 @@ def of_feed(facts: Facts, feed: Mapping[str, Array]) -> Sizes:
 
 
 def choose(facts: Facts, wanted: Mapping[tuple[str, int], int]) -> Sizes:
-    """Sizes that meet the requirements, near those wanted for some axes and else the usual ones.
+    """Sizes that pass the model's checks, near those `wanted` by (input, axis) or else typical.
 
-    Each round moves the fewest sizes by the least that gets past the first failing check. If no
-    move does, the result is left with that check as `failed`.
+    This is a local search: each round makes the smallest change that gets past the first failing
+    check. If no change does, the result has that check as `failed`.
     """
     steps = _steps(facts)
 
@@ -118,7 +118,7 @@ def choose(facts: Facts, wanted: Mapping[tuple[str, int], int]) -> Sizes:
 
 
 def _moves(facts: Facts, sizes: Sizes, condition: Dim) -> Iterator[dict[Atom, int]]:
-    """Other values for the sizes behind a condition. A square image stays square if it can."""
+    """Nearby values for the sizes in a condition. A square image stays square if it can."""
     roots = sizes.roots(symbolic.leaves(condition))
     involved = [size for size in reversed(facts.sizes) if size in roots]
     alike: dict[tuple[str, int], list[Size]] = {}

@@ -36,7 +36,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def live_nodes(graph: ir.Graph | ir.Function) -> list[ir.Node]:
-    """The nodes on which the outputs depend, in order. What a subgraph captures is a use."""
+    """The nodes on which the outputs depend, in order. A subgraph's captures count as uses."""
     needed: set[ir.Value | None] = set(graph.outputs)
     live = []
     for node in reversed(graph):
@@ -56,7 +56,11 @@ def _uses(node: ir.Node) -> Iterator[ir.Value | None]:
 
 @dataclass
 class Tracer:
-    """`values` maps graph values to tensors. Inside a function, `arguments` are its attributes."""
+    """Traces one graph or function body.
+
+    `values` maps ONNX values to tensors. Inside a function, `arguments` holds the call's
+    attributes.
+    """
 
     registry: Registry
     opsets: Mapping[str, int]
@@ -68,7 +72,7 @@ class Tracer:
         return bool(self.registry.find(*key, origin_of(node).name)) or functions.is_function(*key)
 
     def ready(self, node: ir.Node) -> bool:
-        """Whether all that the node reads from its own graph has been traced."""
+        """Whether every value that the node reads from its own graph has been traced."""
         return all(
             value in self.values
             for value in _uses(node)
@@ -156,7 +160,7 @@ class Tracer:
 
 
 def _with_short_sizes(value: Any) -> Any:
-    """Layer upon layer may nest a size's formula deeper than anything could follow it."""
+    """Replace long size formulas by symbols, or they would grow with every layer."""
     if (
         not isinstance(value, Tensor)
         or (shape := tuple(map(shortened, value.shape))) == value.shape

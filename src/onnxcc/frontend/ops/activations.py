@@ -53,7 +53,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Scalar], tuple[float, ...]]] = {
 
 
 def named_activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Activation:
-    """The function that an attribute names. It takes an alpha or a beta only if it has one."""
+    """The activation with this name. It consumes the next alpha and beta only if it has them."""
     name = next((known for known in _FUNCTIONS if known.lower() == name.lower()), name)
     one_of("activation", name, *_FUNCTIONS)
     function, defaults = _FUNCTIONS[name]

@@ -65,5 +65,5 @@ def expect_shape(tensor: Tensor, name: str, shape: Sequence[Dim]) -> None:
 
 
 def constant_size(size: Dim) -> int:
-    """A size that the structure of the code depends on."""
+    """A size as an int. Raises `NeedsValue` if it is not known when compiling."""
     return size if isinstance(size, int) else Tensor.of([size]).constant_ints()[0]

@@ -80,12 +80,12 @@ sum_ = op("Sum")(_variadic("add"))
 
 
 def widened(x: Tensor) -> Tensor:
-    """A tensor in the type that it is computed in, where sums of 16-bit floats do not overflow."""
+    """Cast to the type in which arithmetic is done, such as float32 for float16."""
     return x.cast(computed_as(x.dtype))
 
 
 def summed(first: Tensor, *others: Tensor | None) -> Tensor:
-    """`first` plus each of the terms that is given, which must broadcast to its shape."""
+    """`first` plus each term that is not None. The terms must broadcast to its shape."""
 
     def plus(x: Tensor, term: Tensor) -> Tensor:
         require_broadcastable(term.shape, x.shape)

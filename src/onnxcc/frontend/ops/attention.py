@@ -48,11 +48,12 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def after_past(past: Tensor | None, x: Tensor) -> Tensor:
+    """Append keys or values to the KV cache, if there is one."""
     return x if past is None else concat(past, x, axis=2)
 
 
 def scores_of(q: Tensor, k: Tensor, scale: float | None, softcap: float = 0) -> list[Tensor]:
-    """The scaled products of queries and keys, before and after they are capped."""
+    """The attention scores `scale * Q K^T`, before and after soft-capping."""
     expect_shape(k, "keys", (q.shape[0], *k.shape[1:3], q.shape[3]))
     working = computed_as(q.dtype)
     factor = 1 / apply("sqrt", cast(q.shape[3], FLOAT64)) if scale is None else cast(scale, FLOAT64)
@@ -67,7 +68,7 @@ def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
 
 
 def _shared(x: Tensor, heads: Dim) -> Tensor:
-    """Keys or values with each head repeated for the query heads that share it."""
+    """Repeat each key or value head for the query heads that share it (grouped-query attention)."""
     if x.shape[1] == heads:
         return x
     require(x.shape[1] >= 1, "needs at least one head")
@@ -78,9 +79,10 @@ def _shared(x: Tensor, heads: Dim) -> Tensor:
 
 
 class Visibility(NamedTuple):
-    """Which keys a query sees: those from `left` before its own position to `right` after it.
+    """A causal or sliding-window mask: a query sees `left` keys before it and `right` after it.
 
-    For a sample of the batch, `offset` is the first query's position and `end` the count of keys.
+    A negative count means no limit. Given a batch index, `offset` returns the first query's
+    position and `end` the number of valid keys.
     """
 
     offset: Callable[[Dim], Scalar]
@@ -89,7 +91,7 @@ class Visibility(NamedTuple):
     end: Callable[[Dim], Scalar] | None = None
 
     def mask(self, scores: Tensor, filler: float = -math.inf) -> Tensor | None:
-        """What to add to the scores, or None if every key is seen."""
+        """The additive mask for the scores, or None if no key is masked."""
         if self.left < 0 and self.right < 0 and self.end is None:
             return None
 
@@ -107,7 +109,7 @@ class Visibility(NamedTuple):
 
 
 def attention_weights(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """The softmax of the scores, but zeros for a query from which `mask` hides every key."""
+    """The softmax of the scores, with zeros for a query whose keys are all masked."""
     weights = softmax(scores, 3)
     if mask is None:
         return weights
@@ -200,7 +202,10 @@ def attention_without_padding(
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
-    """`x` [batch, heads, length, width] turned by angles [batch, length, half the turned part]."""
+    """Rotary position embedding (RoPE) of `x`, which is [batch, heads, length, width].
+
+    `cos` and `sin` are [batch, length, n], and the first 2n values of each head are rotated.
+    """
     expect_rank(cos, "cosines", 3)
     expect_shape(sin, "sines", cos.shape)
     half, working = cos.shape[2], computed_as(x.dtype)

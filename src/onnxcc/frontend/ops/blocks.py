@@ -1,4 +1,4 @@
-"""Operators that move blocks between axes, or keep a part of each matrix."""
+"""DepthToSpace, SpaceToDepth, Col2Im and Trilu."""
 
 from __future__ import annotations
 

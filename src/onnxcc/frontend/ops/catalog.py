@@ -24,7 +24,7 @@ class Entry:
 
 
 def has_body(schema: Any) -> bool:
-    """Whether ONNX defines the operator as a function of others. Its stubs lack these fields."""
+    """Whether ONNX defines the operator as a function. `Any`, as its type stubs lack the fields."""
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 

@@ -124,7 +124,7 @@ def _unrolled(
     going: Tensor,
     state: Sequence[Any],
 ) -> list[Any]:
-    """A loop that carries a sequence, which exists only while compiling, one trip after another."""
+    """Unroll a loop that carries a sequence, since sequences exist only while compiling."""
     rows: list[list[Tensor]] = []
     try:
         count = None if trips is None else constant_size(trips)

@@ -35,7 +35,7 @@ def _edges_and_area(box: Sequence[Scalar], centred: bool) -> list[Scalar]:
 
 def _overlaps(a: Sequence[Scalar], b: Sequence[Scalar], threshold: Scalar) -> Scalar:
     height, width = (apply("min", a[k + 2], b[k + 2]) - apply("max", a[k], b[k]) for k in (0, 1))
-    # The select also keeps the product from fusing into the sum, which would move exact ties.
+    # The select also prevents a fused multiply-add, whose rounding would break exact ties.
     shared = where((height > 0) & (width > 0), height * width, 0)
     return (shared > 0) & (shared / (a[4] + b[4] - shared) > threshold)
 

@@ -37,7 +37,10 @@ class _Operand(NamedTuple):
 
 
 def _labels(term: str, rank: int | None, spanned: int = 0) -> list[Label]:
-    """The labels of an operand of some rank, or of the result if the ellipsis is `spanned` long."""
+    """The axis labels of an operand of the given rank.
+
+    For the result, `rank` is None and `spanned` is the number of axes that the ellipsis stands for.
+    """
     if not (match := _TERM.fullmatch(term)):
         raise ModelError(f"has the malformed term {quote(term)} in its equation")
     before, ellipsis, after = match.groups()
@@ -48,7 +51,7 @@ def _labels(term: str, rank: int | None, spanned: int = 0) -> list[Label]:
 
 
 def _arranged(x: _Operand, labels: list[Label], sizes: Mapping[Label, Dim]) -> Tensor:
-    """The operand with the given axes, summed over its others."""
+    """Transpose an operand to the given labels, and sum over its other axes."""
     summed = [label for label in dict.fromkeys(x.labels) if label not in labels]
 
     def element(i: Index) -> Scalar:
@@ -59,6 +62,7 @@ def _arranged(x: _Operand, labels: list[Label], sizes: Mapping[Label, Dim]) -> T
 
 
 def _contracted(a: _Operand, b: _Operand, kept: set[Label], sizes: Mapping[Label, Dim]) -> _Operand:
+    """Contract two operands by a batched matrix product, keeping the labels in `kept`."""
     shared = [label for label in dict.fromkeys(a.labels) if label in b.labels]
     batch, depth = ([s for s in shared if (s in kept) == wanted] for wanted in (True, False))
     rows, columns = (

@@ -1,4 +1,4 @@
-"""Operators that read at indices given as data. Every index is checked."""
+"""Gather and the other operators that read at data-dependent indices, which are bounds-checked."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def checked_elements(data: Tensor, indices: Tensor, axis: int) -> Callable[[Index], Index]:
-    """For an index into `indices`, the index into `data` that it stands for."""
+    """Bounds-check GatherElements-style indices. Returns a map from their index into `data`."""
     expect_rank(indices, "indices", data.rank)
     for a, (have, size) in enumerate(zip(indices.shape, data.shape)):
         if a != axis:
@@ -59,7 +59,10 @@ def checked_elements(data: Tensor, indices: Tensor, axis: int) -> Callable[[Inde
 
 
 def checked_tuples(indices: Tensor, shape: Shape) -> tuple[int, Callable[[Index], Index]]:
-    """For indices whose last axis holds coordinates in `shape`: their number, and a reader."""
+    """Bounds-check GatherND-style indices, whose last axis holds coordinates in `shape`.
+
+    Returns the length of that axis, and a function that reads the coordinates at an index.
+    """
     expect_rank(indices, "indices", 1, 99)
     depth = constant_size(indices.shape[-1])
     if depth > len(shape):

@@ -23,7 +23,7 @@ from onnxcc.symbolic import Dim
 
 
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's matmul, left in the type that it is computed in."""
+    """NumPy's matmul. The result stays in the type in which arithmetic is done."""
     if a.dtype != b.dtype or not a.rank or not b.rank:
         raise ModelError(
             f"cannot multiply {a.dtype} of rank {a.rank} by {b.dtype} of rank {b.rank}"
@@ -40,12 +40,12 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
         reshaped(right, right.shape[-2:]) if shared else expanded(right, batch + right.shape[-2:])
     )
     rows, columns = left.shape[-2], right.shape[-1]
-    shape = (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1))
-    return reshaped(multiplied(left, right, depth), shape)
+    kept = [size for size, operand in ((rows, a), (columns, b)) if operand.rank > 1]
+    return reshaped(multiplied(left, right, depth), (*batch, *kept))
 
 
 def multiplied(left: Tensor, right: Tensor, depth: Dim, zero: int = 0) -> Tensor:
-    """The product of `left - zero` by a matrix, or by one for each of its own, in their type."""
+    """`(left - zero) @ right` in the type of `right`: a matrix, or one with the same batch axes."""
 
     def element(i: Index) -> Scalar:
         def term(k: Index) -> Scalar:
@@ -59,7 +59,7 @@ def multiplied(left: Tensor, right: Tensor, depth: Dim, zero: int = 0) -> Tensor
 
 
 def swapped(x: Tensor) -> Tensor:
-    """Each matrix transposed. A vector stays as it is."""
+    """Swap the last two axes. A vector is returned unchanged."""
     return x if x.rank < 2 else moved_axis(x, -1, -2)
 
 
@@ -106,7 +106,7 @@ def determinant(x: Tensor) -> Tensor:
                     rival = work[k + j, k]
                     with routine.when((abs(rival) > abs(work[best.index, k])) | ~rival.eq(rival)):
                         best.set(k + j)
-                with routine.when(best.value > k), routine.loop(n) as j:  # a negated swap
+                with routine.when(best.value > k), routine.loop(n) as j:  # swap, negating one row
                     held = routine.local(work[k, j])
                     routine.store(work, (k, j), work[best.index, j])
                     routine.store(work, (best.index, j), -held.value)

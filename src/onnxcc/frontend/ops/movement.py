@@ -38,12 +38,12 @@ def identity(x: Tensor) -> Tensor:
 
 
 def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """The same elements in another shape, which must hold as many."""
+    """Reshape without checks: the new shape must have the same number of elements."""
     if tuple(shape) == x.shape:
         return x
     if x.is_constant and all(isinstance(size, int) for size in shape):
         return Tensor.constant(x.numpy().reshape([symbolic.nominal(size) for size in shape]))
-    # Runs of axes with equal products map onto each other, with no arithmetic across runs.
+    # Split both shapes into groups of axes with equal sizes, and reshape each group by itself.
     old = {product(x.shape[:axis]): axis for axis in range(x.rank + 1)}
     new = {product(shape[:axis]): axis for axis in range(len(shape) + 1)}
     cuts = [(0, 0), *((old[p], new[p]) for p in old if p in new), (x.rank, len(shape))]
@@ -58,13 +58,13 @@ def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def scalar(x: Tensor) -> Tensor:
-    """A tensor of one element, without its axes."""
+    """Reshape a tensor of one element to rank 0."""
     require(equal(x.size, 1), "needs a single value and gets {}", x.size)
     return Tensor((), x.dtype, lambda _: x[(0,) * x.rank]) if x.rank else x
 
 
 def _cancel(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, Dim]:
-    """The products of two shapes, without the sizes that they share."""
+    """The element counts of two shapes, after cancelling the sizes that they share."""
     mine, others = [], list(right)
     for size in left:
         if size in others and size != 0:
@@ -75,6 +75,7 @@ def _cancel(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, Dim]:
 
 
 def _copy_zero(size: Dim, original: Dim) -> Dim:
+    """Apply Reshape's rule that a size of zero means the input's size."""
     zero = equal(size, 0)
     if size == original or holds(1 - zero):
         return size
@@ -151,7 +152,7 @@ def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
 
 
 def expanded(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """The tensor broadcast to a shape that it is known to fit."""
+    """Broadcast to a shape without checks."""
     if tuple(shape) == x.shape:
         return x
     return Tensor(shape, x.dtype, lambda i: x[broadcast_index(i, x.shape)])
@@ -174,7 +175,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 
 
 def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
-    """A run along one axis, which must lie in range."""
+    """Slice `length` elements along one axis. The slice must be in range."""
     if (start, length, step) == (0, x.shape[axis], 1):
         return x
     shape = replace(x.shape, axis, length)
@@ -182,16 +183,16 @@ def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Te
 
 
 def with_size(x: Tensor, axis: int, size: Dim) -> Tensor:
-    """A tensor whose shape states a size that a check has shown it to have.
+    """Rewrite one size of the shape to a value that a check has shown it to equal.
 
-    Only an early check outside any branch simplifies the shape by itself, and kernels read shapes.
+    Kernel selection reads shapes, and only top-level plan-time checks simplify them automatically.
     """
     x.refresh(current_scope())
     return narrowed(x, axis, 0, size)
 
 
 def picked(x: Tensor, axis: int, position: Dim) -> Tensor:
-    """The slice at a position, which must lie in range, without its axis."""
+    """Index one axis at a position, which must be in range, and drop that axis."""
     return Tensor(replace(x.shape, axis), x.dtype, lambda i: x[(*i[:axis], position, *i[axis:])])
 
 

@@ -70,7 +70,7 @@ _register("Hardmax", hardmax)
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """Parameters for the axes of `x` from the second on, shaped and typed to combine with it."""
+    """Reshape and cast per-channel parameters so that they broadcast against `x`, [N, C, ...]."""
     shape = (*values.shape, *[1] * (x.rank - 1 - values.rank))
     require_broadcastable(shape, x.shape[1:] or [1])
     return reshaped(values, shape).cast(computed_as(x.dtype))
@@ -104,7 +104,7 @@ def batch_normalization(
 
 
 def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with zero mean and unit variance over the axes, the mean, and the factor applied."""
+    """Normalise to zero mean and unit variance. Also returns the mean and 1 / sqrt(variance)."""
     x = x.cast(computed_as(x.dtype))
     mean = averaged(x, axes)
     centred = elementwise(lambda v, m: v - m, x, mean)
@@ -166,7 +166,7 @@ def group_normalization(
 
 
 def root_mean_square(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
-    """`x` over its root mean square from `axis` on, times `scale`; and the factor applied."""
+    """RMSNorm over the axes from `axis` on. Returns the result and 1 / RMS."""
     require_broadcastable(scale.shape, x.shape)
     x = x.cast(computed_as(x.dtype))
     squares = averaged(x.map(lambda v: v * v), range(normalize_axis(axis, x.rank), x.rank))
@@ -204,7 +204,7 @@ def local_response_normalization(
             return value * value
 
         base = fold("add", [count], square) * (alpha / size) + bias
-        if beta == 0.75:  # nearly every model's, and two roots cost far less than a power
+        if beta == 0.75:  # the usual value, for which two square roots are cheaper than a power
             return wide[i] / apply("sqrt", base * apply("sqrt", base))
         return wide[i] / apply("pow", base, beta)
 

@@ -1,4 +1,4 @@
-"""DequantizePacked: the block formats of GGUF files, but for those that need a codebook."""
+"""DequantizePacked: GGUF's block quantization formats, except those that need a codebook."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pooling over windows and over whole maps."""
+"""Max, average and Lp pooling, windowed and global."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from onnxcc.symbolic import product
 def _over_window(
     primitive: str, geometry: Sequence[Window], i: Index, term: Callable[[Index], Scalar]
 ) -> Scalar:
-    """Fold `term` over the input indices in the window of the output index `i`."""
+    """Reduce `term` over the input indices in the window of the output index `i`."""
     firsts, counts = zip(*(window.taps(o) for window, o in zip(geometry, i[2:])))
     return fold(
         primitive,
@@ -36,7 +36,7 @@ def pooled(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
 
 
 def _pooled_by_axis(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
-    """Wide windows that overlap take fewer steps when pooled along one axis at a time."""
+    """Pool, one axis at a time where that saves work: for large, overlapping windows."""
     if product(window.kernel // window.stride for window in geometry) < 16:
         return pooled(x, primitive, geometry)
     for axis, window in enumerate(geometry):

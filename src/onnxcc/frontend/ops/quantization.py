@@ -40,7 +40,7 @@ from onnxcc.symbolic import ceil_div
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or zero point for the whole tensor, an axis or its blocks, to broadcast with `x`."""
+    """Reshape a per-tensor, per-axis or per-block scale or zero point to broadcast against `x`."""
     if parameter.size == 1:
         return reshaped(parameter, ())
     if block_size > 0:
@@ -60,7 +60,7 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
 
 
 def saturated(steps: Tensor, zero_point: Tensor) -> Tensor:
-    """Round a real number of steps, add the zero point, and clamp to that one's type."""
+    """Round `x / scale`, add the zero point, and saturate to the zero point's type."""
     dtype = zero_point.dtype
     if dtype not in INTEGERS:
         raise ModelError(f"needs a zero point of an integer type and gets {dtype}")
@@ -74,7 +74,7 @@ def saturated(steps: Tensor, zero_point: Tensor) -> Tensor:
 
 
 def centred(x: Tensor, zero_point: Tensor | None, axis: int = 1, block_size: int = 0) -> Tensor:
-    """Quantized values less their zero point, in a type that holds the difference."""
+    """`x - zero_point`, in an integer type wide enough for the difference."""
     if x.dtype not in INTEGERS:
         raise ModelError(f"needs quantized integers and gets {x.dtype}")
     wide = INT32 if x.dtype.itemsize < 4 or x.dtype == INT32 else INT64
@@ -164,7 +164,7 @@ def matmul_integer(
 def requantized(
     sums: Tensor, left_scale: Tensor, right_scale: Tensor, scale: Tensor, zero_point: Tensor
 ) -> Tensor:
-    """Integer sums of products in the output's steps, by one multiplication as runtimes do it."""
+    """Requantize int32 accumulators to the output's scale with one multiplier, as runtimes do."""
     factor = elementwise(
         lambda a, b, y: a.cast(FLOAT32) * b.cast(FLOAT32) / y.cast(FLOAT32),
         left_scale,

@@ -1,7 +1,7 @@
 """Random operators and Dropout.
 
-The generator is counter-based: a number is a hash of a seed, the number of the run, the iteration
-of each loop around the node, and the element's position. So threads and targets draw alike.
+The generator is counter-based: each number is a hash of the seed, the run count, the iteration of
+each enclosing loop and the element's position. So results do not depend on threads or target.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # Split
 
 
 def _hashed(key: Scalar, counter: Scalar | Dim) -> Scalar:
-    """The output number `counter` of a SplitMix64 generator that starts from `key`."""
+    """Output number `counter` of a SplitMix64 generator seeded with `key`."""
     word = counter if isinstance(counter, Scalar) else cast(counter, INT64).cast(UINT64)
     bits = word * 0x9E3779B97F4A7C15 + key
     for shift, factor in _MIXING:
@@ -47,14 +47,14 @@ def _hashed(key: Scalar, counter: Scalar | Dim) -> Scalar:
 
 
 def _drawn_once(tensor: Tensor) -> Tensor:
-    """The tensor in memory, where no reader can fold it or compute it again."""
+    """Force the tensor into memory, so that it is neither constant-folded nor recomputed."""
     stored = Tensor(tensor.shape, tensor.dtype)
     current_scope().block.items.append(Assign(stored, tensor))
     return stored
 
 
 def _key(seed: float | None) -> Scalar:
-    """What sets this evaluation of a node apart from all others. A node's `seed` comes first."""
+    """The generator's key for this evaluation of the node. A `seed` attribute takes precedence."""
     scope = current_scope()
     if scope.random is None:
         with scope.nested(scope.root):
@@ -143,7 +143,7 @@ def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None)
 def multinomial(
     x: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
-    """The class whose log-probability is greatest once Gumbel noise is added."""
+    """Sample by the Gumbel-max trick: the argmax of the log-probabilities plus Gumbel noise."""
     expect_rank(x, "an input", 2)
     shape = (x.shape[0], sample_size, x.shape[1])
     draw = _uniform(shape, seed)

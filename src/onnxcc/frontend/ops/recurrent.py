@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The input's share of every gate is one matrix product ahead of the loop."""
+"""RNN, GRU and LSTM. The input projection for all time steps is one product before the loop."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ Projection = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Direction:
-    """What a cell needs for one direction. Its gates lie side by side, each `width` wide."""
+    """The parameters of one direction. Its gates are concatenated, each `width` wide."""
 
     index: int
     width: Dim
     recurrence: Tensor  # [width, gates * width]
-    bias: Tensor  # the recurrence's
+    bias: Tensor  # of the hidden-state projection
     activations: Sequence[Activation]
     clip: float | None
 
@@ -45,13 +45,13 @@ class Direction:
         return self.activations[which](x if self.clip is None else clamp(x, -self.clip, self.clip))
 
     def projection(self, first: int, count: int) -> Projection:
-        """The state's share of some gates. Call this ahead of the loop, and its result inside."""
+        """The hidden-state projection for `count` gates. Create it before the loop."""
         weights = narrowed(self.recurrence, 1, first * self.width, count * self.width).stored()
         bias = narrowed(self.bias, 0, first * self.width, count * self.width)
         return lambda state: elementwise(Scalar.__add__, matrix_product(state, weights), bias)
 
 
-# From the input's share of the gates, [batch, gates * width], and the state to the next state.
+# One time step: maps the input projection, [batch, gates * width], and the state to the next state.
 Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 

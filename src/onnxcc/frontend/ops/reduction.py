@@ -27,7 +27,7 @@ from onnxcc.symbolic import product
 
 
 def reduced(x: Tensor, primitive: str, axes: Sequence[int], dtype: DType | None = None) -> Tensor:
-    """Fold the given axes with add, mul, min or max, keeping them with size 1."""
+    """Reduce the given axes by add, mul, min or max, keeping them with size 1."""
     axes, dtype = sorted(axes), dtype or computed_as(x.dtype)
 
     def element(i: Index) -> Scalar:
@@ -70,7 +70,7 @@ def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def lp_norm(x: Tensor, p: float, summed: Callable[[Tensor], Tensor]) -> Tensor:
-    """The p-th root of the sums that `summed` takes of the p-th powers of the magnitudes."""
+    """`summed(|x| ** p) ** (1 / p)`, where `summed` adds over axes or over windows."""
     if p <= 0:
         raise ModelError(f"needs p above zero and has {p}")
     powers = _real(x).map(lambda v: power(abs(v), cast(p, v.dtype)))
@@ -123,7 +123,7 @@ for _name, _function in _REDUCTIONS.items():
 def arg_extreme(
     x: Tensor, primitive: str, axis: int, last: bool = False, may_be_empty: bool = False
 ) -> Tensor:
-    """The position of the least or greatest element. NaN counts as both, as in NumPy.
+    """ArgMin or ArgMax. NaN counts as both the least and the greatest, as in NumPy.
 
     With `may_be_empty`, an empty axis gives a meaningless position instead of an error.
     """

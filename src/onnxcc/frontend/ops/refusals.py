@@ -1,4 +1,4 @@
-"""Operators that are out of scope. Each is refused with what to do instead."""
+"""Operators that are out of scope. The error for each says what to do instead."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxcc.frontend.ops.registry import op
 
 @dataclass(frozen=True)
 class Refusal:
-    """Stands in the registry in place of a definition."""
+    """A registry entry that raises an error when a model uses the operator."""
 
     reason: str
 

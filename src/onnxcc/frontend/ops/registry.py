@@ -111,7 +111,7 @@ class Registry:
         return register
 
     def find(self, domain: str, name: str, opset: int, node: str = "") -> Definition | None:
-        """`node` is the node's name, by which a user's definitions may be told apart."""
+        """The definition in force at an opset. Custom operators may match on the `node` name."""
         if (domain, name) not in self._complete:
             self._import_deferred()
         versions = self._definitions.get((domain, name), {})

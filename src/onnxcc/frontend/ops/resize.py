@@ -33,7 +33,7 @@ _TRANSFORMS = (
 )
 _OLD = "simple"  # the rounding before opset 11: down when enlarging, up when shrinking
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", _OLD)
-# With these, enlarging by a whole factor repeats each element.
+# With these (transform, rounding) pairs, enlarging by a whole factor repeats each element.
 _REPEATING = {
     ("asymmetric", "floor"),
     ("asymmetric", _OLD),
@@ -44,7 +44,7 @@ _REPEATING = {
 
 @dataclass(frozen=True)
 class _Axis:
-    """How one axis is resized. Coordinates are float32, as in onnxruntime, so ties fall alike."""
+    """How one axis is resized. Coordinates are float32 so that ties round as in onnxruntime."""
 
     axis: int
     old: Dim
@@ -115,7 +115,7 @@ def cubic_weight(distance: Scalar, a: float) -> Scalar:
 def _interpolated(
     x: Tensor, a: _Axis, cubic: float | None, antialias: bool, exclude_outside: bool
 ) -> Tensor:
-    """A weighted sum of neighbours along one axis. Their places and weights are small tables."""
+    """Linear or cubic interpolation along one axis, from small tables of indices and weights."""
     radius = 1 if cubic is None else 2
     squeeze = apply("min", a.scale, 1) if antialias else cast(1, FLOAT32)
     reach = symbolic.maximum(to_size(apply("ceil", radius / squeeze)), 1)
@@ -219,7 +219,7 @@ def resize(
         y = _nearest(x, changed, nearest_mode)
     else:
         y = x.cast(computed_as(x.dtype) if x.dtype in FLOATS else FLOAT32)
-        # Rows are cheap to combine and columns are not, so columns go while the tensor is smallest.
+        # The innermost axis is the costliest to interpolate, so do it while the tensor is smallest.
         grows = {a: symbolic.nominal(a.new) > symbolic.nominal(a.old) for a in changed}
         for a in sorted(changed, key=lambda a: (grows[a], -a.axis if grows[a] else a.axis)):
             cubic = cubic_coeff_a if mode == "cubic" else None

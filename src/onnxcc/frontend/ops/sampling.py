@@ -1,6 +1,6 @@
-"""Operators that read an image at coordinates given as data.
+"""GridSample, DeformConv and the RoI operators, which sample an image at computed coordinates.
 
-No coordinate is an error, not even NaN: each is turned into places that lie inside the image.
+No coordinate is an error, not even NaN: each is mapped to indices inside the image.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _MAX_SAMPLES = 1 << 14  # along one side of one bin of a region
 
 
 class Tap(NamedTuple):
-    """A neighbour along one axis. Its place is -1 if it lies outside."""
+    """One interpolation neighbour along an axis. `place` is its index, or -1 if out of range."""
 
     place: Scalar
     weight: Scalar
@@ -67,7 +67,7 @@ def _neighbours(coordinate: Scalar, mode: str) -> list[tuple[Scalar, Scalar]]:
 def _tabulated(
     shape: Shape, dtype: DType, taps: Callable[[Index], list[Tap]]
 ) -> Callable[[Index], list[Tap]]:
-    """Taps that are worked out once, and not again for each channel."""
+    """Precompute the taps into tables, so that all channels share them."""
 
     def table(k: int, field: int) -> Tensor:
         return Tensor(shape, (INT32, dtype)[field], lambda i: taps(i)[k][field])
@@ -77,7 +77,7 @@ def _tabulated(
 
 
 def _terms(x: Tensor, plane: Index, axes: Sequence[Sequence[Tap]]) -> list[Scalar]:
-    """The weighted corners around a point of one channel of one image."""
+    """The terms of an interpolation in one (image, channel) plane: each corner times its weight."""
     terms = []
     for corner in itertools.product(*axes):
         weight = reduce(Scalar.__mul__, (tap.weight for tap in corner))
@@ -96,7 +96,7 @@ def _expect_image(x: Tensor) -> None:
 
 
 def _near(coordinate: Scalar, size: Dim) -> Scalar:
-    """A finite coordinate whose neighbours are as far outside as this one's, if they all are."""
+    """Clamp a coordinate to just beyond the reach of any tap, so that it is safe to cast."""
     return clamp(coordinate, -3, size + 2)
 
 

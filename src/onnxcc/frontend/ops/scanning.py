@@ -1,4 +1,4 @@
-"""Operators that carry a value along an axis: Scan and the running sum and product."""
+"""Scan, CumSum and CumProd, which carry a value along an axis."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 def scanned(
     length: Dim, initial: Sequence[Tensor], step: Callable[[Dim, list[Tensor]], Results]
 ) -> Results:
-    """`repeat`, without the loop when there is one step, as in most streaming models."""
+    """Like `repeat`, but a single step, as in most streaming models, is inlined."""
     if length != 1:
         return repeat(length, initial, step)
     state, rows = step(0, list(initial))

@@ -1,4 +1,4 @@
-"""Operators that write at indices given as data. Every index is checked."""
+"""Scatter and other operators that write at data-dependent indices, which are bounds-checked."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
 def scattered(data: Tensor, updates: Tensor, target: Target, reduction: str = "none") -> Tensor:
-    """`data` with each of `updates` put at its `target`, in order."""
+    """A copy of `data` with `updates[i]` written at `target(i)`, in row-major order."""
     one_of("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
     if data.dtype != updates.dtype:
         raise ModelError(f"has data of {data.dtype} and updates of {updates.dtype}")
@@ -62,7 +62,7 @@ def scattered(data: Tensor, updates: Tensor, target: Target, reduction: str = "n
 
 
 def _as_gather(data: Tensor, updates: Tensor, target: Target) -> Tensor | None:
-    """Constant targets turned round into a table of sources, so that shapes and constants fold."""
+    """Invert constant scatter indices into a gather, so that shapes and constants still fold."""
     size, constant = data.size, data.foldable and updates.foldable
     if not isinstance(size, int) or size == 0 or not (size <= SMALL or constant):
         return None

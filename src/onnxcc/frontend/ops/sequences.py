@@ -21,7 +21,7 @@ MAX_LENGTH = 4096
 
 @dataclass(frozen=True)
 class TensorSequence:
-    """`at` gives the tensor at a position, which must be in range."""
+    """A sequence of tensors. `at` gives the one at a position, which must be in range."""
 
     length: Dim
     at: Callable[[Dim], Tensor]
@@ -40,7 +40,7 @@ class TensorSequence:
 
 
 class Nothing:
-    """An optional value that is empty. One that is not is just its element."""
+    """An empty optional value. A non-empty one is represented by its element."""
 
 
 Value: TypeAlias = Tensor | TensorSequence | Nothing

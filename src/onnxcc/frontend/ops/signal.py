@@ -39,7 +39,7 @@ _UNROLLED = 5  # the largest radix whose sum is written out
 
 
 def _radices(length: Dim) -> Iterator[Dim]:
-    """Factors of a length. One that is not known when compiling is transformed in one pass."""
+    """The radices of the FFT's passes. A symbolic length gets one pass, which is a plain DFT."""
     if isinstance(length, int):
         for factor in (4, *range(2, math.isqrt(length) + 1)):
             while length % factor == 0:
@@ -50,7 +50,7 @@ def _radices(length: Dim) -> Iterator[Dim]:
 
 
 def _roots(length: Dim, sign: int) -> tuple[Tensor, Tensor]:
-    """The parts of exp(sign * 2 pi i k / length), which are exactly zero where they should be."""
+    """The twiddle factors exp(sign * 2 pi i k / length), with exact zeros where they belong."""
 
     def part(name: str, zero_at: Dim, factor: int) -> Tensor:
         def element(i: Index) -> Scalar:
@@ -198,7 +198,7 @@ def mel_weight_matrix(
     output_datatype: int = 1,
 ) -> Tensor:
     bands, length = to_size(num_mel_bins.item(), "bands"), to_size(dft_length.item(), "length")
-    # The mel scale, but for a factor that cancels.
+    # The mel scale, without a constant factor that would cancel.
     low, high = (
         apply("log1p", edge.item().cast(FLOAT64) / 700)
         for edge in (lower_edge_hertz, upper_edge_hertz)

@@ -27,12 +27,12 @@ from onnxcc.symbolic import Dim, product
 
 
 def _below(a: Scalar, b: Scalar) -> Scalar:
-    """The order of sorting, in which NaN is above every number."""
+    """`a < b` in the sorting order, in which NaN is above every number."""
     return (a < b) | (a.eq(a) & ~b.eq(b))
 
 
 class Heap:
-    """Keys with their positions, to be taken out best first. Of equal keys the earliest is best.
+    """A binary heap of (key, position) pairs, in generated code. Ties go to the lower position.
 
     NaN counts as the largest key.
     """
@@ -59,7 +59,7 @@ class Heap:
         return ~_below(high, low) & (_below(low, high) | (one[1] < other[1]))
 
     def _sift(self, start: Operand, source: Dim) -> None:
-        """Let the entry at `source` sink from the slot `start` to where it belongs."""
+        """Sift down: place the entry at `source` into the subtree whose root is `start`."""
         routine = self._routine
         key, place = map(routine.local, self._entry(source))
         slot, sinking = routine.local(start, INT64), routine.local(True, BOOL)
@@ -76,7 +76,7 @@ class Heap:
 
     @contextmanager
     def drain(self, wanted: Scalar) -> Iterator[tuple[Local, Local]]:
-        """Loop over the keys and positions, best first, while `wanted` holds; then be empty."""
+        """Heapify, then loop over the entries, best first, while `wanted` holds; then clear."""
         routine = self._routine
         with routine.loop(self.count.value / 2) as step:
             slot = (self.count.value / 2).index() - 1 - step
@@ -112,7 +112,7 @@ def top_k(
 
 
 class _RowHeap(Heap):
-    """The positions of a matrix's rows, to be taken out in lexicographic order."""
+    """A heap of a matrix's row numbers, ordered by comparing the rows lexicographically."""
 
     def __init__(self, routine: Routine, rows: Tensor) -> None:
         super().__init__(routine, rows.shape[0], BOOL, largest=False)
@@ -122,7 +122,7 @@ class _RowHeap(Heap):
         """Below zero if the first row comes first, above if the second does, and zero if equal."""
         width = self._rows.shape[1]
 
-        def verdict(k: Index) -> Scalar:  # the least is that of the first column that differs
+        def verdict(k: Index) -> Scalar:  # smallest at the first column that differs
             a, b = (self._rows[row.index(0), k[0]] for row in (one, other))
             return where(_below(a, b), 2 * k[0], where(_below(b, a), 2 * k[0] + 1, 2 * width))
 

@@ -35,9 +35,9 @@ from onnxcc.symbolic import Dim, equal
 
 
 def _padding(mask: Tensor, scores: Tensor, filler: float) -> Tensor:
-    """What a mask adds to the scores. It holds flags, or each sample's end.
+    """The additive form of a padding mask, which holds either flags or each sample's end position.
 
-    Ends may be followed by starts, or by two lists of offsets that say the same as the ends.
+    The ends may be followed by start positions, or by two lists of offsets, which are redundant.
     """
     batch, _, queries, keys = scores.shape
     refuse_used(**{"a mask of rank 4": mask.rank == 4})
@@ -48,7 +48,7 @@ def _padding(mask: Tensor, scores: Tensor, filler: float) -> Tensor:
             mask = narrowed(mask, 0, 0, batch)
         else:
             starts = choose(equal(mask.size, 2 * batch), "its mask holds starts", False)
-    shapes = {1: (batch * (1 + starts),), 2: (batch, keys), 3: (batch, queries, keys)}
+    shapes = {1: (2 * batch if starts else batch,), 2: (batch, keys), 3: (batch, queries, keys)}
     require_broadcastable(mask.shape, shapes[mask.rank])
     flags = expanded(mask, shapes[mask.rank])
 

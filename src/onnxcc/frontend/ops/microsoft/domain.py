@@ -15,7 +15,7 @@ microsoft_op = partial(op, domain="com.microsoft")
 
 
 def with_row_length(table: Tensor, name: str, length: Dim) -> Tensor:
-    """A matrix as onnxruntime reads it: if it is too wide, each row begins where the last ended."""
+    """Read a matrix as onnxruntime does: as contiguous rows of `length`, even if it is wider."""
     expect_rank(table, name, 2)
     rows, width = table.shape
     if width == length:

@@ -1,4 +1,4 @@
-"""Several standard operators in one node. They are taken apart, and fused again when lowering."""
+"""onnxruntime's fused operators, defined by their parts. The scheduler fuses those again."""
 
 from __future__ import annotations
 

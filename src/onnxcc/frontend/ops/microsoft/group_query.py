@@ -38,14 +38,17 @@ from onnxcc.symbolic import Dim, any_of, equal, maximum
 
 
 class _Cache(NamedTuple):
-    """The keys or the values of earlier runs, and how they are quantized."""
+    """One half of the KV cache, and how it is quantized."""
 
     past: Tensor | None
     quantization: str
     scale: Tensor | None
 
     def extended(self, new: Tensor, kept: Tensor, total: Dim) -> tuple[Tensor, Tensor]:
-        """The cache with `new` after each sample's `kept` rows, and its first `total` as reals."""
+        """Append `new` after each sample's `kept` rows.
+
+        Returns the new cache, and its first `total` rows dequantized.
+        """
         past, scale = self.past, self._scale_for(new)
         if scale:
             new = quantize(new, scale, Tensor.constant(0, INT8))
@@ -75,7 +78,7 @@ class _Cache(NamedTuple):
 
 
 def _positions(given: Tensor | None, starts: Tensor, length: Dim, first_prompt: Dim) -> Tensor:
-    """The position of each token. A first prompt counts up from the first of those given."""
+    """The position of each token. In a first prompt they count up from the first one given."""
     shape = (starts.size, length)
     if given is None:
         return Tensor(shape, INT64, lambda i: starts[i[0]] + i[1])
@@ -85,7 +88,7 @@ def _positions(given: Tensor | None, starts: Tensor, length: Dim, first_prompt: 
 
 
 def _weights_beside_sink(scores: Tensor, sink: Tensor | None) -> Tensor:
-    """A softmax in which each head has one more score, by default zero, that weights no value."""
+    """Softmax with an attention sink: an extra score for each head, whose weight is discarded."""
     if sink:
         expect_shape(sink, "head sinks", scores.shape[1:2])
     extra = Tensor((*scores.shape[:3], 1), scores.dtype, lambda i: sink[i[1]] if sink else 0)
