@@ -43,6 +43,17 @@ DECISIONS = {
     "Scan": """d = Scan (s) <num_scan_inputs = 1,
             body = b (float[1, 64] row) => (int64[1, 1] best) { best = ArgMax <axis = 1> (row) }>
         y = Gather(table, d)""",
+    "inside Scan": """last, d = Scan (gain, x) <num_scan_inputs = 1, scan_input_axes = [1],
+            scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
+            body = b (float[64] old, float[1, 64] row) => (float[64] new, int64[1, 1] best) {
+                new = Mul(old, gain) u = Mul(row, new) best = ArgMax <axis = 1> (u) }>
+        y = Gather(table, d)""",
+    "inside Loop": """go = Cast <to = 9> (one) z = Mul(x, one)
+        last, d = Loop ("", go, z) <body = b (int64 i, bool c, float[1, 1, 64] old)
+                => (bool more, float[1, 1, 64] new, int64[1, 1, 1] best) {
+            new = Mul(old, gain) best = ArgMax <axis = 2> (new)
+            two = Constant <value_int = 2> () more = Less(i, two) }>
+        y = Gather(table, d)""",
 }
 ROUNDING = 1 + np.float32(2e-6) * floats(COUNT)
 
@@ -51,11 +62,13 @@ def model_with(nodes):
     return parse(f"g (float[1, 1, {COUNT}] x) => (y) {{ s = Mul(x, gain) {nodes} }}", **CONSTANTS)
 
 
-def verdict(model, folder, feed=FEED, gain=ROUNDING, change=None, only_when_fused=False):
+def verdict(model, folder, feed=FEED, gain=ROUNDING, change=None, only_when_fused=False, edit=None):
     """On an engine that is onnxruntime with another gain, and that may `change` a tensor."""
 
     def tested(copy):
         edited = onnx.load(copy.path)
+        if edit:
+            edit(edited.graph)
         names = [output.name for output in edited.graph.output]
         for tensor in (each for each in edited.graph.initializer if each.name == "gain"):
             used = ROUNDING if only_when_fused and len(names) > 1 else gain
@@ -82,7 +95,7 @@ def test_a_near_tie_passes(name, tmp_path):
 @pytest.mark.parametrize("name", DECISIONS)
 def test_a_fault_before_a_decision_fails(name, tmp_path):
     found = verdict(model_with(DECISIONS[name]), tmp_path, gain=1 + floats(COUNT) / 5)
-    assert not found and found.fault.name in "swud"
+    assert not found and found.fault.name in ("s", "w", "u", "d", "new")
 
 
 @pytest.mark.parametrize("name", DECISIONS)
@@ -106,6 +119,40 @@ def test_a_fault_after_a_tie_fails(name, tmp_path):
 def test_a_fault_that_more_outputs_hide_fails(name, tmp_path):
     gain = 1 + floats(COUNT, seed=1) / 2
     assert not verdict(model_with(DECISIONS[name]), tmp_path, gain=gain, only_when_fused=True)
+
+
+@pytest.mark.parametrize("iterations", [2, 4])
+def test_a_loop_that_stops_at_the_wrong_time_fails(iterations, tmp_path):
+    def edit(graph):
+        for node in (n for loop in graph.node for a in loop.attribute for n in a.g.node):
+            if node.output == ["two"]:
+                node.attribute[0].i = iterations - 1
+
+    model = model_with(DECISIONS["inside Loop"].replace("y = Gather(table, d)", "y = ReduceMax(d)"))
+    assert verdict(model, tmp_path)
+    (tmp_path := tmp_path / "wrong").mkdir()
+    assert verdict(model, tmp_path, edit=edit).fault.name == "d"
+
+
+def test_an_if_that_takes_the_wrong_branch_fails(tmp_path):
+    nodes = DECISIONS["If"].replace("c = Cast <to = 9> (one)", "m = ReduceMin(s) c = Less(m, one)")
+
+    def edit(graph):
+        next(node for node in graph.node if node.op_type == "Less").op_type = "Greater"
+
+    assert verdict(model_with(nodes), tmp_path, edit=edit).fault.name == "c"
+
+
+@pytest.mark.parametrize("opset", [12, 17])
+def test_verify_looks_into_each_iteration(opset):
+    text = f"""g (float[{COUNT}] x, int64 n) => (y) {{
+        y = Loop (n, "") <body = b (int64 i, bool c) => (bool more, float[5] p) {{
+            more = Identity(c) s = Sigmoid(x) v, j = TopK(s, k) p = Gather(table, j) }}>
+    }}"""
+    model, feed = parse(text, **CONSTANTS), CLOSE | {"n": np.array(3)}
+    model.opset_import[0].version = opset
+    assert onnxcc.verify(model, feed, plugin=sigmoid_off_by(1e-4)).ties == 1
+    assert onnxcc.verify(model, feed, plugin=sigmoid_off_by(1e-2)).first.tensor.name == "s"
 
 
 def test_a_fault_fails_though_the_detector_finds_nothing(tmp_path):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,7 @@ from onnxcc.base.errors import Error
 from onnxcc.base.sources import Source
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.verify.compare import Comparison, compare, compare_by_norm
+from onnxcc.tools.verify.control_flow import Unroller, first_scan_input, scan_setting
 from onnxcc.tools.verify.discontinuities import Discontinuity, Kind, find_discontinuities
 from onnxcc.tools.verify.injection import InjectedModel
 from onnxcc.tools.verify.peers import Run
@@ -67,30 +69,51 @@ class Checker:
         # Consecutive samples usually need the same models.
         self._instrumented = functools.lru_cache(1)(lambda names: tested(probe.with_outputs(names)))
         self._injected = functools.lru_cache(1)(self._load_injected)
-        self._in_branch = functools.cache(self._judge_of_branch)
+        self._inlined = functools.cache(self._load_inlined)
+        self._counter = functools.cache(self._load_counter)
 
-    def verdict(self, feed: Feed, actual: Feed, expected: Feed) -> Verdict:
+    def verdict(
+        self,
+        feed: Feed,
+        actual: Feed,
+        expected: Feed,
+    ) -> Verdict:
         """Check the outputs that the two engines gave for `feed`."""
+        return self._verdict(feed, actual, expected, {})
+
+    def _verdict(self, feed: Feed, actual: Feed, expected: Feed, known: Feed) -> Verdict:
+        """`known` has values that the tested engine must repeat with control flow inlined."""
         plain = [self._compare(name, actual.get(name), x) for name, x in expected.items()]
         if Verdict(self, plain) and _has_varied_floats(expected):
             return Verdict(self, plain)
-        if not (discontinuities := self._discontinuities(feed, list(expected))):
+        names = [*expected, *(name for name in known if name in self.probe.values)]
+        discontinuities = self._discontinuities(feed, names)
+        if not (discontinuities or known):
             if all(map(_is_empty_or_nan, expected.values())):
                 _log.warning("Every output is empty or NaN, which shows little. Give other data.")
             return Verdict(self, plain)
         try:
-            if node := next(
-                (each.node for each in discontinuities if each.node.op_type == "If"), None
-            ):
-                return self._in_branch(node, self._condition(node, feed)).verdict(
-                    feed, actual, expected
+            for node in (each.node for each in discontinuities if each.node.op_type == "If"):
+                condition = self._input(node, 0, feed)
+                branch, _ = self._inlined(node, int(condition.item()))
+                return branch._verdict(
+                    feed, actual, expected, known | _first_input(node, condition)
                 )
-            probed, found = self.stepwise(feed, list(expected))
+            probed, found = self.stepwise(feed, names)
         except Error as error:
             _log.info("The inner tensors cannot be compared: %s", error)
             return Verdict(self, plain)
         if fault := next((each for each in found.values() if not each.agrees), None):
+            # A loop was compared as a whole, so the cause may be a near tie inside it.
+            loops = (each for each in discontinuities if each.node.op_type in ("Loop", "Scan"))
+            if loop := next((each for each in loops if fault.name in each.results), None):
+                known = known | {name: probed[name] for name in loop.results}
+                if (closer := self._unrolled(loop.node, feed, actual, expected, known)) is not None:
+                    return closer
             return Verdict(self, plain, fault)
+        for name in (name for name in known if name in probed):
+            if not (again := self._compare(name, known[name], probed[name])).agrees:
+                return Verdict(self, plain, again)
         outputs = []
         for each in plain:
             # Only the instrumented build was checked, so the real one must agree with it.
@@ -132,19 +155,55 @@ class Checker:
             each for each in self._all if any(v.name in ancestors for v in each.node.outputs)
         )
 
-    def _condition(self, node: ir.Node, feed: Feed) -> bool:
-        """Which way an If goes in the tested engine."""
-        value = node.inputs[0]
+    def _unrolled(
+        self, node: ir.Node, feed: Feed, actual: Feed, expected: Feed, known: Feed
+    ) -> Verdict | None:
+        """The verdict with a loop unrolled. None if the fault is the loop's, and not its body's."""
+        try:
+            if node.op_type == "Scan":
+                sequence = self._input(node, first_scan_input(node), feed)
+                count, limit = sequence.shape[scan_setting(node, "input_axes", 0)], math.inf
+            else:
+                (rows,) = self._counter(node)(feed).values()
+                count, limit = len(rows), math.inf
+                if node.inputs[0]:
+                    trips = self._input(node, 0, feed)
+                    limit, known = trips.item(), known | _first_input(node, trips)
+            if not 0 < count <= limit:
+                return None
+            checker, conditions = self._inlined(node, count)
+        except Error as error:
+            _log.info("The loop cannot be unrolled: %s", error)
+            return None
+        # Each pass needs a true condition, and stopping before the limit needs a false one.
+        known = known | {n: np.array([k < count]) for k, n in enumerate(conditions) if k < limit}
+        verdict = checker._verdict(feed, actual, expected, known)
+        return verdict if verdict or (verdict.fault and verdict.fault.name not in known) else None
+
+    def _input(self, node: ir.Node, position: int, feed: Feed) -> Array:
+        """The value of a node's input in the tested engine."""
+        value = node.inputs[position]
         assert value is not None and value.name
         if value.const_value is not None:
-            return bool(value.const_value.numpy())
-        return bool(
-            (feed if value.name in feed else self._instrumented((value.name,))(feed))[value.name]
-        )
+            return value.const_value.numpy()
+        return (feed if value.name in feed else self._instrumented((value.name,))(feed))[value.name]
 
-    def _judge_of_branch(self, node: ir.Node, condition: bool) -> Checker:
-        probe = self.probe.in_branch(node, condition)
-        return Checker(probe, self._tested, self._reference, self._tolerance, self._by_norm)
+    def _load_inlined(self, node: ir.Node, count: int) -> tuple[Checker, list[str]]:
+        """A checker for a copy without the node, and a Loop's conditions. An If counts 0 or 1."""
+        copy, conditions = Unroller(self.probe.prepared.model, node), []
+        if node.op_type == "If":
+            copy.inline_branch(bool(count))
+        elif node.op_type == "Scan":
+            copy.unroll_scan(count)
+        else:
+            conditions = copy.unroll_loop(count)
+        settings = self._tested, self._reference, self._tolerance, self._by_norm
+        return Checker(self.probe.of_copy(copy.model), *settings), conditions
+
+    def _load_counter(self, loop: ir.Node) -> Run:
+        copy = Unroller(self.probe.prepared.model, loop)
+        name = copy.count_iterations()
+        return self._tested(self.probe.of_copy(copy.model).with_outputs([name]))
 
     def _load_injected(
         self,
@@ -191,6 +250,10 @@ class Checker:
         if exact and not (step := compare(names[0], ours[0], evidence[0], 0)).agrees:
             return {names[0]: replace(step, detail=f"{step.detail}, from whole numbers")}
         return {}
+
+
+def _first_input(node: ir.Node, value: Array) -> Feed:
+    return {str(each.name): value for each in node.inputs[:1] if each}
 
 
 def _has_varied_floats(outputs: Feed) -> bool:

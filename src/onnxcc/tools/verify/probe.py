@@ -16,10 +16,8 @@ from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
-from onnxcc.frontend.graph.editor import Editor, tensors_by_name
-from onnxcc.frontend.infer.tracer import subgraphs
+from onnxcc.frontend.graph.editor import tensors_by_name
 from onnxcc.frontend.simplify.analysis import reads
-from onnxcc.frontend.simplify.control import hoist_branch
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.shapes import trace_for
 
@@ -81,21 +79,6 @@ class Probe:
             for name, value in tensors_by_name(copy.model.graph).items()
             if isinstance(value.type, ir.TensorType)
         }
-
-    def in_branch(self, node: ir.Node, condition: bool) -> Probe:
-        """A probe of a copy in which an If is replaced by the nodes of one branch."""
-        model = self.prepared.model.clone()
-        twin = dict(zip(self._graph, model.graph))[node]
-        taken, fresh = tensors_by_name(model.graph), Editor(model).names.fresh
-        for value in [v for body in subgraphs(twin) for v in tensors_by_name(body).values()]:
-            if value.name in taken:
-                value.name = fresh(value.name)
-        for old, result in zip(twin.outputs, hoist_branch(twin, condition)):
-            copy = ir.node("Identity", [result], outputs=[ir.Value(name=old.name)])
-            model.graph.insert_before(twin, copy)
-            old.replace_all_uses_with(copy.outputs[0], replace_graph_outputs=True)
-        model.graph.remove(twin, safe=True)
-        return self.of_copy(model)
 
     def of_copy(self, model: ir.Model) -> Probe:
         """A probe of an edited copy."""
