@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Monomial, from_terms, terms_of, weight
+from onnxcc.symbolic.expr import (
+    Apply,
+    Atom,
+    Dim,
+    Expr,
+    Monomial,
+    from_terms,
+    leaves,
+    terms_of,
+    weight,
+)
 from onnxcc.symbolic.memo import memoized
 from onnxcc.symbolic.rules import build, floor_div, product
 
@@ -19,13 +29,13 @@ def _map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
     if atom := dim.atom:
         return change(atom)
     changed = {atom: change(atom) for atom in dim.atoms()}
-    if all(isinstance(new, Expr) and new.atom is old for old, new in changed.items()):
-        return dim
     total: dict[Monomial, int] = {}
     for monomial, factor in dim.terms.items():
-        for part, scale in terms_of(product(map(changed.__getitem__, monomial))).items():
+        linear = len(monomial) == 1
+        term = changed[monomial[0]] if linear else product(changed[atom] for atom in monomial)
+        for part, scale in terms_of(term).items():
             total[part] = total.get(part, 0) + factor * scale
-    return from_terms(total)
+    return dim if total == dim.terms else from_terms(total)
 
 
 def substitute(
@@ -41,7 +51,7 @@ def substitute(
             return values[atom]
         if not isinstance(atom, Apply):
             return foreign(atom) if foreign else atom.expr
-        args = tuple(_map_atoms(arg, change) for arg in atom.args)
+        args = tuple([_map_atoms(arg, change) for arg in atom.args])
         return atom.expr if args == atom.args else build(atom.op, args)
 
     return _map_atoms(dim, change)
@@ -67,6 +77,8 @@ def recombine(dim: Dim) -> Dim:
 
 def split_linear(dim: Dim, variable: Atom) -> tuple[Dim, Dim] | None:
     """Write `dim` as `stride * variable + rest`, where neither depends on the variable."""
+    if variable not in leaves(dim):
+        return 0, dim
     stride: dict[Monomial, int] = {}
     rest: dict[Monomial, int] = {}
     for monomial, factor in terms_of(dim).items():
