@@ -370,6 +370,18 @@ def where(condition: Scalar | Dim, if_true: Operand, if_false: Operand) -> Scala
     return Scalar("guard", arms[0].dtype, arms, (condition,))
 
 
+def switch(position: Dim, starts: Sequence[Dim], case: Callable[[int], Scalar]) -> Scalar:
+    """`case(k)` for the last `k` with `starts[k] <= position`, by a balanced tree of guards."""
+
+    def among(low: int, high: int) -> Scalar:
+        if high - low == 1:
+            return case(low)
+        middle = (low + high) // 2
+        return where(position < starts[middle], among(low, middle), among(middle, high))
+
+    return among(0, len(starts))
+
+
 def identity_of(op: str, dtype: DType) -> Scalar:
     """The identity element of a reduction, which is its result on an empty axis."""
     least, most = (-math.inf, math.inf) if dtype in FLOATS else integer_range(dtype)

@@ -15,7 +15,7 @@ from onnxcc.base.dtypes import INT64, SUPPORTED, Array, DType
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.rewrite import Rewriter, cost, loads
-from onnxcc.loops.scalar import Counter, Operand, Scalar, cast, const, lift, where
+from onnxcc.loops.scalar import Counter, Operand, Scalar, cast, const, lift, switch
 from onnxcc.loops.scope import Scope, Size, current_scope, require
 from onnxcc.loops.sizes import resolve, to_size
 from onnxcc.symbolic import Atom, Dim, Expr
@@ -278,9 +278,5 @@ def _position(index: Sequence[Dim], shape: Sequence[int]) -> Dim:
 
 
 def _pick(values: Sequence[Scalar], position: Dim, dtype: DType) -> Scalar:
-    """`values[position]` for a symbolic position, as a balanced tree of selections."""
-    if len(values) < 2:
-        return values[0] if values else lift(0, dtype)
-    half = len(values) // 2
-    low, high = _pick(values[:half], position, dtype), _pick(values[half:], position - half, dtype)
-    return where(position < half, low, high)
+    """`values[position]` for a symbolic position."""
+    return switch(position, range(len(values)), values.__getitem__) if values else lift(0, dtype)

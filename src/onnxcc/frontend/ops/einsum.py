@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnxcc.base.dtypes import computed_as
 from onnxcc.base.errors import ModelError, quote
+from onnxcc.frontend.ops.arithmetic import widened
 from onnxcc.frontend.ops.linear import matrix_product
 from onnxcc.frontend.ops.movement import reshaped
 from onnxcc.frontend.ops.registry import op
@@ -97,10 +97,7 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     terms = given.split(",")
     if len(terms) != len(inputs):
         raise ModelError(f"has {len(inputs)} inputs for the equation {quote(equation)}")
-    operands = [
-        _Operand(x.cast(computed_as(x.dtype)), _labels(term, x.rank))
-        for x, term in zip(inputs, terms)
-    ]
+    operands = [_Operand(widened(x), _labels(term, x.rank)) for x, term in zip(inputs, terms)]
     sizes = _sizes(operands)
     if not arrow:
         wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))

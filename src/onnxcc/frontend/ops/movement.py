@@ -28,6 +28,7 @@ from onnxcc.loops import (
     unflatten_index,
     where,
 )
+from onnxcc.loops.scalar import switch
 from onnxcc.loops.scope import current_scope, is_early
 from onnxcc.symbolic import Dim, ceil_div, equal, maximum, minimum, product, select
 
@@ -276,13 +277,10 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     parts = tuple(part for part in (first, *others) if part.shape[axis] != 0) or (first,)
     if len(parts) == 1:
         return parts[0]
-    starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    starts = list(itertools.accumulate((part.shape[axis] for part in parts[:-1]), initial=0))
 
-    def element(i: Index, low: int = 0, high: int = len(parts)) -> Scalar:
-        if high - low == 1:
-            return parts[low][replace(i, axis, i[axis] - starts[low])]
-        middle = (low + high) // 2
-        return where(i[axis] < starts[middle], element(i, low, middle), element(i, middle, high))
+    def element(i: Index) -> Scalar:
+        return switch(i[axis], starts, lambda k: parts[k][replace(i, axis, i[axis] - starts[k])])
 
     return Tensor(shape, first.dtype, element, Concatenation(parts, axis))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxcc.base.dtypes import computed_as
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank, one_of
+from onnxcc.frontend.ops.arithmetic import widened
 from onnxcc.frontend.ops.movement import reshaped
 from onnxcc.frontend.ops.reduction import arg_extreme, averaged, lp_norm, reduced
 from onnxcc.frontend.ops.registry import op
@@ -28,7 +29,7 @@ from onnxcc.symbolic import equal, product
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:
-    x = x.cast(computed_as(x.dtype))
+    x = widened(x)
     return elementwise(lambda v, peak: v - peak, x, reduced(x, "max", [axis]))
 
 
@@ -105,7 +106,7 @@ def batch_normalization(
 
 def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise to zero mean and unit variance. Also returns the mean and 1 / sqrt(variance)."""
-    x = x.cast(computed_as(x.dtype))
+    x = widened(x)
     mean = averaged(x, axes)
     centred = elementwise(lambda v, m: v - m, x, mean)
     variance = averaged(centred.map(lambda v: v * v), axes)
@@ -168,7 +169,7 @@ def group_normalization(
 def root_mean_square(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
     """RMSNorm over the axes from `axis` on. Returns the result and 1 / RMS."""
     require_broadcastable(scale.shape, x.shape)
-    x = x.cast(computed_as(x.dtype))
+    x = widened(x)
     squares = averaged(x.map(lambda v: v * v), range(normalize_axis(axis, x.rank), x.rank))
     factor = squares.map(lambda v: 1 / apply("sqrt", v + epsilon))
     return scaled(scaled(x, factor, None), scale.cast(x.dtype), None).cast(scale.dtype), factor
@@ -194,7 +195,7 @@ def local_response_normalization(
 ) -> Tensor:
     expect_rank(x, "an input", 2, 99)
     (window,) = windows(x.shape[1:2], [size], pads=[(size - 1) // 2, size // 2])
-    wide = x.cast(computed_as(x.dtype))
+    wide = widened(x)
 
     def element(i: Index) -> Scalar:
         first, count = window.taps(i[1])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxcc.base.dtypes import FLOAT64, FLOATS, INT32, INT64, DType, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import axis_set, one_of
-from onnxcc.frontend.ops.arithmetic import power
+from onnxcc.frontend.ops.arithmetic import power, widened
 from onnxcc.frontend.ops.movement import reshaped
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
@@ -31,13 +31,10 @@ def reduced(x: Tensor, primitive: str, axes: Sequence[int], dtype: DType | None 
     axes, dtype = sorted(axes), dtype or computed_as(x.dtype)
 
     def element(i: Index) -> Scalar:
-        return fold(
-            primitive,
-            [x.shape[axis] for axis in axes],
-            lambda k: x[[k[axes.index(a)] if a in axes else j for a, j in enumerate(i)]].cast(
-                dtype
-            ),
-        )
+        def term(k: Index) -> Scalar:
+            return x[[k[axes.index(a)] if a in axes else j for a, j in enumerate(i)]].cast(dtype)
+
+        return fold(primitive, [x.shape[axis] for axis in axes], term)
 
     return Tensor([1 if a in axes else size for a, size in enumerate(x.shape)], dtype, element)
 
@@ -78,7 +75,7 @@ def lp_norm(x: Tensor, p: float, summed: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _sum_square(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduced(x.cast(computed_as(x.dtype)).map(lambda v: v * v), "add", axes)
+    return reduced(widened(x).map(lambda v: v * v), "add", axes)
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {

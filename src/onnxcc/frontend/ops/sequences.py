@@ -12,7 +12,8 @@ from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.ops.arguments import constant_size
 from onnxcc.frontend.ops.movement import concat, narrowed, reshaped, split, stacked
 from onnxcc.frontend.ops.registry import Subgraph, op
-from onnxcc.loops import Index, Scalar, Tensor, normalize_axis, replace, require, to_size, where
+from onnxcc.loops import Tensor, normalize_axis, replace, require, to_size
+from onnxcc.loops.scalar import switch
 from onnxcc.symbolic import Dim
 
 MAX_LENGTH = 4096
@@ -55,14 +56,8 @@ def _chosen(tensors: Sequence[Tensor], position: Dim) -> Tensor:
         else sum(symbolic.equal(position, k) * size for k, size in enumerate(sizes))
         for sizes in zip(*(tensor.shape for tensor in tensors))
     ]
-
-    def element(i: Index, low: int = 0, high: int = len(tensors)) -> Scalar:
-        if high - low == 1:
-            return tensors[low][i]
-        middle = (low + high) // 2
-        return where(position < middle, element(i, low, middle), element(i, middle, high))
-
-    return Tensor(shape, tensors[0].dtype, element)
+    cases, dtype = range(len(tensors)), tensors[0].dtype
+    return Tensor(shape, dtype, lambda i: switch(position, cases, lambda k: tensors[k][i]))
 
 
 def _place(position: Tensor, length: Dim, last: Dim) -> Dim:
