@@ -97,3 +97,13 @@ def test_what_models_need_is_proved():
     assert ((height + 1) // 2 + 1) // 2 == (height + 3) // 4
     assert symbolic.recombine(height // 8 * 8 + height % 8) == height
     assert not symbolic.proved(height // 2 * 2 >= height)
+
+
+def test_memoized_rules_follow_narrowed_bounds():
+    n = Symbol("n", 0, 100)
+    with symbolic.memoizing():
+        assert n.expr // 8 != 0
+        assert not symbolic.proved(n.expr < 8)
+        n.narrow(high=7)
+        assert n.expr // 8 == 0
+        assert symbolic.proved(n.expr < 8)
