@@ -46,6 +46,15 @@ def test_expand_to_a_shorter_shape_that_is_an_input(rewritten):
         ("HardSwish HardSigmoid Clip", 14, "y = HardSwish(x)"),
         ("HardSigmoid", 9, "y = HardSigmoid<alpha=0.3>(x)"),
         ("Clip", 9, "y = Clip<max=1.5>(x)"),
+        ("HardSigmoid Clip", 8, "y = HardSigmoid(x)"),
+        ("LeakyRelu Where Less", 8, "y = LeakyRelu(x)"),
+        ("Gelu Sigmoid", 20, 'y = Gelu<approximate="tanh">(x)'),
+        ("Clip", 13, "k = ReduceMean<keepdims=0>(x)  y = Clip(x, , k)"),
+        ("LayerNormalization", 17, "a, m, r = LayerNormalization<axis=2>(x, x)  y = Sum(a, m, r)"),
+        ("GlobalAveragePool", 7, "y = GlobalAveragePool(x)"),
+        ("ReduceSumSquare", 13, "a = ReduceSumSquare<axes=[0], keepdims=0>(x)  y = Add(x, a)"),
+        ("ReduceL1", 11, "y = ReduceL1(x)"),
+        pytest.param("Mean", 13, f"y = Mean(x{', x' * 400})", id="many inputs"),
         ("Relu", 13, "y = Relu(x)"),
         ("LeakyRelu", 11, "y = LeakyRelu<alpha=0.1>(x)"),
         ("PRelu", 11, "y = PRelu(x, column)"),
@@ -106,6 +115,16 @@ def test_an_operator_is_written_by_its_parts(rewritten, avoid, opset, line):
 def test_changes_of_shape_become_reshape(rewritten, line, rank):
     avoid = ["Flatten", "Squeeze", "Unsqueeze"]
     assert rewritten(on_images(line, 11, rank), *IMAGES, avoid=avoid)[-1] == "Reshape"
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "casts"),
+    [("HardSwish", "x", False), ("Mean", "x, x", False), ("LayerNormalization", "x, x", True)],
+)
+def test_only_a_normalization_widens_float16(rewritten, op, inputs, casts):
+    model = parse(f"g (float16[n, 8] x) => (float16[n, 8] y) {{ y = {op}({inputs}) }}", 17)
+    left = rewritten(model, {"x": (floats(2, 8) * 300).astype("f2")}, avoid=[op], tolerance=1e-2)
+    assert ("Cast" in left) == casts
 
 
 def test_a_function_with_a_skipped_output(rewritten):

@@ -1,21 +1,34 @@
-"""Activations, normalisations and other arithmetic, written with plainer operators.
+"""Decomposes activations, normalizations and reductions into simpler ONNX operators.
 
-ONNX defines some of these as functions too, but often for a later opset than the model's, and
-by way of Shape and Reshape, which the targets that lack them tend to lack as well.
+Most are derived: the operator's definition in `ops` is traced on placeholders, and each primitive
+in it becomes a node. ONNX's own function bodies are no substitute. They are often written for a
+later opset than the model's, and use Shape and Reshape, which small targets tend to lack too.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxcc.base.dtypes import FLOAT32, FLOATS, DType
-from onnxcc.frontend.simplify.builder import Draft, attribute, need, only_if, operand
+from onnxcc.base.dtypes import FLOATS, DType, computed_as
+from onnxcc.base.errors import Error
+from onnxcc.frontend.ops import BUILT_IN
+from onnxcc.frontend.simplify.builder import Declined, Draft, attribute, need, only_if, operand
 from onnxcc.frontend.simplify.linear import batch_norm_terms
+from onnxcc.loops import Scalar, Tensor, apply
+from onnxcc.loops.rewrite import loads
+from onnxcc.loops.scope import Scope
+
+_ELEMENTWISE = (
+    "Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mean", "Neg", "PRelu", "Reciprocal",
+    "Relu", "Sum",
+)  # fmt: skip
+_NORMS = ("LayerNormalization", "InstanceNormalization")
+_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceSumSquare")
+DERIVED = (*_ELEMENTWISE, *_NORMS, *_REDUCTIONS, "GlobalAveragePool", "GlobalMaxPool")
 
 
 def _input(node: ir.Node, draft: Draft) -> tuple[ir.Value, DType]:
@@ -24,118 +37,91 @@ def _input(node: ir.Node, draft: Draft) -> tuple[ir.Value, DType]:
     return value, need(draft.known.dtype(value), "its type is not known")
 
 
-def _rank(value: ir.Value, draft: Draft) -> int:
+def _rank(value: ir.Value | None, draft: Draft) -> int:
     return len(need(draft.known.shape(value)))
 
 
-def _hard_sigmoid(x: ir.Value, dtype: DType, alpha: float, beta: float, draft: Draft) -> ir.Value:
-    line = draft("Add", draft("Mul", x, draft.constant(alpha, dtype)), draft.constant(beta, dtype))
-    if draft.offers("Clip") and draft.opset < 11:
-        return draft("Clip", line, min=0.0, max=1.0)
-    zero, one = draft.constant(0, dtype), draft.constant(1, dtype)
-    if draft.offers("Clip"):
-        return draft("Clip", line, zero, one)
-    return _between(line, zero, one, draft)
-
-
-def _between(x: ir.Value, low: ir.Value | None, high: ir.Value | None, draft: Draft) -> ir.Value:
-    only_if(draft.opset >= 8, "Min and Max broadcast only from opset 8")
-    x = x if low is None else draft("Max", x, low)
-    return x if high is None else draft("Min", x, high)
-
-
-def hard_sigmoid(node: ir.Node, draft: Draft) -> ir.Value:
-    alpha, beta = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
-    return _hard_sigmoid(*_input(node, draft), alpha, beta, draft)
-
-
-def hard_swish(node: ir.Node, draft: Draft) -> ir.Value:
-    x, dtype = _input(node, draft)
-    return draft("Mul", x, _hard_sigmoid(x, dtype, 1 / 6, 0.5, draft))
-
-
-def clip(node: ir.Node, draft: Draft) -> ir.Value:
-    x, dtype = _input(node, draft)
-    low, high = (
-        draft.constant(attribute(node, name), dtype)
-        if name in node.attributes
-        else operand(node, k)
-        for k, name in enumerate(("min", "max"), 1)
-    )
-    return _between(x, low, high, draft)
-
-
-def relu(node: ir.Node, draft: Draft) -> ir.Value:
-    x, dtype = _input(node, draft)
-    return _between(x, draft.constant(0, dtype), None, draft)
-
-
-def leaky_relu(node: ir.Node, draft: Draft) -> ir.Value:
-    """LeakyRelu and PRelu, as `max(x, 0) + slope * min(x, 0)`."""
-    x, dtype = _input(node, draft)
-    slope = operand(node, 1) or draft.constant(attribute(node, "alpha", 0.01), dtype)
-    zero = draft.constant(0, dtype)
-    below = draft("Mul", _between(x, None, zero, draft), slope)
-    return draft("Add", _between(x, zero, None, draft), below)
-
-
-def negative(node: ir.Node, draft: Draft) -> ir.Value:
-    x, dtype = _input(node, draft)
-    return draft("Mul", x, draft.constant(-1, dtype))
-
-
-def reciprocal(node: ir.Node, draft: Draft) -> ir.Value:
-    x, dtype = _input(node, draft)
-    return draft("Div", draft.constant(1, dtype), x)
-
-
-def added(node: ir.Node, draft: Draft) -> ir.Value:
-    """Sum and Mean."""
-    _, dtype = _input(node, draft)
-    result = reduce(lambda a, b: draft("Add", a, b), filter(None, node.inputs))
-    if node.op_type == "Sum":
-        return result
-    return draft("Div", result, draft.constant(len(node.inputs), dtype))
-
-
-def gelu(node: ir.Node, draft: Draft) -> ir.Value:
-    x, dtype = _input(node, draft)
-
-    def times(value: ir.Value, number: float) -> ir.Value:
-        return draft("Mul", value, draft.constant(number, dtype))
-
-    if attribute(node, "approximate") == "tanh":
-        cubic = times(draft("Mul", draft("Mul", x, x), x), 0.044715)
-        curve = draft("Tanh", times(draft("Add", x, cubic), math.sqrt(2 / math.pi)))
+def from_definition(node: ir.Node, draft: Draft) -> list[ir.Value | None]:
+    """For the operators in `DERIVED`, whose definitions have the same form for every size."""
+    inputs, attributes = node.inputs, {name: each.value for name, each in node.attributes.items()}
+    reduction = {}
+    if node.op_type in _ELEMENTWISE:
+        rank = 0
+    elif node.op_type in _REDUCTIONS:  # Its axes, which need not be constant, are passed on.
+        reduction = {"axes": operand(node, 1)} | attributes
+        rank, inputs, attributes = 1, inputs[:1], {}
+    elif node.op_type == "LayerNormalization" and (axis := attribute(node, "axis", -1)) < 0:
+        rank = -axis  # so that the input's own rank need not be known
     else:
-        curve = draft("Erf", times(x, math.sqrt(0.5)))
-    return draft("Mul", times(x, 0.5), draft("Add", curve, draft.constant(1, dtype)))
+        rank = _rank(inputs[0], draft)
+    # A normalization needs float32, where its squares do not overflow. Others keep 16-bit floats.
+    dtype = need(draft.known.dtype(inputs[0]), "its type is not known")
+    traced = computed_as(dtype) if dtype in FLOATS and node.op_type not in _NORMS else dtype
+    definition = need(BUILT_IN.find("", node.op_type, draft.opset))
+    with (scope := Scope()).active():
+        shapes = [[2] * (min(rank, 1) if position else rank) for position in range(len(inputs))]
+        try:
+            tensors = [value and Tensor(shape, traced) for value, shape in zip(inputs, shapes)]
+            results = definition.call(tensors, attributes, len(node.outputs))
+        except Error as error:
+            raise Declined(f"it {error}") from error
+
+    @cache
+    def emit(x: Scalar) -> ir.Value:
+        """The node or constant that gives an expression's value at every index."""
+        reduced = x.args[0].detail.body if x.op == "div" and x.args[0].op == "load" else None
+        if reduced is not None and reduced.op == "reduce" and x.args[1].op == "const":
+            return reduce("ReduceMean", reduced)
+        match x.op:
+            case "const":
+                return draft.constant(x.detail, dtype if x.dtype == traced else x.dtype)
+            case "load":
+                return whole(x.detail)
+            case "cast":
+                return draft.cast(emit(x.args[0]), x.dtype)
+            case "reduce":
+                return reduce("ReduceSum" if x.detail.op == "add" else "ReduceMax", x)
+        return _primitive(x, emit, draft)
+
+    def reduce(op_type: str, x: Scalar) -> ir.Value:
+        (load,) = loads(x)
+        first = -len(load.dims) if node.op_type == "LayerNormalization" else 0
+        variables = [symbol.expr for symbol in x.detail.variables]
+        axes = [axis for axis, index in enumerate(load.dims, first) if index in variables]
+        return draft(op_type, emit(x.args[0]), **(reduction or {"axes": axes}))
+
+    @cache
+    def whole(tensor: Tensor) -> ir.Value:
+        if tensor in tensors:
+            return need(inputs[tensors.index(tensor)])
+        value = emit(body := need(tensor.body))
+        by_channel = body.op == "load" and body.detail.rank < tensor.rank
+        return draft("Reshape", value, [-1, *[1] * (tensor.rank - 1)]) if by_channel else value
+
+    for step in scope.root.items if rank == 0 else ():  # in order: a long Sum would recurse deeply
+        if isinstance(step, Tensor) and step.body is not None:
+            whole(step)
+    used = (value.uses() or value.is_graph_output() for value in node.outputs)
+    return [whole(result) if is_used else None for result, is_used in zip(results, used)]
 
 
-def _standardized(node: ir.Node, axes: Sequence[int], draft: Draft) -> ir.Value:
-    """The input less its mean, over its deviation. Squares would overflow a narrow type."""
-    x, dtype = _input(node, draft)
-    working = dtype if dtype.itemsize >= 4 else FLOAT32
-    x = x if working == dtype else draft.cast(x, working)
-    centred = draft("Sub", x, draft("ReduceMean", x, axes=list(axes)))
-    variance = draft("ReduceMean", draft("Mul", centred, centred), axes=list(axes))
-    epsilon = draft.constant(attribute(node, "epsilon", 1e-5), working)
-    result = draft("Div", centred, draft("Sqrt", draft("Add", variance, epsilon)))
-    return result if working == dtype else draft.cast(result, dtype)
-
-
-def layer_norm(node: ir.Node, draft: Draft) -> ir.Value:
-    only_if(not any(v.uses() or v.is_graph_output() for v in node.outputs[1:]))
-    first = attribute(node, "axis", -1)
-    axes = range(first, 0 if first < 0 else _rank(need(node.inputs[0]), draft))
-    result = draft("Mul", _standardized(node, axes, draft), node.inputs[1])
-    return draft("Add", result, bias) if (bias := operand(node, 2)) else result
-
-
-def instance_norm(node: ir.Node, draft: Draft) -> ir.Value:
-    rank = _rank(need(node.inputs[0]), draft)
-    gain, bias = (draft("Reshape", v, [-1, *[1] * (rank - 2)]) for v in node.inputs[1:])
-    return draft("Add", draft("Mul", _standardized(node, range(2, rank), draft), gain), bias)
+def _primitive(x: Scalar, emit: Callable[[Scalar], ir.Value], draft: Draft) -> ir.Value:
+    """A primitive of `loops`, by the ONNX operator of its name or by more widely supported ones."""
+    a, b = x.args[0], x.args[-1]
+    match x.op:
+        case "neg":
+            return emit(a * -1)
+        case "gate":  # a * sigmoid(b)
+            return emit(a * (apply("tanh", b * 0.5) * 0.5 + 0.5))
+        case "select":  # a leaky rectifier: where(b < 0, b * slope, b)
+            below = apply("min", b, 0) * x.args[1].args[1]
+            return emit(apply("max", b, 0) + below)
+        case "min" if a.op == "max" and draft.offers("Clip"):
+            low, high = (emit(c) if draft.opset >= 11 else c.detail for c in (a.args[1], b))
+            return draft("Clip", emit(a.args[0]), min=low, max=high)
+    op_type, since = x.op.title(), 8 if x.op in ("min", "max") else 7
+    only_if(a is b or draft.opset >= since, f"{op_type} broadcasts only from opset {since}")
+    return draft(op_type, *map(emit, x.args))
 
 
 def batch_norm(node: ir.Node, draft: Draft) -> ir.Value:
@@ -143,25 +129,6 @@ def batch_norm(node: ir.Node, draft: Draft) -> ir.Value:
     shape = (-1, *[1] * (_rank(x, draft) - 2))
     scale, shift = (draft.constant(a.reshape(shape), dtype) for a in batch_norm_terms(node, draft))
     return draft("Add", draft("Mul", x, scale), shift)
-
-
-def global_pool(node: ir.Node, draft: Draft) -> ir.Value:
-    x = need(node.inputs[0])
-    op_type = "ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"
-    return draft(op_type, x, axes=list(range(2, _rank(x, draft))))
-
-
-def sum_of_function(node: ir.Node, draft: Draft) -> ir.Value:
-    """ReduceL1, ReduceL2 and ReduceSumSquare before opset 18, from which they are functions."""
-    only_if(draft.opset < 18)
-    x = need(node.inputs[0])
-    terms = draft("Abs", x) if node.op_type == "ReduceL1" else draft("Mul", x, x)
-    kept, axes = attribute(node, "keepdims"), attribute(node, "axes")
-    result = draft("ReduceSum", terms, axes=axes, keepdims=kept)
-    if node.op_type != "ReduceL2":
-        return result
-    only_if(_input(node, draft)[1] in FLOATS, "Sqrt lacks integers")
-    return draft("Sqrt", result)
 
 
 def old_softmax(node: ir.Node, draft: Draft) -> ir.Value:
