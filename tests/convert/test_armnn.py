@@ -12,7 +12,7 @@ from text_models import floats, parse, prepare, run
 
 import onnxcc
 from onnxcc.tools.convert.litert.constant_gather import taken
-from onnxcc.tools.convert.litert.network import Node, ordered
+from onnxcc.tools.convert.litert.network import Node, topological
 
 PYTHON = "/usr/bin/python3"
 
@@ -105,7 +105,7 @@ def test_an_input_of_bytes(tmp_path):
 def test_the_slices_of_a_resize_do_not_grow_with_the_image():
     def operators(width):
         x = Node("INPUT", (), (1, 2, width, 3), np.dtype(np.float32))
-        return len(ordered([taken(x, 2, np.arange(width * 8 // 3) * 3 // 8)]))
+        return len(topological([taken(x, 2, np.arange(width * 8 // 3) * 3 // 8)]))
 
     assert operators(96) == operators(1920)
 

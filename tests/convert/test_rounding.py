@@ -6,7 +6,7 @@ from converted import Lite
 from text_models import floats, parse
 
 import onnxcc
-from onnxcc.tools.report import peers
+from onnxcc.tools.verify import peers
 
 WHOLE = np.arange(1, 129, dtype=np.float32).reshape(1, 2, 64, 1)
 WEIGHTS = {

@@ -57,8 +57,8 @@ def test_near_copies_of_a_sample_do_not_vouch_for_each_other():
     for scene in range(6):
         for _ in range(4):
             seen.add(np.full((1, 1, 3), scene, "f"))
-    records, runners_up = seen.extremes()
-    assert (records[1], runners_up[1]) == (5, 4)
+    ranges, inner_ranges = seen.extremes()
+    assert (ranges[1], inner_ranges[1]) == (5, 4)
 
 
 def test_patches_predict_the_mean_and_variance_of_a_convolution():

@@ -86,15 +86,15 @@ def test_the_file_is_standard_and_as_accurate_as_reported(out):
     model, data = chain(), batches(10)
     result = onnxcc.quantize(model, out, *data)
     assert (result.calibrated_on, result.judged_on) == (8, 2)
-    held_out = {"x": np.concatenate([data[4]["x"], data[9]["x"]])}
-    assert result.snr == pytest.approx(measured(model, out, held_out), abs=0.1)
+    inner_ranges = {"x": np.concatenate([data[4]["x"], data[9]["x"]])}
+    assert result.snr == pytest.approx(measured(model, out, inner_ranges), abs=0.1)
     assert result.snr > 32
     graph = onnx.load(out).graph
     stored = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
-    makers = {node.output[0]: node for node in graph.node}
+    producers = {node.output[0]: node for node in graph.node}
     for layer in (node for node in graph.node if node.op_type == "Conv"):
         (_, scale, zero), (weights, scales, zeros), (bias, bias_scales, _) = (
-            [stored.get(name) for name in makers[each].input] for each in layer.input
+            [stored.get(name) for name in producers[each].input] for each in layer.input
         )
         assert (zero.dtype, weights.dtype, bias.dtype) == (np.uint8, np.int8, np.int32)
         assert scales.shape == weights.shape[:1] and not zeros.any() and weights.min() >= -127
@@ -145,13 +145,13 @@ def test_moved_tensors_share_a_scale(out):
     assert [layer.op_type for layer in result.layers if layer.kept] == ["ConvTranspose"]
     assert measured(model, out) > 30
     graph = onnx.load(out).graph
-    makers = {node.output[0]: node for node in graph.node}
+    producers = {node.output[0]: node for node in graph.node}
     moves = [
         node for node in graph.node if node.op_type in ("Split", "MaxPool", "Resize", "Concat")
     ]
     assert len(moves) == 4
-    assert {makers[node.input[0]].op_type for node in moves} == {"DequantizeLinear"}
-    assert len({makers[node.input[0]].input[1] for node in moves}) == 1
+    assert {producers[node.input[0]].op_type for node in moves} == {"DequantizeLinear"}
+    assert len({producers[node.input[0]].input[1] for node in moves}) == 1
 
 
 def test_all_integer_leaves_no_operator_in_float(out):
@@ -159,13 +159,13 @@ def test_all_integer_leaves_no_operator_in_float(out):
     result = onnxcc.quantize(model, out, *batches(10), all_integer=True, target="cortex-m4")
     assert min(result.snr, measured(model, out)) > 25
     graph = onnx.load(out).graph
-    makers = {name: node.op_type for node in graph.node for name in node.output}
+    producers = {name: node.op_type for node in graph.node for name in node.output}
     for node in graph.node:
         if not node.op_type.endswith("Linear"):
             data = node.input[:1] if node.op_type == "Resize" else node.input
             expected = "Conv" if node.op_type == "Relu" else "DequantizeLinear"
-            assert {makers.get(name) for name in data} == {expected}, node
-    assert makers["y"] == "DequantizeLinear"
+            assert {producers.get(name) for name in data} == {expected}, node
+    assert producers["y"] == "DequantizeLinear"
 
 
 def with_a_frail_layer():

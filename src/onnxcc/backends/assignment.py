@@ -14,7 +14,7 @@ from onnxcc.base.errors import Error, UnsupportedError, printable, quote
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer.tracer import Tracer, origin_of
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.analysis import Knowledge, UnknownRank, reads
+from onnxcc.frontend.simplify.analysis import Analysis, UnknownRank, reads
 from onnxcc.frontend.simplify.annotation import ShapeWriter
 from onnxcc.frontend.simplify.onnx_inference import standard_types
 
@@ -29,7 +29,7 @@ class Assignment:
         self.refusals: dict[ir.Node, dict[str, str]] = {}
         self._choices, self._opsets = choices, prepared.model.opset_imports
         self._tracer = Tracer(registry, self._opsets)
-        self._known = Knowledge(prepared, registry)
+        self._known = Analysis(prepared, registry)
         self._writer = ShapeWriter(prepared.model.graph, self._known)
         for node in prepared.model.graph:
             self._visit(node)

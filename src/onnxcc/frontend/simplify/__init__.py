@@ -1,4 +1,4 @@
-"""Folds, simplifies and lowers a model for other runtimes: ONNX in, valid ONNX out."""
+"""The ONNX-to-ONNX optimizer: constant folding, CSE, rewrite rules and legalization."""
 
 from onnxcc.frontend.simplify.driver import simplify
 

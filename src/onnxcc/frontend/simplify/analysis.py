@@ -1,7 +1,8 @@
-"""What a rewrite may rely on: the types, sizes and values that hold for every valid input.
+"""Static analysis for rewrites: the types, sizes and values that hold for every valid input.
 
-The compiler stops at the first node that it cannot trace, and may guess a rank and check it when
-the model runs. A rewritten file checks nothing, so here both only leave the results unknown.
+It uses the compiler's tracer. The compiler stops at a node that it cannot trace, and may guess a
+rank and check the guess at run time. A rewritten file checks nothing, so in both cases this
+analysis leaves the node's results unknown and goes on.
 """
 
 from __future__ import annotations
@@ -24,8 +25,9 @@ from onnxcc.loops.scalar import as_dim, from_dim
 from onnxcc.loops.scope import Check, Scope
 from onnxcc.symbolic import Dim
 
-# The two assumptions that are kept. Where one fails, the original gives nonsense as well.
-_HARMLESS = ("a size in its shape is zero", "exact as a float")
+# Parts of the messages of the two run-time assumptions that are taken as true. Where one of them is
+# false, the original model gives nonsense too.
+SAFE_ASSUMPTIONS = ("a size in its shape is zero", "exact as a float")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -37,31 +39,31 @@ def is_random(node: ir.Node) -> bool:
 
 
 class UnknownRank(UnsupportedError):
-    """The compiler takes the node, but the rank of its results may differ from run to run."""
+    """The node compiles, but the rank of its results is known only at run time."""
 
 
-class _Certain(Scope):
-    """A scope that learns nothing from an assumption, and refuses those that decide a rank."""
+class _ScopeWithoutGuesses(Scope):
+    """A scope that ignores safe assumptions, and raises on those that decide a rank."""
 
     def check(self, check: Check) -> None:
         if check.choice is None:
             super().check(check)
-        elif not any(phrase in check.message for phrase in _HARMLESS):
+        elif not any(phrase in check.message for phrase in SAFE_ASSUMPTIONS):
             raise UnknownRank("has a rank that only a run can tell")
 
 
-class Knowledge:
-    """Facts by graph value. Each query gives None for what is not known."""
+class Analysis:
+    """What is known about each value of a graph. A query returns None for "unknown"."""
 
     def __init__(self, prepared: Prepared, registry: Registry) -> None:
-        self.scope = _Certain()
+        self.scope = _ScopeWithoutGuesses()
         self._tracer = Tracer(registry, prepared.model.opset_imports)
         self._values, self._bounds = self._tracer.values, prepared.bounds
         for value in prepared.model.graph.inputs:
             self.declare(value)
 
     def declare(self, value: ir.Value, named: Mapping[str, Dim] | None = None) -> None:
-        """Take a value's `type` and `shape` as true. A size is new, unless it is among `named`."""
+        """Trust a value's `type` and `shape`. Each size gets a new symbol unless in `named`."""
         if value.shape is None or not isinstance(value.type, ir.TensorType):
             return
         if (dtype := value.type.dtype.numpy()) not in SUPPORTED:
@@ -83,7 +85,7 @@ class Knowledge:
         tensor.is_input = True
 
     def trace(self, node: ir.Node) -> Error | None:
-        """Learn a node's results, if all that it reads is known. Gives what stands in the way."""
+        """Infer a node's results if its inputs are known. Returns the error, if it fails."""
         if not all(value in self._values or value.is_initializer() for value in reads(node)):
             return None
         with self.scope.active():
@@ -97,7 +99,7 @@ class Knowledge:
         return None
 
     def trace_graph(self, graph: ir.Graph) -> None:
-        """Trace a graph and those within it. A contradiction is a fault where it always runs."""
+        """Trace a graph and its subgraphs. Only the main graph's `ModelError`s are raised."""
         for node in graph:
             error = self.trace(node)
             if isinstance(error, ModelError) and self.scope.block is self.scope.root:
@@ -110,7 +112,7 @@ class Knowledge:
                     self.trace_graph(inner)
 
     def _infer_types(self, node: ir.Node) -> None:
-        """Most lowerings need no more than the type of the elements."""
+        """Fall back on ONNX's inference for element types, which most legalizations need."""
         types = {}
         for value in reads(node):
             if (dtype := self.dtype(value)) is None:
@@ -122,12 +124,12 @@ class Knowledge:
                 value.dtype = ir.DataType(found.tensor_type.elem_type)
 
     def _enter(self, node: ir.Node, body: ir.Graph) -> None:
-        """Forget what a definition left in its subgraph, but for what holds in every trip."""
+        """Forget what tracing the node left in its subgraph, except every iteration's shapes."""
         inputs = {value: self._values.get(value) for value in body.inputs}
         for graph in (body, *body.subgraphs()):
             for value in (*graph.inputs, *(value for inner in graph for value in inner.outputs)):
                 self._values.pop(value, None)
-        # A loop over sequences is unrolled, and one that failed had not found its sizes.
+        # The shapes are not valid if the loop was unrolled (over sequences) or failed to trace.
         if all(self.tensor(value) for value in (*node.inputs, *node.outputs) if value):
             for value, tensor in inputs.items():
                 if isinstance(tensor, Tensor):
@@ -135,12 +137,12 @@ class Knowledge:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The context in which to ask. What is required within it teaches nothing."""
+        """The context for queries. Requirements made within it do not become facts."""
         with self.scope.active(), self.scope.nested():
             yield
 
     def has(self, value: ir.Value) -> bool:
-        """Whether the compiler can work with a value, be it a tensor or a sequence."""
+        """Whether a value has been traced, as a tensor or as a sequence."""
         return value in self._values or self.tensor(value) is not None
 
     def tensor(self, value: ir.Value | None) -> Tensor | None:
@@ -175,7 +177,7 @@ class Knowledge:
         return None if tensor is None else tensor.numpy()
 
     def elements(self, value: ir.Value | None) -> tuple[Scalar, ...] | None:
-        """The elements of a small tensor that follows from sizes alone."""
+        """The symbolic elements of a small tensor that depends only on shapes and constants."""
         tensor = self.tensor(value)
         if tensor is None or tensor.static_shape is None or tensor.nominal_size > 64:
             return None
@@ -211,7 +213,7 @@ class Knowledge:
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, and what its subgraphs read from the graphs around them."""
+    """A node's inputs, and the outer values that its subgraphs capture."""
     yield from filter(None, node.inputs)
     for graph in subgraphs(node):
         yield from (value for inner in graph for value in reads(inner) if value.graph is not graph)

@@ -8,16 +8,16 @@ import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.frontend.graph.protos import Names
-from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.symbolic import Dim
 
 _LONGEST_NAME = 48
 
 
 class ShapeWriter:
-    """Replaces what the file stored. Two sizes get one name only if they are always equal."""
+    """Overwrites the file's types and shapes. Sizes share a name only if proved equal."""
 
-    def __init__(self, graph: ir.Graph, known: Knowledge) -> None:
+    def __init__(self, graph: ir.Graph, known: Analysis) -> None:
         self._known = known
         self._names, self._taken = _declared_names(graph, known)
         dims = (dim for value in graph.inputs for dim in value.shape or ())
@@ -25,7 +25,7 @@ class ShapeWriter:
         self._shared = {name for name, count in uses.items() if count > 1}
 
     def meanings(self) -> dict[str, Dim]:
-        """The size behind each name, but for a name that several axes of the inputs go by."""
+        """The symbolic size of each name, except names that several input axes share."""
         return {name: size for size, name in self._names.items() if name not in self._shared}
 
     def write(self, node: ir.Node) -> None:
@@ -43,14 +43,14 @@ class ShapeWriter:
         return self._names[size]
 
 
-def write_shapes(model: ir.Model, known: Knowledge) -> None:
+def write_shapes(model: ir.Model, known: Analysis) -> None:
     writer = ShapeWriter(model.graph, known)
     for node in model.graph.all_nodes():
         writer.write(node)
 
 
-def _declared_names(graph: ir.Graph, known: Knowledge) -> tuple[dict[Dim, str], Names]:
-    """The names that the inputs and outputs give to sizes, where a name has one meaning."""
+def _declared_names(graph: ir.Graph, known: Analysis) -> tuple[dict[Dim, str], Names]:
+    """The names that inputs and outputs give to sizes, and all names that are in use."""
     pairs = {
         (size, dim.value): None
         for value in (*graph.inputs, *graph.outputs)

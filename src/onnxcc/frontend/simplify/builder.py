@@ -1,4 +1,8 @@
-"""New nodes that replace an old one, in the model's opset and without the avoided operators."""
+"""The graph builder and the matching helpers that rewrite rules are written with.
+
+A rule checks its pattern with `need` and `only_if`, builds replacement nodes and returns their
+results. The builder uses the model's opset, and refuses the operators that are to be avoided.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import INT64, DType
 from onnxcc.frontend.graph.editor import Editor, store
 from onnxcc.frontend.infer.functions import schema_of
-from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.analysis import Analysis
 
 Known = TypeVar("Known")
 Operand: TypeAlias = ir.Value | Sequence[int] | None
@@ -24,7 +28,7 @@ class Declined(Exception):
 
 
 def need(fact: Known | None, reason: str = "its shape is not known") -> Known:
-    """A fact without which a rule does not apply."""
+    """Return `fact`, or decline the rule if it is None."""
     if fact is None:
         raise Declined(reason)
     return fact
@@ -36,7 +40,7 @@ def only_if(condition: object, reason: str = "") -> None:
 
 
 def operand(node: ir.Node, position: int) -> ir.Value | None:
-    """An input that may have been left out."""
+    """The input at a position, or None if it is left out."""
     return node.inputs[position] if position < len(node.inputs) else None
 
 
@@ -44,24 +48,24 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node:
-    """The standard node that makes a value."""
+def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node:
+    """The node that produces a value. Declines unless it is one of these ONNX operators."""
     node = need(need(value).producer())
     only_if(not node.domain and node.op_type in op_types)
     return node
 
 
-def is_private(value: ir.Value | None) -> bool:
-    """Whether one node alone reads a value, so that its producer goes when that node does."""
+def has_one_use(value: ir.Value | None) -> bool:
+    """Whether a value has one consumer, so that its producer dies with that consumer."""
     return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
 
 
 @dataclass
-class Workspace:
-    """A model that is being rewritten."""
+class RewriteContext:
+    """The model that is being rewritten, its analysis, and the operators to avoid."""
 
     editor: Editor
-    known: Knowledge
+    known: Analysis
     avoid: Collection[str]
 
     @property
@@ -69,16 +73,16 @@ class Workspace:
         return self.editor.model.opset_imports[""]
 
     def apply(self, rule: Rule, node: ir.Node) -> bool:
-        """Replace a node by what a rule drafts. Raises `Declined` and changes nothing otherwise."""
-        draft = Draft(self, node)
+        """Replace a node by what a rule builds. If it raises `Declined`, nothing changes."""
+        build = GraphBuilder(self, node)
         try:
-            results = rule(node, draft)
+            results = rule(node, build)
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
-            # Rules take a node to be well formed, which only tracing it shows.
+            # Rules assume a well-formed node, and only tracing verifies that.
             if self.known.has(node.outputs[0]):
                 raise
             raise Declined("its inputs or attributes do not suit it") from error
-        return draft.commit([results] if isinstance(results, ir.Value) else results)
+        return build.commit([results] if isinstance(results, ir.Value) else results)
 
     def replace(self, old: ir.Value, new: ir.Value, fresh: bool = False) -> bool:
         self.known.inherit(new, old)
@@ -86,9 +90,9 @@ class Workspace:
 
 
 def redirect(editor: Editor, old: ir.Value, new: ir.Value, fresh: bool) -> bool:
-    """Have all that reads a node's result read another value, and tell whether anything did.
+    """Replace all uses of `old` with `new`, and return whether there were any.
 
-    A `fresh` value takes the old one's name. An output of the graph always keeps its own.
+    A `fresh` (newly built) value takes over the old name. Graph outputs always keep their names.
     """
     graph, producer, name = old.graph, old.producer(), old.name
     assert isinstance(graph, ir.Graph) and producer is not None
@@ -111,16 +115,16 @@ def redirect(editor: Editor, old: ir.Value, new: ir.Value, fresh: bool) -> bool:
     return changed
 
 
-class Draft:
-    """Collects nodes and constants, none of which touches the graph before `commit`."""
+class GraphBuilder:
+    """Builds the replacement for one node. The graph is not changed before `commit`."""
 
-    def __init__(self, workspace: Workspace, node: ir.Node) -> None:
-        self.workspace, self.known, self.opset = workspace, workspace.known, workspace.opset
+    def __init__(self, context: RewriteContext, node: ir.Node) -> None:
+        self.context, self.known, self.opset = context, context.known, context.opset
         self._node = node
         self._stem = node.name or node.outputs[0].name or node.op_type
         self._nodes: list[tuple[str, list[ir.Value | None], list[ir.Attr], list[ir.Value]]] = []
         self._constants: dict[ir.Value, np.ndarray] = {}
-        self._namesakes: dict[ir.Value | None, ir.Node] = {}
+        self._name_sources: dict[ir.Value | None, ir.Node] = {}
         self._others: dict[ir.Node, ir.Value] = {}
 
     def constant(self, array: Any, dtype: DType | None = None) -> ir.Value:
@@ -128,22 +132,22 @@ class Draft:
         self._constants[value] = np.asarray(array, dtype, order="C")
         return value
 
-    def offers(self, op_type: str) -> bool:
+    def allows(self, op_type: str) -> bool:
         schema = schema_of("", op_type, self.opset)
-        return schema is not None and not schema.deprecated and op_type not in self.workspace.avoid
+        return schema is not None and not schema.deprecated and op_type not in self.context.avoid
 
     def add(
         self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Sequence[ir.Attr], n: int
     ) -> list[ir.Value]:
-        """A node with `n` outputs, whether or not its operator is to be avoided."""
+        """Add a node with `n` outputs, without checking that its operator is allowed."""
         outputs = [ir.Value() for _ in range(n)]
         self._nodes.append((op_type, list(inputs), list(attributes), outputs))
         return outputs
 
     def many(self, op_type: str, n: int, *inputs: Operand, **arguments: Any) -> list[ir.Value]:
-        """A node with `n` outputs. An argument is an input or an attribute, as the opset has it."""
+        """Add a node with `n` outputs. The opset decides which keywords are attributes."""
         schema = need(schema_of("", op_type, self.opset), f"opset {self.opset} has no {op_type}")
-        only_if(self.offers(op_type), f"that takes {op_type}, which is to be avoided too")
+        only_if(self.allows(op_type), f"that takes {op_type}, which is to be avoided too")
         operands = [self._operand(each) for each in inputs]
         positions = {formal.name: position for position, formal in enumerate(schema.inputs)}
         attributes = {}
@@ -160,22 +164,22 @@ class Draft:
         return self.add(op_type, operands, ir.convenience.convert_attributes(attributes), n)
 
     def __call__(self, op_type: str, *inputs: Operand, **arguments: Any) -> ir.Value:
-        """A node with one output."""
+        """Add a node with one output, as in `build("ReduceSum", x, axes=[1])`."""
         return self.many(op_type, 1, *inputs, **arguments)[0]
 
-    def like(self, node: ir.Node, *inputs: ir.Value | None, **changed: Any) -> ir.Value:
-        """A copy, with other inputs and perhaps attributes, of a node that the draft replaces."""
+    def clone(self, node: ir.Node, *inputs: ir.Value | None, **changed: Any) -> ir.Value:
+        """Add a copy of a node, under its name, with other inputs and `changed` attributes."""
         attributes = [each for name, each in node.attributes.items() if name not in changed]
         attributes += ir.convenience.convert_attributes(changed)
         (result,) = self.add(node.op_type, inputs, attributes, 1)
-        self._namesakes[result] = node
+        self._name_sources[result] = node
         return result
 
     def cast(self, value: ir.Value, dtype: DType) -> ir.Value:
         return self("Cast", value, to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
     def also_replace(self, node: ir.Node, result: ir.Value) -> None:
-        """Replace another node of the graph too. The draft must read only what both can."""
+        """Replace a second node too. New nodes may read only values that precede both."""
         if node is not self._node:
             self._others[node] = result
 
@@ -183,19 +187,19 @@ class Draft:
         return given if isinstance(given, ir.Value | None) else self.constant(given, INT64)
 
     def commit(self, results: Sequence[ir.Value | None]) -> bool:
-        """Put the draft before the old node, and its results in the place of that node's."""
-        old, names = self._node, self.workspace.editor.names
+        """Insert the new nodes, and replace the old node's outputs with `results`."""
+        old, names = self._node, self.context.editor.names
         assert isinstance(old.graph, ir.Graph)
         for value, array in self._constants.items():
             value.name = names.fresh(f"{self._stem}/constant")
             store(old.graph, value, array)
         made = set(self._constants)
-        namesakes = {results[0]: old} | self._namesakes
+        name_sources = {results[0]: old} | self._name_sources
         place = old
         if self._others:
             place = next(node for node in old.graph if node is old or node in self._others)
         for op_type, inputs, attributes, outputs in self._nodes:
-            source = namesakes.get(outputs[0])
+            source = name_sources.get(outputs[0])
             name = (source and source.name) or names.fresh(f"{self._stem}/{op_type}")
             for value in outputs:
                 value.name = names.fresh(f"{self._stem}/{op_type}_output")
@@ -206,19 +210,19 @@ class Draft:
         others = [(node.outputs[0], result) for node, result in self._others.items()]
         for before, after in (*zip(old.outputs, results), *others):
             if after is not None and before.name:
-                changed |= self.workspace.replace(before, after, fresh=after in made)
+                changed |= self.context.replace(before, after, fresh=after in made)
                 made.discard(after)
         for node in (old, *self._others):
-            discard(node)
+            remove_if_dead(node)
         return changed
 
 
-Rule: TypeAlias = Callable[[ir.Node, Draft], ir.Value | Sequence[ir.Value | None]]
-"""Gives the values that replace a node's outputs, or raises `Declined`."""
+Rule: TypeAlias = Callable[[ir.Node, GraphBuilder], ir.Value | Sequence[ir.Value | None]]
+"""Returns the values that replace a node's outputs, or raises `Declined`."""
 
 
-def discard(node: ir.Node) -> None:
-    """Remove a node if nothing reads its results, and then the nodes that only it needed."""
+def remove_if_dead(node: ir.Node) -> None:
+    """Remove a node whose outputs are unused, and then the producers that this leaves dead."""
     pending = [node]
     while pending:
         node = pending.pop()

@@ -1,4 +1,4 @@
-"""Turns what is the same in every run into initializers, without making the file larger."""
+"""Constant folding, within a budget that keeps the file from growing."""
 
 from __future__ import annotations
 
@@ -9,19 +9,21 @@ import onnx_ir as ir
 
 from onnxcc.base.dtypes import Array
 from onnxcc.frontend.graph.editor import store
-from onnxcc.frontend.simplify.analysis import Knowledge
-from onnxcc.frontend.simplify.builder import Workspace, discard
+from onnxcc.frontend.simplify.analysis import Analysis
+from onnxcc.frontend.simplify.builder import RewriteContext, remove_if_dead
 
 _TINY_BYTES = 64  # no more than a node takes in the file
 
 
-def fold_constants(workspace: Workspace, graph: ir.Graph, grow: bool) -> bool:
-    """Fold a graph's constant nodes. Unless it may `grow`, as many as what they free pays for."""
-    known = workspace.known
+def fold_constants(context: RewriteContext, graph: ir.Graph, grow: bool) -> bool:
+    """Replace constant nodes by initializers. With `grow`, even if the file gets larger."""
+    known = context.known
     folded: dict[ir.Node, None] = {}
     expanded: set[ir.Value | None] = set()
     for node in graph:
-        if _unpacks(node) or (not expanded.isdisjoint(node.inputs) and node.op_type != "Shape"):
+        if _decompresses(node) or (
+            not expanded.isdisjoint(node.inputs) and node.op_type != "Shape"
+        ):
             expanded.update(node.outputs)
         elif _is_constant(node, known):
             folded[node] = None
@@ -29,16 +31,16 @@ def fold_constants(workspace: Workspace, graph: ir.Graph, grow: bool) -> bool:
         _keep_within_budget(folded, known)
     changed = False
     for value in [v for node in folded for v in node.outputs if _is_read(v, folded)]:
-        constant = ir.Value(name=workspace.editor.names.fresh("folded"))
+        constant = ir.Value(name=context.editor.names.fresh("folded"))
         store(graph, constant, np.asarray(_contents(value, known), order="C"))
-        changed |= workspace.replace(value, constant, fresh=True)
+        changed |= context.replace(value, constant, fresh=True)
     for node in folded:
-        discard(node)
+        remove_if_dead(node)
     return changed
 
 
-def _unpacks(node: ir.Node) -> bool:
-    """Whether it widens weights that are stored small on purpose."""
+def _decompresses(node: ir.Node) -> bool:
+    """Whether a node widens quantized or 16-bit weights, which are to stay compact."""
     source = node.inputs[0] if node.inputs else None
     if node.op_type == "Cast" and source is not None and (weights := source.const_value):
         half = weights.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -46,10 +48,10 @@ def _unpacks(node: ir.Node) -> bool:
     return node.op_type == "DequantizeLinear"
 
 
-def _is_constant(node: ir.Node, known: Knowledge) -> bool:
+def _is_constant(node: ir.Node, known: Analysis) -> bool:
     first = node.inputs[0] if node.inputs else None
     if node.op_type == "Identity" and first is not None and first.is_initializer():
-        return False  # the way in which a constant becomes an output
+        return False  # This is how a constant becomes a graph output.
 
     def constant(value: ir.Value) -> bool:
         if (tensor := known.tensor(value)) is None:
@@ -62,7 +64,7 @@ def _is_constant(node: ir.Node, known: Knowledge) -> bool:
     return all(constant(value) for value in node.outputs if value.name)
 
 
-def _contents(value: ir.Value, known: Knowledge) -> Array:
+def _contents(value: ir.Value, known: Analysis) -> Array:
     tensor = known.tensor(value)
     assert tensor is not None and tensor.static_shape is not None
     if tensor.is_constant:
@@ -75,21 +77,21 @@ def _is_read(value: ir.Value, folded: dict[ir.Node, None]) -> bool:
     return value.is_graph_output() or any(node not in folded for node in value.consumers())
 
 
-def _bytes(value: ir.Value, known: Knowledge) -> int:
+def _bytes(value: ir.Value, known: Analysis) -> int:
     tensor = known.tensor(value)
     return 0 if tensor is None else tensor.nominal_size * tensor.dtype.itemsize
 
 
-def _node_bytes(node: ir.Node, known: Knowledge) -> int:
-    """No more than a node takes in the file."""
+def _node_bytes(node: ir.Node, known: Analysis) -> int:
+    """A lower bound on the bytes that a node takes in the file."""
     names = [node.name, node.op_type, *(value.name for value in node.inputs if value)]
     held = _bytes(node.outputs[0], known) if node.op_type == "Constant" else 0
     return held + sum(len(name or "") for name in names)
 
 
-def _keep_within_budget(folded: dict[ir.Node, None], known: Knowledge) -> None:
-    """Take nodes out of `folded`, those that inflate their inputs most first, until it pays."""
-    origin: dict[ir.Value | None, int] = {}  # the stored bytes that each result is made from
+def _keep_within_budget(folded: dict[ir.Node, None], known: Analysis) -> None:
+    """Drop from `folded` the nodes that grow their inputs most, until the file is no larger."""
+    origin: dict[ir.Value | None, int] = {}  # for each result, the stored bytes it comes from
     for node in folded:
         own = _bytes(node.outputs[0], known) if node.op_type == "Constant" else 0
         read = (
@@ -103,7 +105,7 @@ def _keep_within_budget(folded: dict[ir.Node, None], known: Knowledge) -> None:
     costs: dict[ir.Value, int] = {}
 
     def account(value: ir.Value) -> int:
-        """Bring a value's share of the growth up to date, and give the change."""
+        """Update the bytes that a value adds to the file, and return the difference."""
         cost, read, producer = 0, _is_read(value, folded), value.producer()
         if producer in folded and read:
             cost = _bytes(value, known)

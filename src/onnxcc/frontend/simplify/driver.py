@@ -1,4 +1,4 @@
-"""Applies every rewrite until none changes the model."""
+"""The simplifier's driver: runs all passes and rules until the model stops changing."""
 
 from __future__ import annotations
 
@@ -15,31 +15,31 @@ from onnxcc.frontend.graph.editor import Editor, tensors_by_name
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import BUILT_IN, Registry
 from onnxcc.frontend.simplify import control, linear, movement, resize, shape_arithmetic, transposes
-from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.frontend.simplify.annotation import write_shapes
-from onnxcc.frontend.simplify.builder import Declined, Rule, Workspace, discard
+from onnxcc.frontend.simplify.builder import Declined, RewriteContext, Rule, remove_if_dead
 from onnxcc.frontend.simplify.constant_folding import fold_constants
-from onnxcc.frontend.simplify.cse import merge_equals
-from onnxcc.frontend.simplify.legalization import LOWERINGS, function_body
+from onnxcc.frontend.simplify.cse import eliminate_common_subexpressions
+from onnxcc.frontend.simplify.legalization import LEGALIZATIONS, function_body
 
-_MOST_ROUNDS = 32  # real models take about four
+_MAX_ROUNDS = 32  # real models take about four
 
 # The operators that each rule is tried on, in order. `no_op` comes first for every node.
 _RULES: tuple[tuple[Collection[str], Rule], ...] = (
-    (["If"], control.decided_if),
+    (["If"], control.constant_if),
     (["Loop"], control.arange_loop),
-    (shape_arithmetic.ARITHMETIC, shape_arithmetic.sizes_of_shape),
+    (shape_arithmetic.ARITHMETIC, shape_arithmetic.gather_from_shape),
     (movement.RESHAPES, movement.reshape_chain),
-    (["Reshape"], movement.reshape_by_numbers),
+    (["Reshape"], movement.reshape_with_constant_shape),
     (["Transpose"], transposes.transpose_chain),
-    (["Transpose"], transposes.transposes_around),
+    (["Transpose"], transposes.cancel_transposes),
     (["Upsample"], resize.upsample_as_resize),
     (["Cast"], movement.cast_chain),
     (["CastLike"], movement.cast_like),
     (["Concat"], movement.concat_of_concat),
-    (["Concat"], shape_arithmetic.runs_of_sizes),
+    (["Concat"], shape_arithmetic.merge_concat_inputs),
     (["Slice"], movement.slices_to_split),
-    (movement.BROADCASTING, movement.needless_expand),
+    (movement.BROADCASTING, movement.redundant_expand),
     (["BatchNormalization"], linear.batch_norm),
     (["Add", "Sub", "Mul", "Div"], linear.channel_arithmetic),
     (["Add"], linear.matmul_add),
@@ -72,17 +72,17 @@ def simplify(
     editor = Editor(model)
     _make_names_unique(editor)
     reasons: dict[ir.Node, str] = {}
-    for rounds_left in reversed(range(_MOST_ROUNDS)):
+    for rounds_left in reversed(range(_MAX_ROUNDS)):
         remove_unused(model)
-        workspace = Workspace(editor, Knowledge(prepared, registry), avoided)
-        workspace.known.trace_graph(model.graph)
-        with workspace.known.active():
-            if not (rounds_left and (_improve(workspace, grow) or _lower(workspace, reasons))):
-                write_shapes(model, workspace.known)
+        context = RewriteContext(editor, Analysis(prepared, registry), avoided)
+        context.known.trace_graph(model.graph)
+        with context.known.active():
+            if not (rounds_left and (_optimize(context, grow) or _legalize(context, reasons))):
+                write_shapes(model, context.known)
                 break
     remove_unused(model)
     RemoveUnusedOpsetsPass()(model)
-    # What the checker asks for, and real files do without.
+    # ONNX's checker requires these, and real files often lack them.
     for graph in model.graphs():
         graph.name = graph.name or "graph"
     for node in model.graph.all_nodes():
@@ -105,7 +105,7 @@ def _checked(avoid: str | Iterable[str], model: ir.Model) -> frozenset[str]:
 
 
 def _make_names_unique(editor: Editor) -> None:
-    """Subgraphs may share names, which would clash once a node moves or reads from further out."""
+    """Rename duplicates across subgraphs, which would clash once nodes move between graphs."""
     tensors: set[str] = set()
     nodes: set[str | None] = set()
     for graph in editor.model.graphs():
@@ -120,9 +120,9 @@ def _make_names_unique(editor: Editor) -> None:
 
 
 def remove_unused(model: ir.Model) -> None:
-    """Remove the nodes and initializers that no output needs, in every graph."""
+    """Dead code elimination, of nodes and initializers, in every graph."""
     for node in reversed(list(model.graph.all_nodes())):
-        discard(node)
+        remove_if_dead(node)
     RemoveUnusedNodesPass()(model)
     for graph in model.graph.subgraphs():
         for name, value in list(graph.initializers.items()):
@@ -130,33 +130,33 @@ def remove_unused(model: ir.Model) -> None:
                 del graph.initializers[name]
 
 
-def _improve(workspace: Workspace, grow: bool) -> bool:
-    model, changed = workspace.editor.model, False
+def _optimize(context: RewriteContext, grow: bool) -> bool:
+    model, changed = context.editor.model, False
     for graph in list(model.graphs()):
-        changed |= fold_constants(workspace, graph, grow)
-    changed |= merge_equals(workspace, model.graph)
+        changed |= fold_constants(context, graph, grow)
+    changed |= eliminate_common_subexpressions(context, model.graph)
     for node in list(model.graph.all_nodes()):
         rules = (rule for op_types, rule in _RULES if node.op_type in op_types)
         for rule in (movement.no_op, *rules):
             if _is_present(node) and not node.domain:
                 with suppress(Declined):
-                    changed |= workspace.apply(rule, node)
+                    changed |= context.apply(rule, node)
     return changed
 
 
 def _is_present(node: ir.Node) -> bool:
-    """False once the node, or the one whose subgraph holds it, has been discarded."""
+    """False once the node, or the node whose subgraph holds it, has been removed."""
     return node.graph is not None and any(v.uses() or v.is_graph_output() for v in node.outputs)
 
 
-def _lower(workspace: Workspace, reasons: dict[ir.Node, str]) -> bool:
+def _legalize(context: RewriteContext, reasons: dict[ir.Node, str]) -> bool:
     changed = False
-    for node in list(workspace.editor.model.graph.all_nodes()):
-        if node.op_type not in workspace.avoid or not _is_present(node):
+    for node in list(context.editor.model.graph.all_nodes()):
+        if node.op_type not in context.avoid or not _is_present(node):
             continue
-        for rule in (*LOWERINGS.get("" if node.domain else node.op_type, ()), function_body):
+        for rule in (*LEGALIZATIONS.get("" if node.domain else node.op_type, ()), function_body):
             try:
-                changed |= workspace.apply(rule, node)
+                changed |= context.apply(rule, node)
                 break
             except Declined as reason:
                 reasons[node] = reasons.get(node) or str(reason)

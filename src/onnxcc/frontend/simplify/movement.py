@@ -1,4 +1,4 @@
-"""Rules for the nodes that only move or convert elements."""
+"""Rewrite rules for nodes that only move or convert elements: Reshape, Cast, Concat, Slice."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.base.dtypes import BOOL, FLOATS, INTEGERS, DType, integer_range
-from onnxcc.frontend.simplify.analysis import Knowledge, is_random
+from onnxcc.frontend.simplify.analysis import Analysis, is_random
 from onnxcc.frontend.simplify.builder import (
     Declined,
-    Draft,
+    GraphBuilder,
     attribute,
-    is_private,
-    made_by,
+    has_one_use,
     need,
     only_if,
     operand,
+    producer_of,
 )
 from onnxcc.loops import Shape
 
@@ -28,15 +28,15 @@ BROADCASTING = (
 )  # fmt: skip
 
 
-def no_op(node: ir.Node, draft: Draft) -> ir.Value:
-    """A node whose definition, for these arguments, gives back one of its inputs."""
+def no_op(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Remove a node whose definition, for these arguments, returns one of its inputs."""
     only_if(not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]))
     if node.op_type == "Identity":
         return need(node.inputs[0])
     only_if(not is_random(node) and not node.op_type.endswith("uantizeLinear"))
-    result = need(draft.known.tensor(node.outputs[0]))
+    result = need(build.known.tensor(node.outputs[0]))
     for value in filter(None, node.inputs):
-        source = draft.known.tensor(value)
+        source = build.known.tensor(value)
         if source is result:
             return value
         same = source and (source.shape, source.dtype) == (result.shape, result.dtype)
@@ -46,32 +46,32 @@ def no_op(node: ir.Node, draft: Draft) -> ir.Value:
     raise Declined
 
 
-def constant_shape(known: Knowledge, source: Shape, target: Shape) -> list[int]:
-    """Reshape's argument as numbers, with 0 for a size to copy and -1 for one that follows."""
+def constant_shape(known: Analysis, source: Shape, target: Shape) -> list[int]:
+    """A constant argument for Reshape, with 0 for a copied size and -1 for an inferred one."""
     numbers = [
         size if isinstance(size, int) else 0 if source[axis : axis + 1] == (size,) else -1
         for axis, size in enumerate(target)
     ]
     only_if(0 not in target and numbers.count(-1) <= 1)
-    if -1 in numbers:  # nothing follows from an empty tensor
+    if -1 in numbers:  # -1 cannot be inferred if another size is 0.
         others = (size for size, number in zip(target, numbers) if number != -1)
         only_if(all(known.proves(size >= 1) for size in others))
     return numbers
 
 
-def reshaped(draft: Draft, value: ir.Value, target: Shape) -> ir.Value:
-    """A value in another shape, by at most one node."""
-    source = need(draft.known.shape(value))
+def reshaped(build: GraphBuilder, value: ir.Value, target: Shape) -> ir.Value:
+    """Reshape a value with at most one Reshape, Squeeze or Unsqueeze."""
+    source = need(build.known.shape(value))
     if source == target:
         return value
-    if draft.offers("Reshape"):
+    if build.allows("Reshape"):
         try:
-            return draft("Reshape", value, shape=constant_shape(draft.known, source, target))
+            return build("Reshape", value, shape=constant_shape(build.known, source, target))
         except Declined:
             pass
     if len(target) > len(source):
-        return draft("Unsqueeze", value, axes=_added_axes(source, target))
-    return draft("Squeeze", value, axes=_added_axes(target, source))
+        return build("Unsqueeze", value, axes=_added_axes(source, target))
+    return build("Squeeze", value, axes=_added_axes(target, source))
 
 
 def _added_axes(short: Shape, long: Shape) -> list[int]:
@@ -84,33 +84,33 @@ def _added_axes(short: Shape, long: Shape) -> list[int]:
     return axes
 
 
-def reshape_chain(node: ir.Node, draft: Draft) -> ir.Value:
-    """Two changes of shape are one."""
-    source = need(made_by(node.inputs[0], *RESHAPES).inputs[0])
+def reshape_chain(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Merge two consecutive reshapes."""
+    source = need(producer_of(node.inputs[0], *RESHAPES).inputs[0])
     shape = operand(node, 1) if node.op_type == "Reshape" else None
     try:
-        return reshaped(draft, source, need(draft.known.shape(node.outputs[0])))
+        return reshaped(build, source, need(build.known.shape(node.outputs[0])))
     except Declined:
-        # An argument without zeros does not look at the shape of the input.
-        sizes = need(draft.known.sizes(shape))
-        only_if(all(draft.known.proves(1 - symbolic.equal(size, 0)) for size in sizes))
-        return draft.like(node, source, shape)
+        # Without zeros, the shape argument does not depend on the input's shape.
+        sizes = need(build.known.sizes(shape))
+        only_if(all(build.known.proves(1 - symbolic.equal(size, 0)) for size in sizes))
+        return build.clone(node, source, shape)
 
 
-def reshape_by_numbers(node: ir.Node, draft: Draft) -> ir.Value:
-    """A computed shape that 0 and -1 can spell."""
-    known, (data, shape) = draft.known, (node.inputs[0], need(operand(node, 1)))
+def reshape_with_constant_shape(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Replace a computed shape by a constant one, using 0 and -1."""
+    known, (data, shape) = build.known, (node.inputs[0], need(operand(node, 1)))
     only_if(not shape.is_initializer())
     source, target = need(known.shape(data)), need(known.shape(node.outputs[0]))
     given = known.sizes(shape) or []
-    if -1 in given and not attribute(node, "allowzero"):  # it already fails where -1 does
+    if -1 in given and not attribute(node, "allowzero"):  # Then no new input can fail.
         copied = [0 if source[a : a + 1] == (size,) else size for a, size in enumerate(given)]
         if all(isinstance(size, int) for size in copied):
-            return draft("Reshape", data, shape=copied)
-    return draft("Reshape", data, shape=constant_shape(known, source, target))
+            return build("Reshape", data, shape=copied)
+    return build("Reshape", data, shape=constant_shape(known, source, target))
 
 
-def _holds_all(wide: DType, narrow: DType) -> bool:
+def _is_lossless(wide: DType, narrow: DType) -> bool:
     if narrow == BOOL:
         return True
     if narrow in INTEGERS and wide in INTEGERS:
@@ -119,38 +119,38 @@ def _holds_all(wide: DType, narrow: DType) -> bool:
     return narrow in FLOATS and wide in FLOATS and wide.itemsize > narrow.itemsize
 
 
-def cast_chain(node: ir.Node, draft: Draft) -> ir.Value:
-    """A conversion that loses nothing need not come before another."""
-    known, source = draft.known, need(made_by(node.inputs[0], "Cast").inputs[0])
+def cast_chain(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Drop a lossless Cast that is followed by another Cast."""
+    known, source = build.known, need(producer_of(node.inputs[0], "Cast").inputs[0])
     first, middle, last = (need(known.dtype(v)) for v in (source, node.inputs[0], node.outputs[0]))
-    only_if(_holds_all(middle, first))
-    return source if first == last else draft.like(node, source)
+    only_if(_is_lossless(middle, first))
+    return source if first == last else build.clone(node, source)
 
 
-def cast_like(node: ir.Node, draft: Draft) -> ir.Value:
-    return draft.cast(need(node.inputs[0]), need(draft.known.dtype(node.inputs[1])))
+def cast_like(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    return build.cast(need(node.inputs[0]), need(build.known.dtype(node.inputs[1])))
 
 
-def concat_of_concat(node: ir.Node, draft: Draft) -> ir.Value:
-    """Join everything at once, and leave out the parts that are empty."""
-    rank = len(need(draft.known.shape(node.outputs[0])))
+def concat_of_concat(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Flatten nested Concats, and drop empty inputs."""
+    rank = len(need(build.known.shape(node.outputs[0])))
     axis = attribute(node, "axis", 1) % rank
     parts: list[ir.Value | None] = []
     for value in filter(None, node.inputs):
         inner = value.producer()
-        joins = inner and inner.op_identifier() == node.op_identifier() and is_private(value)
+        joins = inner and inner.op_identifier() == node.op_identifier() and has_one_use(value)
         if inner and joins and attribute(inner, "axis", 1) % rank == axis:
             parts += inner.inputs
-        elif need(draft.known.shape(value))[axis] != 0:
+        elif need(build.known.shape(value))[axis] != 0:
             parts.append(value)
     only_if(parts and parts != list(node.inputs))
-    return draft.like(node, *parts)
+    return build.clone(node, *parts)
 
 
-def needless_expand(node: ir.Node, draft: Draft) -> ir.Value:
-    """An operator that broadcasts anyway can read what an Expand reads."""
-    only_if(draft.opset >= 8)
-    known, result = draft.known, need(draft.known.shape(node.outputs[0]))
+def redundant_expand(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Bypass an Expand whose consumer broadcasts to the same shape anyway."""
+    only_if(build.opset >= 8)
+    known, result = build.known, need(build.known.shape(node.outputs[0]))
     for position, value in enumerate(node.inputs):
         expand = need(value).producer()
         if expand is None or expand.op_identifier()[:2] != ("", "Expand"):
@@ -159,12 +159,12 @@ def needless_expand(node: ir.Node, draft: Draft) -> ir.Value:
         shapes = [need(known.shape(each)) for each in inputs]
         axes = range(-len(result), 0)
         if all(any(len(s) >= -a and s[a] == result[a] for s in shapes) for a in axes):
-            return draft.like(node, *inputs)
+            return build.clone(node, *inputs)
     raise Declined
 
 
-def _run(node: ir.Node, known: Knowledge) -> tuple[int, int, int] | None:
-    """The axis, start and end of a Slice that takes a constant run along one axis."""
+def _slice_range(node: ir.Node, known: Analysis) -> tuple[int, int, int] | None:
+    """The axis, start and end of a Slice that takes a constant range of one axis."""
     shape, starts = known.shape(node.inputs[0]), known.argument(node, "starts", 1)
     ends, steps = known.argument(node, "ends", 2), operand(node, 4)
     axes = known.argument(node, "axes", 3) if "axes" in node.attributes or operand(node, 3) else [0]
@@ -175,22 +175,22 @@ def _run(node: ir.Node, known: Knowledge) -> tuple[int, int, int] | None:
     return axes[0] % len(shape), *slice(starts[0], ends[0]).indices(size)[:2]
 
 
-def slices_to_split(node: ir.Node, draft: Draft) -> ir.Value:
-    """Slices that cut an axis into consecutive parts are one Split."""
-    known, source = draft.known, need(node.inputs[0])
-    axis = need(_run(node, known))[0]
+def slices_to_split(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Merge the Slices that cut an axis into consecutive parts into one Split."""
+    known, source = build.known, need(node.inputs[0])
+    axis = need(_slice_range(node, known))[0]
     siblings = [
         (run[1:], each)
         for each in source.consumers()
         if each.op_identifier() == node.op_identifier() and each.graph is node.graph
-        if each.inputs[0] is source and (run := _run(each, known)) and run[0] == axis
+        if each.inputs[0] is source and (run := _slice_range(each, known)) and run[0] == axis
     ]
     siblings.sort(key=lambda sibling: sibling[0])
     starts, ends = zip(*(run for run, _ in siblings))
     only_if(len(siblings) > 1 and (0, *ends) == (*starts, need(known.shape(source))[axis]))
     sizes = np.subtract(ends, starts).tolist()
     only_if(min(sizes) > 0)
-    parts = draft.many("Split", len(sizes), source, axis=axis, split=sizes)
+    parts = build.many("Split", len(sizes), source, axis=axis, split=sizes)
     for (_, each), part in zip(siblings, parts):
-        draft.also_replace(each, part)
+        build.also_replace(each, part)
     return parts[[each for _, each in siblings].index(node)]

@@ -1,4 +1,4 @@
-"""ONNX's own inference, for one node that the compiler cannot trace."""
+"""ONNX's own type and shape inference, for a node that the compiler cannot trace."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LARGEST_ARGUMENT = 64  # elements of a constant that may decide a shape
 def standard_types(
     node: ir.Node, opsets: Mapping[str, int], types: Mapping[ir.Value, onnx.TypeProto]
 ) -> dict[ir.Value, onnx.TypeProto]:
-    """The types of the results, given those of all that the node reads. Empty if it cannot tell."""
+    """The output types, given the types of all that the node reads. Empty on failure."""
     schema = schema_of(node.domain, node.op_type, opsets.get(node.domain, 1))
     if schema is None:
         return {}

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnxcc.base import limits
 from onnxcc.base.dtypes import FLOAT32, FLOATS, DType
-from onnxcc.frontend.simplify.builder import Draft, attribute, need, only_if, operand
+from onnxcc.frontend.simplify.builder import GraphBuilder, attribute, need, only_if, operand
 
 _LARGEST_FACTOR = 32
 _HALF = Fraction(1, 2)
-# Where the element k of each group of n results lies, from the input element that it comes of.
+# With a factor of n, the offset of output i * n + k from input i, in input pixels.
 _OFFSETS: dict[str, Callable[[int, int], Fraction]] = {
     "asymmetric": lambda k, n: Fraction(k, n),
     "tf_half_pixel_for_nn": lambda k, n: (k + _HALF) / n,
@@ -31,19 +31,19 @@ _ROUNDINGS: dict[str, Callable[[Fraction], int]] = {
 }
 
 
-def upsample_as_resize(node: ir.Node, draft: Draft) -> ir.Value:
-    """From opset 10, Upsample is no longer valid."""
-    scales = operand(node, 1) or draft.constant(need(attribute(node, "scales")), FLOAT32)
+def upsample_as_resize(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Replace Upsample, which is not valid from opset 10 on, by Resize."""
+    scales = operand(node, 1) or build.constant(need(attribute(node, "scales")), FLOAT32)
     mode = attribute(node, "mode", "nearest")
-    if draft.opset < 11:
-        return draft("Resize", node.inputs[0], scales, mode=mode)
+    if build.opset < 11:
+        return build("Resize", node.inputs[0], scales, mode=mode)
     old = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return draft("Resize", node.inputs[0], draft.constant([], FLOAT32), scales, mode=mode, **old)
+    return build("Resize", node.inputs[0], build.constant([], FLOAT32), scales, mode=mode, **old)
 
 
-def _factors(node: ir.Node, draft: Draft) -> list[int]:
+def _factors(node: ir.Node, build: GraphBuilder) -> list[int]:
     reason = "only an enlargement by constant whole factors has another form"
-    known, wholes = draft.known, range(1, _LARGEST_FACTOR + 1)
+    known, wholes = build.known, range(1, _LARGEST_FACTOR + 1)
     source, target = (need(known.shape(value)) for value in (node.inputs[0], node.outputs[0]))
     if operand(node, 3) is not None:
         only_if(attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch", reason)
@@ -57,11 +57,11 @@ def _factors(node: ir.Node, draft: Draft) -> list[int]:
     return [int(scales[axes.index(axis)]) if axis in axes else 1 for axis in range(len(source))]
 
 
-def resize_by_parts(node: ir.Node, draft: Draft) -> ir.Value:
-    """Enlarging an axis n times interleaves n blends of the input with its neighbours."""
-    factors, result = _factors(node, draft), need(node.inputs[0])
-    dtype, mode = need(draft.known.dtype(result)), attribute(node, "mode", "nearest")
-    modern = node.op_type == "Resize" and draft.opset >= 11
+def resize_by_interleaving(node: ir.Node, build: GraphBuilder) -> ir.Value:
+    """Upsample each axis n times by interleaving n shifted or blended copies of the input."""
+    factors, result = _factors(node, build), need(node.inputs[0])
+    dtype, mode = need(build.known.dtype(result)), attribute(node, "mode", "nearest")
+    modern = node.op_type == "Resize" and build.opset >= 11
     transform = attribute(
         node, "coordinate_transformation_mode", "half_pixel" if modern else "asymmetric"
     )
@@ -76,24 +76,24 @@ def resize_by_parts(node: ir.Node, draft: Draft) -> ir.Value:
         if not blends:
             offsets = [Fraction(_ROUNDINGS[rounding](offset)) for offset in offsets]
         phases = {
-            offset: draft("Unsqueeze", _blend(result, axis, offset, dtype, draft), axes=[axis + 1])
+            offset: build("Unsqueeze", _blend(result, axis, offset, dtype, build), axes=[axis + 1])
             for offset in dict.fromkeys(offsets)
         }
-        joined = draft("Concat", *(phases[offset] for offset in offsets), axis=axis + 1)
+        joined = build("Concat", *(phases[offset] for offset in offsets), axis=axis + 1)
         growth = [factor if each == axis else 1 for each in range(len(factors))]
-        result = draft("Reshape", joined, draft("Mul", draft("Shape", result), growth))
+        result = build("Reshape", joined, build("Mul", build("Shape", result), growth))
     return result
 
 
-def _blend(x: ir.Value, axis: int, offset: Fraction, dtype: DType, draft: Draft) -> ir.Value:
-    """The values at most one place further along an axis. The ends repeat."""
+def _blend(x: ir.Value, axis: int, offset: Fraction, dtype: DType, build: GraphBuilder) -> ir.Value:
+    """`x` interpolated at an offset of at most one pixel along an axis, with clamped edges."""
     if offset == 0:
         return x
     end = limits.MAX_SIZE
     runs = ((1, end), (-1, end)) if offset > 0 else ((0, 1), (0, -1))
-    parts = (draft("Slice", x, starts=[start], ends=[stop], axes=[axis]) for start, stop in runs)
-    neighbour = draft("Concat", *parts, axis=axis)
+    parts = (build("Slice", x, starts=[start], ends=[stop], axes=[axis]) for start, stop in runs)
+    neighbour = build("Concat", *parts, axis=axis)
     if abs(offset) == 1:
         return neighbour
-    near, far = (draft.constant(float(share), dtype) for share in (1 - abs(offset), abs(offset)))
-    return draft("Add", draft("Mul", x, near), draft("Mul", neighbour, far))
+    near, far = (build.constant(float(share), dtype) for share in (1 - abs(offset), abs(offset)))
+    return build("Add", build("Mul", x, near), build("Mul", neighbour, far))

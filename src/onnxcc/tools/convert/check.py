@@ -50,9 +50,10 @@ def check_results(
     standard: Standard,
     write: Callable[[Source, Options, Path], object],
 ) -> float:
-    """The largest error on the first sample. One above the tolerance is raised.
+    """Return the largest error on the first sample, or raise if it is above the tolerance.
 
-    `write` converts a model as the file at `path` was converted, for copies that give more outputs.
+    `write` converts a model in the way that `path` was converted. It is used for copies with more
+    outputs, when inner tensors have to be compared.
     """
     native = replace(options, target="host", precision="f32", capacity=None, threads=1)
     model = Model(source, native)
@@ -91,8 +92,8 @@ def check_results(
 
 
 def _run(engine: str, file: Source, feed: Feed) -> Feed:
-    """In a process of its own, because a runtime may crash."""
-    # LiteRT refuses NumPy's other name for int64, which arrays from onnxruntime have.
+    """Run a converted file in a child process, because a runtime may crash."""
+    # LiteRT refuses NumPy's `longlong` alias of int64, which onnxruntime's arrays have.
     feed = {name: array.view(array.dtype.name) for name, array in feed.items()}
     with ExitStack() as stack:
         try:

@@ -1,4 +1,4 @@
-"""From a model to checked files. Nothing is written unless all of it can be."""
+"""Converts a model and checks the result. Either all files are written, or none."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ SUFFIXES = {"litert": ".tflite", "openvino": ".xml", "armnn": ".tflite"}
 
 @dataclass
 class Conversion:
-    """What was written. `error` is the largest that the check found, or None without one.
+    """The result of a conversion. `error` is the check's largest, or None without a check.
 
-    `on_cpu` has, for each of LiteRT's delegates, the operators that it does not take.
+    `on_cpu` counts, for each of LiteRT's delegates, the operators that fall back to the CPU.
     """
 
     format: str
@@ -76,7 +76,7 @@ def convert(
             else:
                 result = _write_tflite(prepared, options, draft, format)
         if check:
-            if options.half_weights():  # These very weights are the ones to compute with.
+            if options.half_weights():  # The reference must use the same rounded weights.
                 graph.save(prepared.model, folder / "rounded.onnx")
                 source = Source(source.label, folder / "rounded.onnx")
                 options = options.for_prepared()
@@ -117,7 +117,7 @@ def _files(path: Path, format: str) -> list[Path]:
 
 
 def _simplified(source: Source, options: Options) -> graph.Prepared:
-    """Weights are rounded to float16 last, so that normalisations are folded into them first."""
+    """Load and simplify. Weights are rounded to float16 after norms are folded into them."""
     prepared = pipeline.prepare(source, replace(options, compress_to_fp16=False, data_type=None))
     simplify(prepared, registry=pipeline.registry(options))
     if options.half_weights():
@@ -132,7 +132,7 @@ def _write_tflite(
     path.write_bytes(litert.serialize(network))
     nodes = delegates.operators(network)
     counts = dict(Counter(node.op for node in nodes).most_common())
-    on_cpu = delegates.left_over(nodes) if format == "litert" else {}
+    on_cpu = delegates.cpu_fallbacks(nodes) if format == "litert" else {}
     return Conversion(format, [path], counts, on_cpu)
 
 

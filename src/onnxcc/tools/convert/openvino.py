@@ -23,7 +23,7 @@ _NO_OPERATORS = ("Parameter", "Constant", "Result")
 
 
 def write(prepared: graph.Prepared, options: Options, path: Path) -> dict[str, int]:
-    """Write PATH and the .bin beside it, in a folder for drafts. Gives the operators' counts."""
+    """Write `path` and its .bin, in a temporary folder. Returns the count of each operator."""
     openvino = import_openvino()
     transformations = require_extra("openvino._offline_transformations", "openvino")
     adapt(prepared, pipeline.registry(options))
@@ -46,13 +46,13 @@ def write(prepared: graph.Prepared, options: Options, path: Path) -> dict[str, i
         kinds = Counter(node.get_type_name() for node in model.get_ops())
         if options.half_weights():
             _halve_weights(openvino, model)
-        # Its own compression would round thresholds and anchors too.
+        # OpenVINO's own compression would also round thresholds and anchors.
         openvino.save_model(model, path, compress_to_fp16=False)
     return {kind: count for kind, count in kinds.most_common() if kind not in _NO_OPERATORS}
 
 
 def _round_in_float(ops: Any, model: Any) -> None:
-    """Spell out each FakeQuantize, so that the CPU plug-in keeps the layers after it in float.
+    """Decompose each FakeQuantize, so that the CPU plug-in runs the next layers in float.
 
     Without VNNI, its int8 layers add pairs of products in 16 bits, which overflow on large values.
     """

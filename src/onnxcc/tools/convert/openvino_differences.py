@@ -1,6 +1,6 @@
-"""Where OpenVINO departs from ONNX without a message, a model is rewritten or refused.
+"""Rewrites or refuses the nodes that OpenVINO silently computes differently from ONNX.
 
-The check of an export cannot be relied on for these: many show only on some inputs.
+The export's check is not enough for these, because many differ only on some inputs.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.frontend.simplify.builder import (
     Declined,
-    Draft,
+    GraphBuilder,
+    RewriteContext,
     Rule,
-    Workspace,
     attribute,
     need,
     only_if,
@@ -45,7 +45,7 @@ _ONLY_VALUES: dict[str, dict[str, object]] = {
 
 def adapt(prepared: Prepared, registry: Registry) -> None:
     model = prepared.model
-    editor, known = Editor(model), Knowledge(prepared, registry)
+    editor, known = Editor(model), Analysis(prepared, registry)
     known.trace_graph(model.graph)
     with known.active():
         for node in list(model.graph.all_nodes()):
@@ -60,12 +60,12 @@ def adapt(prepared: Prepared, registry: Registry) -> None:
                 _raise_threshold(node, editor)
             elif node.op_type in _RULES and not node.domain:
                 with suppress(Declined):
-                    Workspace(editor, known, frozenset()).apply(_RULES[node.op_type], node)
+                    RewriteContext(editor, known, frozenset()).apply(_RULES[node.op_type], node)
     remove_unused(model)
-    AddDefaultAttributesPass()(model)  # Its own differ, as for RoiAlign's sampling_ratio.
+    AddDefaultAttributesPass()(model)  # OpenVINO's defaults differ, as for RoiAlign.
 
 
-def _miscomputed(node: ir.Node, known: Knowledge) -> str | None:
+def _miscomputed(node: ir.Node, known: Analysis) -> str | None:
     given = {name: attribute.value for name, attribute in node.attributes.items()}
     for name, value in _ONLY_VALUES.get(node.op_type, {}).items():
         if given.get(name, value) != value:
@@ -81,8 +81,8 @@ def _miscomputed(node: ir.Node, known: Knowledge) -> str | None:
     return None
 
 
-def _dequantize_weights(node: ir.Node, editor: Editor, known: Knowledge) -> None:
-    """A recurrent layer on quantized inputs and weights is far off in OpenVINO's CPU plug-in."""
+def _dequantize_weights(node: ir.Node, editor: Editor, known: Analysis) -> None:
+    """Fold a recurrent layer's quantized weights, which the CPU plug-in gets wrong."""
     for position, value in enumerate(node.inputs):
         tensor = known.tensor(value) if value is not None and value.producer() else None
         if tensor is not None and tensor.is_constant:
@@ -103,34 +103,35 @@ def _raise_threshold(node: ir.Node, editor: Editor) -> None:
     node.replace_input_with(_OVERLAP, raised.outputs[0])
 
 
-def _zero_for_empty_boxes(node: ir.Node, draft: Draft) -> ir.Value:
+def _zero_for_empty_boxes(node: ir.Node, build: GraphBuilder) -> ir.Value:
     """A box without area gets no samples, whose mean is 0 in ONNX and NaN in OpenVINO."""
     x, boxes, images = map(need, node.inputs)
     half_pixel = attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
-    only_if(draft.opset >= 16 and half_pixel and not attribute(node, "sampling_ratio", 0))
-    left, top, right, bottom = (draft("Gather", boxes, [k], axis=1) for k in range(4))
-    filled = draft("And", draft("Less", left, right), draft("Less", top, bottom))
-    (means,) = draft.add("RoiAlign", [x, boxes, images], list(node.attributes.values()), 1)
-    zero = draft.constant(0, need(draft.known.dtype(x)))
-    return draft("Where", draft("Unsqueeze", filled, axes=[2, 3]), means, zero)
+    only_if(build.opset >= 16 and half_pixel and not attribute(node, "sampling_ratio", 0))
+    left, top, right, bottom = (build("Gather", boxes, [k], axis=1) for k in range(4))
+    filled = build("And", build("Less", left, right), build("Less", top, bottom))
+    (means,) = build.add("RoiAlign", [x, boxes, images], list(node.attributes.values()), 1)
+    zero = build.constant(0, need(build.known.dtype(x)))
+    return build("Where", build("Unsqueeze", filled, axes=[2, 3]), means, zero)
 
 
-def _exact_quotient(node: ir.Node, draft: Draft) -> ir.Value:
+def _exact_quotient(node: ir.Node, build: GraphBuilder) -> ir.Value:
     """Div and Mean, for which OpenVINO multiplies by a reciprocal and may be one bit off.
 
     The quotient is rounded to 22 bits by Veltkamp's splitting, and that is taken if it is exact.
     """
-    only_if(draft.opset >= 7 and draft.known.dtype(node.inputs[0]) == FLOAT32)
-    only_if(must_be_exact(node, draft.workspace.editor.graph))
+    only_if(build.opset >= 7 and build.known.dtype(node.inputs[0]) == FLOAT32)
+    only_if(must_be_exact(node, build.context.editor.graph))
     if node.op_type == "Mean":
-        a, b = draft("Sum", *node.inputs), draft.constant(len(node.inputs), FLOAT32)
+        a, b = build("Sum", *node.inputs), build.constant(len(node.inputs), FLOAT32)
     else:
         a, b = map(need, node.inputs)
-    quotient = draft("Div", a, b)
-    scaled = draft("Mul", quotient, draft.constant(2**2 + 1, FLOAT32))
-    rounded = draft("Sub", scaled, draft("Sub", scaled, quotient))
-    is_exact = draft("Equal", draft("Mul", rounded, b), a)
-    return draft.add("Where", [is_exact, rounded, quotient], [], 1)[0]  # It reads any opset's.
+    quotient = build("Div", a, b)
+    scaled = build("Mul", quotient, build.constant(2**2 + 1, FLOAT32))
+    rounded = build("Sub", scaled, build("Sub", scaled, quotient))
+    is_exact = build("Equal", build("Mul", rounded, b), a)
+    # OpenVINO has it in any opset.
+    return build.add("Where", [is_exact, rounded, quotient], [], 1)[0]
 
 
 _RULES: dict[str, Rule] = {

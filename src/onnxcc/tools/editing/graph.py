@@ -28,7 +28,7 @@ from onnxcc.frontend.graph import Prepared, extraction, save
 from onnxcc.frontend.graph.editor import Editor, store, tensors_by_name
 from onnxcc.frontend.infer import Facts
 from onnxcc.frontend.infer.tracer import origin_of
-from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.frontend.simplify.annotation import write_shapes
 from onnxcc.frontend.simplify.builder import redirect
 from onnxcc.frontend.simplify.driver import remove_unused
@@ -257,7 +257,7 @@ class Graph:
 
     def _annotate(self) -> None:
         with pipeline.compiling(), suppress(ModelError):
-            known = Knowledge(self._prepared, pipeline.registry(self._with_functions()))
+            known = Analysis(self._prepared, pipeline.registry(self._with_functions()))
             known.trace_graph(self.model.graph)
             with known.active():
                 write_shapes(self.model, known)

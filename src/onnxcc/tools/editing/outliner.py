@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import origin_of, subgraphs
-from onnxcc.frontend.simplify.builder import discard, redirect
+from onnxcc.frontend.simplify.builder import redirect, remove_if_dead
 
 _FIRST_WITH_FUNCTIONS = 8  # the IR version
 
@@ -40,7 +40,7 @@ def group(editor: Editor, chosen: Collection[ir.Node], name: str, domain: str) -
     for old, new in zip(outputs, results):
         redirect(editor, old, new, fresh=True)
     for node in nodes:
-        discard(node)
+        remove_if_dead(node)
     return call
 
 

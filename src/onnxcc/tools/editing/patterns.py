@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxcc.base.errors import Error, UsageError, quote
 from onnxcc.custom.validation import exception_text
 from onnxcc.frontend.graph.editor import Editor
-from onnxcc.frontend.simplify.builder import discard, redirect
+from onnxcc.frontend.simplify.builder import redirect, remove_if_dead
 
 Pattern: TypeAlias = str | Callable[..., Any]
 Condition: TypeAlias = Callable[..., object] | None
@@ -143,5 +143,5 @@ def replace(editor: Editor, match: Match, replacement: Callable[..., Any]) -> bo
     for (reader, position), old in kept:
         reader.replace_input_with(position, old)
     for node in match.nodes:
-        discard(node)
+        remove_if_dead(node)
     return True

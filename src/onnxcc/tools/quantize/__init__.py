@@ -1,4 +1,4 @@
-"""Calibrates a float model on data, and writes it with QuantizeLinear and DequantizeLinear.
+"""Post-training quantization: calibrates a float model on data, and writes an int8 QDQ model.
 
-The entry is `quantizing.quantize`. `recipe` and `findings` load without the compiler.
+The entry point is `driver.quantize`. `recipe` and `results` load without the compiler.
 """

@@ -1,4 +1,4 @@
-"""Where a model's accuracy is judged, and its signal to noise there."""
+"""Chooses the tensors at which accuracy is evaluated, and measures their signal-to-noise ratio."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import onnx_ir as ir
 from onnxcc.base.arrays import kind_of
 from onnxcc.base.dtypes import Array
 from onnxcc.tools.quantize.dataflow import downstream, reads
-from onnxcc.tools.quantize.layers import Layer, kind
+from onnxcc.tools.quantize.layers import LinearLayer, kind
 
-# The least noise may make these pick other elements, after which tensors cannot be compared.
+# Any noise may make these select other elements, after which tensors are not comparable.
 _SELECTIONS = {"NonMaxSuppression", "TopK", "NonZero", "ArgMax", "ArgMin", "Unique", "Compress"}
-_LEAST_NOISE = 1e-15  # float32 itself does no better
+_MIN_NOISE = 1e-15  # float32 itself does no better
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """A tensor, or a stretch of one axis of it."""
+class OutputPart:
+    """A tensor at which accuracy is evaluated, or a slice of one."""
 
     tensor: str
     index: tuple[slice, ...] = ()
@@ -30,15 +30,15 @@ class Part:
         return f"{self.tensor}[{','.join(spans)}]" if self.index else self.tensor
 
 
-def after_selections(graph: ir.Graph, layers: Sequence[Layer]) -> set[str]:
-    """The tensors that hang on which elements were picked by a layer's results."""
+def after_selections(graph: ir.Graph, layers: Sequence[LinearLayer]) -> set[str]:
+    """The tensors that depend on a selection, such as TopK, of some layer's results."""
     noisy = downstream(graph, (layer.product for layer in layers))
     picked = (value.name for node in graph if kind(node) in _SELECTIONS for value in node.outputs)
     return downstream(graph, noisy.intersection(picked))
 
 
-def judged_parts(graph: ir.Graph, layers: Sequence[Layer]) -> list[Part]:
-    """The float outputs, or else the last float tensors on the way to an output."""
+def evaluated_parts(graph: ir.Graph, layers: Sequence[LinearLayer]) -> list[OutputPart]:
+    """Each float output. For any other, the last comparable float tensors before it."""
     noisy = downstream(graph, (layer.product for layer in layers))
     unfit = after_selections(graph, layers)
     wanted, judged = set(graph.outputs), []
@@ -52,43 +52,43 @@ def judged_parts(graph: ir.Graph, layers: Sequence[Layer]) -> list[Part]:
     return [part for value in reversed(judged) for part in _parts(value)]
 
 
-def _parts(value: ir.Value) -> Iterator[Part]:
-    """What is concatenated is judged apart, or a detector's boxes would drown its scores."""
+def _parts(value: ir.Value) -> Iterator[OutputPart]:
+    """Split a Concat into its inputs, or a detector's boxes would outweigh its scores."""
     name, node = str(value.name), value.producer()
     order = list(range(len(value.shape or ())))
     if node is not None and kind(node) == "Transpose" and node.inputs[0]:
         order = list(node.attributes.get_ints("perm") or order[::-1])
         node = node.inputs[0].producer()
     if node is None or kind(node) != "Concat" or not order:
-        yield Part(name)
+        yield OutputPart(name)
         return
     axis, start = node.attributes.get_int("axis", 0) % len(order), 0
     sizes = [each.shape[axis] if each and each.shape else None for each in node.inputs]
     if len(fixed := [size for size in sizes if isinstance(size, int)]) < len(sizes):
-        yield Part(name)
+        yield OutputPart(name)
         return
     for size in filter(None, fixed):
-        yield Part(name, (*[slice(None)] * order.index(axis), slice(start, start + size)))
+        yield OutputPart(name, (*[slice(None)] * order.index(axis), slice(start, start + size)))
         start += size
 
 
-def steady_parts(graph: ir.Graph, parts: Sequence[Part]) -> list[Part]:
-    """With a Softmax's input in the place of its output, for comparing layers on a few samples.
+def before_softmax(graph: ir.Graph, parts: Sequence[OutputPart]) -> list[OutputPart]:
+    """Replace each Softmax output by its logits, to compare layers on few samples.
 
-    A Softmax hides all noise while one class leads, and then shows much at a near tie.
+    A Softmax hides all noise while one class leads, and then magnifies it at a near tie.
     """
     logits = {
         node.outputs[0].name: str(value.name)
         for node in graph
         if kind(node) == "Softmax" and (value := node.inputs[0])
     }
-    return [Part(logits.get(part.tensor, part.tensor), part.index) for part in parts]
+    return [OutputPart(logits.get(part.tensor, part.tensor), part.index) for part in parts]
 
 
 def noise_ratios(
-    parts: Sequence[Part], pairs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]
+    parts: Sequence[OutputPart], pairs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]
 ) -> Array:
-    """For each part, the power of the noise over that of the signal. A pair is (noisy, exact)."""
+    """For each part, noise power over signal power. Each pair is (quantized, float)."""
     noise, signal = np.zeros(len(parts)), np.zeros(len(parts))
     for noisy, exact in pairs:
         for number, part in enumerate(parts):
@@ -100,9 +100,9 @@ def noise_ratios(
             error = np.square(got - want, dtype=np.float64).sum()
             noise[number] += error if np.isfinite(error) else np.inf
             signal[number] += np.square(want, dtype=np.float64).sum()
-    return np.clip(noise / np.maximum(signal, 1e-60), _LEAST_NOISE, 1 / _LEAST_NOISE)
+    return np.clip(noise / np.maximum(signal, 1e-60), _MIN_NOISE, 1 / _MIN_NOISE)
 
 
 def decibels(ratio: float) -> float:
-    """Signal to noise, from one of `noise_ratios`."""
-    return float(-10 * np.log10(max(ratio, _LEAST_NOISE)))
+    """The signal-to-noise ratio in dB, for one of the `noise_ratios`."""
+    return float(-10 * np.log10(max(ratio, _MIN_NOISE)))

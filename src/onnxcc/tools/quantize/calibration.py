@@ -1,4 +1,4 @@
-"""Streams the samples through the compiled float model, and makes a plan of what it saw."""
+"""Calibration: runs the float model on the samples, collects statistics, and derives a plan."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ from onnxcc.frontend.graph.extraction import cut_after
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Sample
 from onnxcc.tools.quantize.dataflow import activations
-from onnxcc.tools.quantize.layers import Layer
+from onnxcc.tools.quantize.layers import LinearLayer
 from onnxcc.tools.quantize.plan import Plan
 from onnxcc.tools.quantize.recipe import Recipe
 from onnxcc.tools.quantize.samples import progress, run
-from onnxcc.tools.quantize.scale_groups import Group
+from onnxcc.tools.quantize.scale_groups import ScaleGroup
 from onnxcc.tools.quantize.statistics import PatchStatistics, TensorStatistics
 
 
 @dataclass(frozen=True)
-class Engine:
-    """Compiles the models that are made on the way. Their files stay in `folder`."""
+class TempCompiler:
+    """Compiles intermediate models, whose files stay in `folder`."""
 
     label: str
     options: Options
     folder: Path
 
     def compile(self, model: ir.Model, outputs: Iterable[str]) -> Model:
-        """A copy of the model that gives these tensors."""
+        """Compile a copy of the model that has these tensors as its outputs."""
         copy, path = model.clone(), Path(tempfile.mkdtemp(dir=self.folder), "model.onnx")
         cut_after(copy, list(dict.fromkeys(outputs)), None)
         graph.save(copy, path)
@@ -41,9 +41,9 @@ class Engine:
 
 
 class Calibration:
-    """What has been seen of the groups' tensors and of the layers' inputs."""
+    """Statistics of the scale groups' tensors, and of the layers' input patches."""
 
-    def __init__(self, groups: Sequence[Group], samples: int) -> None:
+    def __init__(self, groups: Sequence[ScaleGroup], samples: int) -> None:
         self._groups, self.samples = groups, samples
         self.tensors = {
             name: TensorStatistics(group.axis, samples)
@@ -55,7 +55,7 @@ class Calibration:
         }
 
     def watched(self) -> list[str]:
-        """The tensors that the model must give."""
+        """The tensors that the observed model must have as outputs."""
         return [*self.tensors, *(layer.input for layer in self.patches)]
 
     def observe(self, model: Model, samples: Iterable[Sample]) -> None:
@@ -66,13 +66,13 @@ class Calibration:
             for layer, patches in self.patches.items():
                 patches.add(values[layer.input])
 
-    def plan(self, model: ir.Model, layers: Sequence[Layer], recipe: Recipe) -> Plan:
-        """It leaves out the groups that were empty or not finite, and the layers that read them."""
+    def plan(self, model: ir.Model, layers: Sequence[LinearLayer], recipe: Recipe) -> Plan:
+        """The plan, without the groups that were empty or not finite, or their layers."""
         plan = Plan(layers, activations(model.graph))
         for group in self._groups:
             if all(self.tensors[name].usable for name in group.sources):
                 plan.add_group(group, self.tensors, model.graph, recipe)
-        able = [layer for layer in self.patches if layer.input in plan.codings]
+        able = [layer for layer in self.patches if layer.input in plan.encodings]
         for layer in progress(able, "Rounding the weights", len(able)):
             plan.add_layer(layer, self.patches[layer], recipe)
         return plan

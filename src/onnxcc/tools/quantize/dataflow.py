@@ -1,4 +1,4 @@
-"""Which tensors carry data, as opposed to sizes, indices and settings."""
+"""Dataflow analysis: which tensors are activations, rather than shapes, indices or settings."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.tools.quantize.layers import kind
 
 _READS_SIZES = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
-# How many of an operator's first inputs are data. The rest set it up, and must stay exact.
+# How many of an operator's first inputs are data. The rest are settings, and stay exact.
 _DATA_INPUTS = {
     **dict.fromkeys((*_READS_SIZES, "Range", "OneHot"), 0),
     **dict.fromkeys(("Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "RoiAlign"), 1),
@@ -36,7 +36,7 @@ def _read_inside(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def downstream(graph: ir.Graph, starts: Iterable[str]) -> set[str]:
-    """These tensors, and all whose values hang on theirs."""
+    """These tensors, and all whose values depend on them."""
     reached = set(starts)
     for node in graph:
         if any(value.name in reached for value in reads(node)):

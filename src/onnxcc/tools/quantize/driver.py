@@ -1,4 +1,4 @@
-"""The steps from a float model and its data to a quantized file."""
+"""The quantizer's driver: calibrates, chooses the layers' precision, evaluates and writes."""
 
 from __future__ import annotations
 
@@ -25,21 +25,23 @@ from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.data.samples import Data
 from onnxcc.tools.data.shapes import declared_inputs
 from onnxcc.tools.quantize import float_model
-from onnxcc.tools.quantize.accuracy import Part, decibels, judged_parts, noise_ratios
-from onnxcc.tools.quantize.calibration import Calibration, Engine
+from onnxcc.tools.quantize.accuracy import OutputPart, decibels, evaluated_parts, noise_ratios
+from onnxcc.tools.quantize.calibration import Calibration, TempCompiler
 from onnxcc.tools.quantize.layers import find_layers
-from onnxcc.tools.quantize.mixed_precision import Choice, named_layers
-from onnxcc.tools.quantize.op_counts import find_products
+from onnxcc.tools.quantize.mixed_precision import MixedPrecision, named_layers
+from onnxcc.tools.quantize.op_counts import count_macs
 from onnxcc.tools.quantize.plan import Plan
-from onnxcc.tools.quantize.qdq import Writer
+from onnxcc.tools.quantize.qdq import QdqWriter
 from onnxcc.tools.quantize.recipe import Recipe
 from onnxcc.tools.quantize.results import LayerChoice, Quantization
-from onnxcc.tools.quantize.samples import Samples, divide, progress, run
+from onnxcc.tools.quantize.samples import Samples, progress, run, split_samples
 from onnxcc.tools.quantize.scale_groups import find_groups
 
-_SAME = 1e-4  # the most noise that counts as float32's own, however the model magnifies it
-_POOR = 15  # dB
-_FLOOR_SAMPLES = 16  # of the held-out ones, that are in memory while a floor is sought
+_ROUNDING_NOISE = (
+    1e-4  # the most noise that counts as float32's own, however the model magnifies it
+)
+_WARN_BELOW = 15  # dB
+_FLOOR_SAMPLES = 16  # held-out samples kept in memory while searching for --min-snr
 _log = logging.getLogger(__name__)
 
 
@@ -57,30 +59,32 @@ def quantize(
     prepared, earlier = float_model.load(source, options)
     ports = declared_inputs(prepared)
     given, apart = (Samples(source, options, each, ports) for each in (data, validation))
-    used, held = divide(given.count, apart.count)
+    used, held = split_samples(given.count, apart.count)
     unseen = apart.count or len(held)
 
-    def judging() -> Iterable[Sample]:
+    def evaluation() -> Iterable[Sample]:
         samples = apart.at(range(apart.count)) if apart.count else given.at(held or used)
         return progress(samples, "Judging the accuracy", unseen or len(used))
 
     with tempfile.TemporaryDirectory(prefix="onnxcc-") as folder:
         # The file is for any processor, and is measured on this one against exact float32.
         build = dataclasses.replace(options.for_prepared(), target="host", precision="f32")
-        engine = Engine(source.label, build, Path(folder))
-        job = _Job(prepared.model, engine, recipe, len(used))
+        compiler = TempCompiler(source.label, build, Path(folder))
+        quantizer = _Quantizer(prepared.model, compiler, recipe, len(used))
         if earlier:
-            job.check_against(earlier, next(given.at(used)))
-        job.calibrate(progress(given.at(used), "Calibrating", len(used)))
+            quantizer.check_against(earlier, next(given.at(used)))
+        quantizer.calibrate(progress(given.at(used), "Calibrating", len(used)))
         if recipe.all_integer:
-            model, accuracy = job.all_integer(judging)
+            model, accuracy = quantizer.all_integer(evaluation)
         else:
-            model, accuracy = job.mixed(lambda most: given.at(_spread(used, most)), judging)
-    products = find_products(prepared.model, pipeline.registry(options), next(given.at(used)))
-    layers = job.choice.report(products, job.writer.on_codes)
+            model, accuracy = quantizer.mixed(
+                lambda most: given.at(_spread(used, most)), evaluation
+            )
+    products = count_macs(prepared.model, pipeline.registry(options), next(given.at(used)))
+    layers = quantizer.precision.report(products, quantizer.writer.int8_outputs)
     graph.save(model, out)
     worst = min(accuracy, key=accuracy.__getitem__)
-    if recipe.min_snr is None and accuracy[worst] < _POOR:
+    if recipe.min_snr is None and accuracy[worst] < _WARN_BELOW:
         remedy = "leave out --all-integer" if recipe.all_integer else "set a floor with --min-snr"
         message = "%s reaches only %.1f dB. Give more varied data, or %s."
         _log.warning(message, quote(worst), accuracy[worst], remedy)
@@ -105,51 +109,53 @@ def _spread(numbers: Sequence[int], most: int) -> Sequence[int]:
     return numbers[:: -(-len(numbers) // most)]
 
 
-_Judging = Callable[[], Iterable[Sample]]
-_Judged = tuple[ir.Model, dict[str, float]]
+_SampleSource = Callable[[], Iterable[Sample]]
+_Evaluated = tuple[ir.Model, dict[str, float]]
 
 
-class _Job:
+class _Quantizer:
     plan: Plan
-    choice: Choice
-    writer: Writer  # of the last model that was made
+    precision: MixedPrecision
+    writer: QdqWriter  # of the last model that was made
 
-    def __init__(self, model: ir.Model, engine: Engine, recipe: Recipe, samples: int) -> None:
-        self._model, self._engine, self._recipe = model, engine, recipe
+    def __init__(
+        self, model: ir.Model, compiler: TempCompiler, recipe: Recipe, samples: int
+    ) -> None:
+        self._model, self._compiler, self._recipe = model, compiler, recipe
         self._layers = find_layers(model.graph)
-        self._parts = judged_parts(model.graph, self._layers)
+        self._parts = evaluated_parts(model.graph, self._layers)
         if not self._parts:
-            raise float_model.nothing_to_quantize(model, engine.label)
+            raise float_model.nothing_to_quantize(model, compiler.label)
         self._asked = named_layers(self._layers, recipe.keep_float)
-        self._judged = [part.tensor for part in self._parts]
+        self._output_names = [part.tensor for part in self._parts]
         groups = find_groups(model.graph, self._layers, recipe.all_integer)
         self._seen = Calibration(groups, samples)
-        self._float = engine.compile(model, [*self._judged, *self._seen.watched()])
+        self._float = compiler.compile(model, [*self._output_names, *self._seen.watched()])
 
     def check_against(self, earlier: ir.Model, sample: Sample) -> None:
-        """ONNX's converter between opsets has been known to change results silently."""
+        """Compare with the model before its opset upgrade, which can silently change results."""
         names = tensors_by_name(earlier.graph)
         if parts := [part for part in self._parts if part.tensor in names]:
-            original = self._engine.compile(earlier, (part.tensor for part in parts))
+            original = self._compiler.compile(earlier, (part.tensor for part in parts))
             pair = run(self._float, sample), run(original, sample)
-            if noise_ratios(parts, [pair]).max() > _SAME:
+            if noise_ratios(parts, [pair]).max() > _ROUNDING_NOISE:
                 raise float_model.opset_error("its results change")
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
         self._seen.observe(self._float, samples)
         self.plan = self._seen.plan(self._model, self._layers, self._recipe)
-        self.choice = Choice(self._model, self.plan, self._seen)
+        self.precision = MixedPrecision(self._model, self.plan, self._seen)
 
-    def _judge(self, model: ir.Model, judging: _Judging) -> _Judged:
-        quantized = self._engine.compile(model, self._judged)
-        shown: set[Part] = set()
+    def _evaluate(self, model: ir.Model, evaluation: _SampleSource) -> _Evaluated:
+        quantized = self._compiler.compile(model, self._output_names)
+        shown: set[OutputPart] = set()
 
         def pair(sample: Sample) -> tuple[Feed, Feed]:
             exact = run(self._float, sample)
             shown.update(x for x in self._parts if np.isfinite(exact[x.tensor][x.index]).any())
             return run(quantized, sample), exact
 
-        ratios = dict(zip(self._parts, noise_ratios(self._parts, map(pair, judging()))))
+        ratios = dict(zip(self._parts, noise_ratios(self._parts, map(pair, evaluation()))))
         if not shown:
             raise InputError(
                 "every output was empty or not finite on this data, so the accuracy cannot be "
@@ -157,14 +163,14 @@ class _Job:
             )
         return model, {str(part): decibels(ratios[part]) for part in self._parts if part in shown}
 
-    def all_integer(self, judging: _Judging) -> _Judged:
-        for name in (name for name in self._seen.tensors if name not in self.plan.codings):
+    def all_integer(self, evaluation: _SampleSource) -> _Evaluated:
+        for name in (name for name in self._seen.tensors if name not in self.plan.encodings):
             raise InputError(
                 f"tensor {quote(name)} was empty or not finite on this data, so it has no range. "
                 "Give other data, or leave out --all-integer."
             )
-        self.writer = Writer(self._model, self.plan)
-        model, accuracy = self._judge(self.writer.all_integer(), judging)
+        self.writer = QdqWriter(self._model, self.plan)
+        model, accuracy = self._evaluate(self.writer.all_integer(), evaluation)
         worst, floor = min(accuracy, key=accuracy.__getitem__), self._recipe.min_snr
         if floor is not None and accuracy[worst] < floor:
             raise UsageError(
@@ -173,33 +179,38 @@ class _Job:
             )
         return model, accuracy
 
-    def mixed(self, trying: Callable[[int], Iterable[Sample]], judging: _Judging) -> _Judged:
-        """`trying` gives calibration samples, at most so many."""
-        choice, floor = self.choice, self._recipe.min_snr
-        choice.rule_out(self._asked)
+    def mixed(
+        self, trial_samples: Callable[[int], Iterable[Sample]], evaluation: _SampleSource
+    ) -> _Evaluated:
+        """Choose the int8 layers. `trial_samples(n)` gives at most n calibration samples."""
+        precision, floor = self.precision, self._recipe.min_snr
+        precision.rule_out(self._asked)
         self._require_int8()
-        samples = list(trying(choice.trial_samples()))
-        choice.measure(self._engine, self._parts, samples)
+        samples = list(trial_samples(precision.trial_samples()))
+        precision.measure(self._compiler, self._parts, samples)
         if floor is None:
-            choice.keep_the_sensitive()
-            return self._judge(self._chosen(), judging)
+            precision.keep_sensitive()
+            return self._evaluate(self._chosen(), evaluation)
         at_least = 0
         while True:
-            choice.keep_for_floor(floor, self._parts, samples, at_least)
-            model, accuracy = self._judge(self._chosen(), judging)
+            precision.keep_for_floor(floor, self._parts, samples, at_least)
+            model, accuracy = self._evaluate(self._chosen(), evaluation)
             if min(accuracy.values()) >= floor:
                 return model, accuracy
-            samples, at_least = list(itertools.islice(judging(), _FLOOR_SAMPLES)), 2 * at_least or 1
+            samples, at_least = (
+                list(itertools.islice(evaluation(), _FLOOR_SAMPLES)),
+                2 * at_least or 1,
+            )
 
     def _chosen(self) -> ir.Model:
         self._require_int8()
-        self.writer = Writer(self._model, self.plan)
-        return self.writer.chosen(set(self.choice.units()))
+        self.writer = QdqWriter(self._model, self.plan)
+        return self.writer.chosen(set(self.precision.units()))
 
     def _require_int8(self) -> None:
-        if not self.choice.units():
-            reasons = "; ".join(sorted(set(self.choice.kept.values())))
+        if not self.precision.units():
+            reasons = "; ".join(sorted(set(self.precision.kept.values())))
             raise UnsupportedError(
-                f"every layer of {quote(self._engine.label)} would stay in float ({reasons}). "
+                f"every layer of {quote(self._compiler.label)} would stay in float ({reasons}). "
                 "Check the data, and ask for less with --min-snr and --keep-float."
             )

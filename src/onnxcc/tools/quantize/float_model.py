@@ -22,7 +22,7 @@ _QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NBits")
 
 
 def load(source: Source, options: Options) -> tuple[graph.Prepared, ir.Model | None]:
-    """The model, and if its opset had to be raised, the model as it was before."""
+    """The prepared model and, if its opset had to be upgraded, the model before that."""
     registry, earlier = pipeline.registry(options), None
     with pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
@@ -30,9 +30,9 @@ def load(source: Source, options: Options) -> tuple[graph.Prepared, ir.Model | N
         simplify(prepared, registry=registry)
         if prepared.model.opset_imports.get("", OPSET) < OPSET:
             earlier = prepared.model
-            prepared = graph.Prepared(_raised(earlier), prepared.bounds, ())
+            prepared = graph.Prepared(_upgrade_opset(earlier), prepared.bounds, ())
             simplify(prepared, registry=registry)
-        # The simplifier leaves out the types that come after a rank that only a run can tell.
+        # The simplifier infers no types after a rank that is known only at run time.
         tensors = pipeline.trace(prepared, options).tensors
     for value in (value for node in prepared.model.graph for value in node.outputs):
         if value.type is None and value.name in tensors:
@@ -49,7 +49,7 @@ def _refuse_quantized(model: ir.Model, source: Source) -> None:
             )
 
 
-def _raised(model: ir.Model) -> ir.Model:
+def _upgrade_opset(model: ir.Model) -> ir.Model:
     try:
         proto = onnx.version_converter.convert_version(ir.to_proto(model), OPSET)
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:

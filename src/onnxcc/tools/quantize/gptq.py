@@ -1,4 +1,4 @@
-"""Weights to symmetric int8 with a scale for each output channel, and biases to int32."""
+"""Rounds weights to per-channel symmetric int8 with GPTQ, and biases to int32 with correction."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from onnxcc.base.dtypes import FLOAT32, INT8, INT32, Array
 
 WEIGHT_STEPS = 127
 _BIAS_STEPS = 2**30  # leaves the other half of an int32 to the sum of products
-_LEAST_SCALE = 1e-18
+_MIN_SCALE = 1e-18
 _DAMPING = 0.01
 _BLOCK = 32
 
 
 @dataclass(frozen=True)
-class Rounded:
+class Int8Weights:
     """`scales` and `bias` have one element for each row of `weights`."""
 
     weights: Array
@@ -25,38 +25,44 @@ class Rounded:
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """What a layer's weights are multiplied by, over `count` patches."""
+class InputStats:
+    """Statistics of a layer's input, over `count` patches (im2col rows)."""
 
     mean: Array
     """[group, column]"""
-    drift: Array
+    mean_error: Array
     """[group, column]: what rounding the activations adds to that mean."""
     covariance: Array | None
     count: int
 
 
-def round_layer(weights: Array, bias: Array, step: float, inputs: Inputs | None = None) -> Rounded:
-    """`weights` is [group, row, column], and `step` is the scale of the activations.
+def round_layer(
+    weights: Array, bias: Array, step: float, inputs: InputStats | None = None
+) -> Int8Weights:
+    """Quantize `weights` [group, row, column] and `bias`. `step` is the input's scale.
 
-    Given the `inputs`, the error of each weight is made up for by those still to be rounded, and
-    what is left of its mean by the bias.
+    Given `inputs`, GPTQ compensates each weight's error in the weights not yet rounded, and bias
+    correction removes the mean error that is left.
     """
     scales = np.maximum(np.abs(weights).max(2) / WEIGHT_STEPS, np.abs(bias) / step / _BIAS_STEPS)
-    scales = np.where(scales > 0, np.maximum(scales, _LEAST_SCALE), 1).astype(FLOAT32)
+    scales = np.where(scales > 0, np.maximum(scales, _MIN_SCALE), 1).astype(FLOAT32)
     exact = weights / scales[..., None]
     if inputs and inputs.covariance is not None:
-        codes = _compensated(exact, _damped(inputs.covariance, inputs.count, step))
+        codes = _gptq(exact, _damped(inputs.covariance, inputs.count, step))
     else:
         codes = np.rint(exact)
     sums = bias / scales
     if inputs:
-        sums -= ((codes - exact) @ inputs.mean[..., None] + codes @ inputs.drift[..., None])[..., 0]
-    return Rounded(codes.astype(INT8), scales.ravel(), np.rint(sums / step).astype(INT32).ravel())
+        sums -= ((codes - exact) @ inputs.mean[..., None] + codes @ inputs.mean_error[..., None])[
+            ..., 0
+        ]
+    return Int8Weights(
+        codes.astype(INT8), scales.ravel(), np.rint(sums / step).astype(INT32).ravel()
+    )
 
 
 def _damped(covariance: Array, count: int, step: float) -> Array:
-    """Trust correlations only as far as there were patches to measure them."""
+    """Add to the diagonal, the more so the fewer patches the covariance was measured on."""
     columns = covariance.shape[1]
     variances = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
     extra = (_DAMPING + columns / count / 4) * variances + step**2 / 12
@@ -65,8 +71,8 @@ def _damped(covariance: Array, count: int, step: float) -> Array:
     return damped
 
 
-def _compensated(exact: Array, covariance: Array) -> Array:
-    """Round so that the error of the layer's output is small, rather than that of each weight.
+def _gptq(exact: Array, covariance: Array) -> Array:
+    """Round so as to minimise the error of the layer's output, rather than of each weight.
 
     With covariance = L L', a row's errors e cost |L' e|^2. Term k of that holds only the errors
     from k on, so going backwards each weight is rounded to cancel the term that it completes.

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products with constant weights, all in one form."""
+"""Finds the layers to quantize: Conv, Gemm and MatMul with constant weights, in one common form."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ LAYER_TYPES = ("Conv", "Gemm", "MatMul")
 
 
 @dataclass(eq=False)
-class Layer:
-    """Tensors go by name, so that a layer serves every copy of its graph."""
+class LinearLayer:
+    """Tensors are referred to by name, so that a layer is valid for copies of its graph."""
 
     node: ir.Node
     input: str
     product: str
     """The node's output."""
     output: str
-    """The same, or that of the Add which holds the bias."""
+    """The output after the bias: `product`, or that of a separate Add."""
     weights: Array
     """[group, output channel, input channel, tap], with the channels counted within the group."""
     bias: Array
@@ -37,15 +37,15 @@ class Layer:
 
     @property
     def axis(self) -> int:
-        """Where the channels are, in the input and in the output."""
+        """The channel axis of the input and the output."""
         return 1 if self.kernel else -1
 
     def by_input(self, values: Array) -> Array:
-        """One value for each input channel, to broadcast with the weights."""
+        """Reshape one value for each input channel to broadcast with the weights."""
         return values.reshape(len(self.weights), 1, -1, 1)
 
     def stored(self, weights: Array) -> tuple[Array, int]:
-        """Weights as the node takes them, and their axis of output channels."""
+        """The weights in the node's own layout, and their output channel axis."""
         rows = weights.reshape(self.bias.size, -1, *self.kernel)
         return (np.ascontiguousarray(rows.T), 1) if self.node.op_type == "MatMul" else (rows, 0)
 
@@ -63,7 +63,7 @@ def float_constant(value: ir.Value | None) -> Array | None:
 
 
 def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The node that reads a value, if it is of these operators and nothing else reads it."""
+    """The sole consumer of a value, if it is one of these operators."""
     readers = value.consumers()
     alone = len(readers) == 1 and kind(readers[0]) in op_types and not value.is_graph_output()
     return readers[0] if alone and readers[0].graph is value.graph else None
@@ -74,13 +74,13 @@ def kind(node: ir.Node | None) -> str:
     return node.op_type if node is not None and not node.domain else ""
 
 
-def find_layers(graph: ir.Graph) -> list[Layer]:
+def find_layers(graph: ir.Graph) -> list[LinearLayer]:
     """The layers of the main graph, in order."""
     found = (_layer(node) for node in graph if kind(node) in LAYER_TYPES)
     return [layer for layer in found if layer]
 
 
-def _layer(node: ir.Node) -> Layer | None:
+def _layer(node: ir.Node) -> LinearLayer | None:
     source, given, *rest = node.inputs
     weights, settings = float_constant(given), node.attributes
     if weights is None or source is None or source.is_initializer() or settings.get_int("transA"):
@@ -103,7 +103,7 @@ def _layer(node: ir.Node) -> Layer | None:
             bias, output = added, adder.outputs[0]
     if bias is None:
         return None
-    return Layer(
+    return LinearLayer(
         node,
         str(source.name),
         str(node.outputs[0].name),
@@ -124,7 +124,7 @@ def _vector(value: ir.Value | None, count: int, most_axes: int) -> Array | None:
 
 
 def _pads(node: ir.Node, kernel: tuple[int, ...]) -> tuple[int, ...]:
-    """Automatic padding hangs on the input's size: this gives the most that it can be."""
+    """The padding. For `auto_pad`, which depends on the input's size, its upper bound."""
     if not node.attributes.get_string("auto_pad", "").startswith("SAME"):
         return tuple(node.attributes.get_ints("pads") or [0] * 2 * len(kernel))
     dilations = node.attributes.get_ints("dilations") or [1] * len(kernel)

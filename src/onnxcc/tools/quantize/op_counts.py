@@ -1,6 +1,6 @@
-"""Every node that multiplies matrices, in subgraphs too, and how much it multiplies.
+"""Counts the multiply-accumulates (MACs) of every matrix-like node, in subgraphs too.
 
-Only some of these are layers that can be quantized. The report accounts for all of them.
+Only some of these nodes can be quantized, but the report accounts for all of them.
 """
 
 from __future__ import annotations
@@ -17,24 +17,24 @@ from onnxcc.frontend import graph
 from onnxcc.frontend.graph.editor import store
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.quantize.layers import LAYER_TYPES
 
-_MOST_TRIPS = 10**6  # A greater limit stands for none, and the loop ends by its condition.
+_MAX_TRIPS = 10**6  # A larger count means "no limit": the loop ends by its condition.
 
 Shape = Sequence[int]
 
 
-class Product(NamedTuple):
-    """`multiplications` are those of one run, or None if the sizes cannot be told."""
+class MacCount(NamedTuple):
+    """`multiplications` is for one run, or None if the sizes are unknown."""
 
     node: ir.Node
     multiplications: int | None
 
 
-def find_products(model: ir.Model, registry: Registry, sample: Feed) -> list[Product]:
-    """In order, with the sizes that they have for this sample."""
+def count_macs(model: ir.Model, registry: Registry, sample: Feed) -> list[MacCount]:
+    """The count for each node, in graph order, at the sizes of this sample."""
     copy = model.clone()
     for value in list(copy.graph.inputs):
         array = sample[str(value.name)]
@@ -42,14 +42,14 @@ def find_products(model: ir.Model, registry: Registry, sample: Feed) -> list[Pro
         if array.size == 1 and kind_of(array.dtype) != "float":  # It may steer an If or a Loop.
             copy.graph.inputs.remove(value)
             store(copy.graph, value, array)
-    known = Knowledge(graph.Prepared(copy, {}, ()), registry)
+    known = Analysis(graph.Prepared(copy, {}, ()), registry)
     known.trace_graph(copy.graph)
     originals = dict(zip(copy.graph.all_nodes(), model.graph.all_nodes()))
-    return [Product(originals[node], count) for node, count in _walk(copy.graph, known, 1)]
+    return [MacCount(originals[node], count) for node, count in _walk(copy.graph, known, 1)]
 
 
 def why_not_a_layer(node: ir.Node, main: ir.Graph) -> str:
-    """For a product that `find_layers` passes over."""
+    """Why `find_layers` skips a node."""
     if node.graph is not main:
         return "inside If, Loop or Scan"
     if node.op_type not in LAYER_TYPES:
@@ -60,7 +60,7 @@ def why_not_a_layer(node: ir.Node, main: ir.Graph) -> str:
     return "its second input is not constant"
 
 
-def _walk(body: ir.Graph, known: Knowledge, runs: int) -> Iterator[tuple[ir.Node, int | None]]:
+def _walk(body: ir.Graph, known: Analysis, runs: int) -> Iterator[tuple[ir.Node, int | None]]:
     for node in body:
         for inner in subgraphs(node):
             yield from _walk(inner, known, runs * _runs(node, inner, known))
@@ -74,13 +74,13 @@ def _walk(body: ir.Graph, known: Knowledge, runs: int) -> Iterator[tuple[ir.Node
         yield node, runs * formula(node, *certain) if len(certain) == len(shapes) else None
 
 
-def _shape(value: ir.Value | None, known: Knowledge) -> Shape | None:
+def _shape(value: ir.Value | None, known: Analysis) -> Shape | None:
     shape = known.shape(value)
     return None if shape is None else [symbolic.nominal(size) for size in shape]
 
 
-def _runs(node: ir.Node, body: ir.Graph, known: Knowledge) -> int:
-    """How often a node runs a subgraph. Where only the data can tell, that counts as once."""
+def _runs(node: ir.Node, body: ir.Graph, known: Analysis) -> int:
+    """How often a node runs a subgraph. If that depends on the data, it counts as once."""
     if node.op_type == "Scan":
         first = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 1)
         shape, axes = _shape(node.inputs[first], known), node.attributes.get_ints("scan_input_axes")
@@ -91,7 +91,7 @@ def _runs(node: ir.Node, body: ir.Graph, known: Knowledge) -> int:
     number = int(given.numpy().item())
     if node.op_type == "If":
         return int(body is node.attributes["then_branch" if number else "else_branch"].as_graph())
-    return max(number, 0) if number <= _MOST_TRIPS else 1
+    return max(number, 0) if number <= _MAX_TRIPS else 1
 
 
 def _formula(node: ir.Node) -> Callable[..., int] | None:
@@ -113,7 +113,7 @@ def _matrix_product(node: ir.Node, y: Shape, a: Shape, *_: Shape) -> int:
 
 
 def _with_weights(node: ir.Node, y: Shape, x: Shape, *others: Shape) -> int:
-    """Each row of the input meets each weight once."""
+    """Each row of the input is multiplied by each weight once."""
     return math.prod(x[:-1]) * sum(math.prod(shape) for shape in others if len(shape) > 1)
 
 
@@ -122,7 +122,7 @@ def _recurrent(node: ir.Node, y: Shape, x: Shape, w: Shape, r: Shape, *_: Shape)
 
 
 def _attention(node: ir.Node, y: Shape, x: Shape, second: Shape = (), *_: Shape) -> int:
-    """Each element of the result meets each key twice. Keys from the past are left out."""
+    """Two products for each result element and key. Cached keys are left out."""
     projects = node.domain and node.op_type == "Attention"
     keys = (x if projects or len(second) < 3 else second)[-2]
     return 2 * math.prod(y) * keys + (_with_weights(node, y, x, second) if projects else 0)

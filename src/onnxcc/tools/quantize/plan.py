@@ -1,4 +1,4 @@
-"""From calibration's statistics to every number that the quantized model may need."""
+"""Computes every scale, zero point and integer weight from the calibration statistics."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from onnxcc.base.dtypes import Array
 from onnxcc.tools.quantize.equalization import Equalizer, aligned, equalize
-from onnxcc.tools.quantize.gptq import Inputs, Rounded, round_layer
-from onnxcc.tools.quantize.layers import Layer, kind
+from onnxcc.tools.quantize.gptq import InputStats, Int8Weights, round_layer
+from onnxcc.tools.quantize.layers import LinearLayer, kind
 from onnxcc.tools.quantize.ranges import Grid, choose_grid
 from onnxcc.tools.quantize.recipe import Recipe
-from onnxcc.tools.quantize.scale_groups import Group
-from onnxcc.tools.quantize.statistics import PatchStatistics, Summary, TensorStatistics
+from onnxcc.tools.quantize.scale_groups import ScaleGroup
+from onnxcc.tools.quantize.statistics import ChannelStats, PatchStatistics, TensorStatistics
 
 # Integer runtimes such as LiteRT prescribe these.
 _FIXED_GRIDS = {
@@ -26,33 +26,37 @@ _FIXED_GRIDS = {
 
 
 @dataclass(frozen=True)
-class Coding:
-    """How one tensor is held in 8 bits."""
+class Encoding:
+    """How one activation is quantized to 8 bits."""
 
-    group: Group
+    group: ScaleGroup
     grid: Grid
     equalizer: Equalizer
-    drift: Array
+    mean_error: Array
     """The mean error of each channel's rounding."""
 
 
 @dataclass
 class Plan:
-    """A layer that is not in `rounded` cannot be int8: its input is not finite."""
+    """All quantization parameters. A layer whose input was not finite is not in `rounded`."""
 
-    layers: Sequence[Layer]
+    layers: Sequence[LinearLayer]
     activations: set[str]
-    codings: dict[str, Coding] = field(default_factory=dict)
-    rounded: dict[Layer, Rounded] = field(default_factory=dict)
-    scaled: dict[Layer, Equalizer] = field(default_factory=dict)
-    """The layers whose weights apply the equalizer of their output."""
+    encodings: dict[str, Encoding] = field(default_factory=dict)
+    rounded: dict[LinearLayer, Int8Weights] = field(default_factory=dict)
+    scaled: dict[LinearLayer, Equalizer] = field(default_factory=dict)
+    """The layers into whose weights their output's equalizer is folded."""
 
     def add_group(
-        self, group: Group, seen: Mapping[str, TensorStatistics], graph: ir.Graph, recipe: Recipe
+        self,
+        group: ScaleGroup,
+        seen: Mapping[str, TensorStatistics],
+        graph: ir.Graph,
+        recipe: Recipe,
     ) -> None:
         sources = [(seen[name], group.channels[name]) for name in group.sources]
-        summary = Summary.of([each for each, _ in sources], as_one=group.axis is None)
-        # One sample cannot show how far a channel's range moves from one to the next.
+        summary = ChannelStats.of([each for each, _ in sources], as_one=group.axis is None)
+        # One sample cannot show how much a channel's range varies between samples.
         allowed = not recipe.no_equalization and all(each.folds > 1 for each, _ in sources)
         equalizer, low, high = equalize(group, summary, allowed)
         grid = _fixed_grid(group, graph, recipe) or (
@@ -62,19 +66,21 @@ class Plan:
         )
         if not equalizer.is_neutral:
             equalizer = aligned(equalizer, grid, [each.pixels for each, _ in sources])
-        drift = np.zeros(len(summary.means))
+        mean_error = np.zeros(len(summary.means))
         for each, channels in sources:
             pixels = equalizer[channels](each.pixels)
-            drift[channels] = (grid.rounded(pixels) - pixels).mean(0)
+            mean_error[channels] = (grid.rounded(pixels) - pixels).mean(0)
         for name, channels in group.channels.items():
-            self.codings[name] = Coding(group, grid, equalizer[channels], drift[channels])
+            self.encodings[name] = Encoding(group, grid, equalizer[channels], mean_error[channels])
         if not equalizer.is_neutral:
-            self.scaled |= {x: self.codings[name].equalizer for name, x in group.makers.items()}
+            self.scaled |= {
+                x: self.encodings[name].equalizer for name, x in group.producers.items()
+            }
 
-    def parameters(self, layer: Layer, equalized: bool) -> tuple[Array, Array]:
+    def parameters(self, layer: LinearLayer, equalized: bool) -> tuple[Array, Array]:
         """A layer's float weights and bias, for an input that is `equalized` or is not."""
         weights, bias = layer.weights, layer.bias.astype(np.float64)
-        if equalized and not (before := self.codings[layer.input].equalizer).is_neutral:
+        if equalized and not (before := self.encodings[layer.input].equalizer).is_neutral:
             bias += (weights.sum(3, np.float64) @ layer.by_input(before.shifts)[:, 0])[..., 0]
             weights = weights * layer.by_input(before.factors).astype(np.float32)
         if after := self.scaled.get(layer):
@@ -82,9 +88,9 @@ class Plan:
             weights = weights / after.factors.reshape(*bias.shape, 1, 1).astype(np.float32)
         return weights, bias
 
-    def add_layer(self, layer: Layer, seen: PatchStatistics, recipe: Recipe) -> None:
-        """Once all groups have been added."""
-        coding, (weights, bias) = self.codings[layer.input], self.parameters(layer, True)
+    def add_layer(self, layer: LinearLayer, seen: PatchStatistics, recipe: Recipe) -> None:
+        """Quantize a layer's weights and bias. All groups must have been added."""
+        encoding, (weights, bias) = self.encodings[layer.input], self.parameters(layer, True)
         groups, rows, channels, taps = weights.shape
 
         def by_column(values: Array) -> Array:
@@ -92,22 +98,22 @@ class Plan:
 
         inputs = None
         if not recipe.no_correction:
-            factors = by_column(coding.equalizer.factors)
+            factors = by_column(encoding.equalizer.factors)
             if (covariance := seen.covariance()) is not None:
                 covariance /= factors[:, :, None]
                 covariance /= factors[:, None]
-            mean = (seen.mean - by_column(coding.equalizer.shifts)) / factors
-            inputs = Inputs(mean, by_column(coding.drift), covariance, seen.count)
+            mean = (seen.mean - by_column(encoding.equalizer.shifts)) / factors
+            inputs = InputStats(mean, by_column(encoding.mean_error), covariance, seen.count)
         matrix = weights.reshape(groups, rows, -1)
-        self.rounded[layer] = round_layer(matrix, bias, coding.grid.scale, inputs)
+        self.rounded[layer] = round_layer(matrix, bias, encoding.grid.scale, inputs)
 
 
-def _fixed_grid(group: Group, graph: ir.Graph, recipe: Recipe) -> Grid | None:
+def _fixed_grid(group: ScaleGroup, graph: ir.Graph, recipe: Recipe) -> Grid | None:
     if not recipe.all_integer:
         return None
-    makers = {kind(node) for node in graph if node.outputs[0].name in group.sources}
-    alone = len(makers) == 1 and not any(value.name in group.sources for value in graph.inputs)
-    return _FIXED_GRIDS.get(makers.pop()) if alone else None
+    producers = {kind(node) for node in graph if node.outputs[0].name in group.sources}
+    alone = len(producers) == 1 and not any(value.name in group.sources for value in graph.inputs)
+    return _FIXED_GRIDS.get(producers.pop()) if alone else None
 
 
 def _grid(

@@ -1,7 +1,7 @@
-"""Puts a plan into a copy of the float model.
+"""Applies a plan to a copy of the float model, in QDQ form.
 
-An 8-bit twin is built beside each tensor that the plan codes, the chosen readers are turned to the
-twins, and what is then unused is dropped.
+A fake-quantized version (QuantizeLinear, then DequantizeLinear) is built beside each encoded
+tensor. The chosen consumers are switched to it, and dead nodes are then removed.
 """
 
 from __future__ import annotations
@@ -17,43 +17,43 @@ from onnxcc.base.dtypes import FLOAT32, INT8, UINT8, Array
 from onnxcc.frontend.graph.editor import Editor, prepend, tensors_by_name
 from onnxcc.frontend.graph.extraction import prune
 from onnxcc.tools.quantize.dataflow import data_inputs
-from onnxcc.tools.quantize.gptq import Rounded, round_layer
-from onnxcc.tools.quantize.layers import LAYER_TYPES, Layer, float_constant, kind
+from onnxcc.tools.quantize.gptq import Int8Weights, round_layer
+from onnxcc.tools.quantize.layers import LAYER_TYPES, LinearLayer, float_constant, kind
 from onnxcc.tools.quantize.plan import Plan
 from onnxcc.tools.quantize.ranges import Grid
 from onnxcc.tools.quantize.scale_groups import moved_inputs
 
-Unit: TypeAlias = Layer | str
-"""What can be int8 or not: a layer, or a tensor as all but layers and moves read it."""
+Unit: TypeAlias = LinearLayer | str
+"""The unit of mixed precision: a layer, or a tensor as its other consumers read it."""
 
-_TAKES_CODED_CONSTANTS = {
+_TAKES_QUANTIZED_CONSTANTS = {
     "Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "PRelu", "Where", "Concat", "Gather", "MatMul",
     "Gemm",
 }  # fmt: skip
 
 
-class Writer:
-    """Use it once, for one of `chosen`, `all_integer` and `switched`."""
+class QdqWriter:
+    """An instance writes one model, by `chosen`, `all_integer` or `switched`."""
 
     def __init__(self, model: ir.Model, plan: Plan) -> None:
-        self.on_codes: set[str] = set()
-        """The results of the products that end up with both factors in 8 bits."""
+        self.int8_outputs: set[str] = set()
+        """The outputs of the products that end up with both operands in 8 bits."""
         self._model, self._plan = model.clone(), plan
         self._graph, self._editor = self._model.graph, Editor(self._model)
         self._values = tensors_by_name(self._graph)
         self._added: list[ir.Node] = []
-        self._twins: dict[str, ir.Value] = {}
+        self._qdq: dict[str, ir.Value] = {}
         self._restored: dict[str, ir.Value] = {}
         self._grids: dict[Grid, list[ir.Value]] = {}
         self._switches: dict[Unit, ir.Value] = {}
 
     def chosen(self, units: Collection[Unit]) -> ir.Model:
-        """With these in int8."""
+        """The model with these units in int8."""
         self._convert(units)
         return self._finished()
 
     def switched(self, units: Sequence[Unit]) -> ir.Model:
-        """With one more input, the last, which says for each unit whether it is int8."""
+        """The model with an extra last input, which says for each unit whether it is int8."""
         name = self._editor.names.fresh("int8")
         switches = ir.val(name, ir.DataType.BOOL, [len(units)])
         self._graph.inputs.append(switches)
@@ -63,15 +63,15 @@ class Writer:
         return self.chosen(units)
 
     def all_integer(self) -> ir.Model:
-        """With every operator between DequantizeLinear and QuantizeLinear."""
-        self._convert({*self._plan.rounded, *self._plan.codings})
+        """The model with every operator between DequantizeLinear and QuantizeLinear."""
+        self._convert({*self._plan.rounded, *self._plan.encodings})
         for node in self._graph:
             if kind(node) == "ConvTranspose":
                 self._round_transposed(node)
-            elif kind(node) in _TAKES_CODED_CONSTANTS:
+            elif kind(node) in _TAKES_QUANTIZED_CONSTANTS:
                 self._round_constants(node)
         for position, value in enumerate(self._graph.outputs):
-            if value.name in self._plan.codings and not value.is_graph_input():
+            if value.name in self._plan.encodings and not value.is_graph_input():
                 self._graph.outputs[position] = self._restore(value.name)
         return self._finished()
 
@@ -80,8 +80,8 @@ class Writer:
             if all(
                 value and kind(value.producer()) == "DequantizeLinear" for value in node.inputs[:2]
             ):
-                self.on_codes.add(str(node.outputs[0].name))
-        for name, restored in self._restored.items():  # A name goes with what its readers get.
+                self.int8_outputs.add(str(node.outputs[0].name))
+        for name, restored in self._restored.items():  # The value that is read keeps the name.
             if not ((old := self._values[name]).is_graph_output() or old.is_graph_input()):
                 self._rename(restored, old)
         prepend(self._graph, self._added)
@@ -98,7 +98,7 @@ class Writer:
     def _copy(
         self, node: ir.Node, inputs: Sequence[ir.Value | None], **changed: float
     ) -> Sequence[ir.Value]:
-        """The same operator on other inputs. The copy takes the name, as the original may go."""
+        """Copy a node with other inputs. The copy takes its name, as the original may die."""
         fresh = self._editor.names.fresh
         outputs = [ir.Value(name=fresh(f"{value.name}/int8")) for value in node.outputs]
         copy = ir.node(node.op_type, inputs, {**node.attributes, **changed}, outputs=outputs)
@@ -113,28 +113,34 @@ class Writer:
     def _convert(self, units: Collection[Unit]) -> None:
         plan = self._plan
         layers = {layer.product: layer for layer in plan.layers}
-        moves = {n.outputs[0].name for coding in plan.codings.values() for n in coding.group.moves}
+        moves = {
+            n.outputs[0].name for encoding in plan.encodings.values() for n in encoding.group.moves
+        }
         for node, name in [(node, node.outputs[0].name) for node in self._graph]:
             if name in layers:
                 self._convert_layer(layers[name], node, layers[name] in units)
             elif name not in moves:
                 for position, value in list(data_inputs(node)):
-                    if value.name in plan.codings and value.name in units:
+                    if value.name in plan.encodings and value.name in units:
                         node.replace_input_with(position, self._restore(value.name))
-        for name, twin in self._twins.items():
+        for name, qdq in self._qdq.items():
             for node in self._values[name].consumers():
                 if kind(node) == "Shape":
-                    node.replace_input_with(0, twin)
+                    node.replace_input_with(0, qdq)
 
-    def _convert_layer(self, layer: Layer, node: ir.Node, int8: bool) -> None:
+    def _convert_layer(self, layer: LinearLayer, node: ir.Node, int8: bool) -> None:
         plan, results = self._plan, []
-        coding = plan.codings.get(layer.input)
-        equalized = bool(coding and coding.group.makers and not coding.equalizer.is_neutral)
+        encoding = plan.encodings.get(layer.input)
+        equalized = bool(
+            encoding and encoding.group.producers and not encoding.equalizer.is_neutral
+        )
         if int8:
             weights, axis = layer.stored(plan.rounded[layer].weights)
             rounded = dataclasses.replace(plan.rounded[layer], weights=weights)
-            parameters = self._parameters(layer.name, rounded, axis, plan.codings[layer.input].grid)
-            results.append(self._layer(layer, node, self._twin(layer.input), *parameters))
+            parameters = self._parameters(
+                layer.name, rounded, axis, plan.encodings[layer.input].grid
+            )
+            results.append(self._layer(layer, node, self._fake_quantized(layer.input), *parameters))
         if layer in self._switches or (not int8 and (equalized or layer in plan.scaled)):
             weights, bias = plan.parameters(layer, equalized)
             parameters = [
@@ -149,20 +155,20 @@ class Writer:
             self._values[layer.output] = new
 
     def _either(self, unit: Unit, *variants: ir.Value) -> ir.Value:
-        """The int8 variant comes first. There is a second if the unit has a switch."""
+        """The first (int8) variant, or a Where between both if the unit has a switch."""
         if unit not in self._switches:
             return variants[0]
         return self._add("Where", [self._switches[unit], *variants], "either")
 
     def _layer(
-        self, layer: Layer, node: ir.Node, x: ir.Value, weights: ir.Value, bias: ir.Value
+        self, layer: LinearLayer, node: ir.Node, x: ir.Value, weights: ir.Value, bias: ir.Value
     ) -> ir.Value:
         if node.op_type == "MatMul":
             return self._add("Add", [self._copy(node, [x, weights])[0], bias], layer.name)
         plain = {"alpha": 1.0, "beta": 1.0, "transB": 1} if node.op_type == "Gemm" else {}
         return self._copy(node, [x, weights, bias], **plain)[0]
 
-    def _parameters(self, stem: str, rounded: Rounded, axis: int, grid: Grid) -> list[ir.Value]:
+    def _parameters(self, stem: str, rounded: Int8Weights, axis: int, grid: Grid) -> list[ir.Value]:
         bias_scales = np.resize(rounded.scales, len(rounded.bias)) * FLOAT32.type(grid.scale)
         results = []
         for name, codes, scales, along in (
@@ -182,46 +188,48 @@ class Writer:
             ]
         return self._grids[grid]
 
-    def _twin(self, name: str) -> ir.Value:
+    def _fake_quantized(self, name: str) -> ir.Value:
         """A tensor equalized, quantized and dequantized."""
-        if name not in self._twins:
-            group, value = self._plan.codings[name].group, self._values[name]
+        if name not in self._qdq:
+            group, value = self._plan.encodings[name].group, self._values[name]
             if name in group.sources:
                 self._pair(name, self._equalized(name, value))
             else:
                 node = value.producer()
                 assert node is not None
-                moved = [self._twin(each) for each in moved_inputs(node)]
+                moved = [self._fake_quantized(each) for each in moved_inputs(node)]
                 copies = self._copy(node, [*moved, *node.inputs[len(moved) :]])
                 for old, new in zip(node.outputs, copies):
-                    if old.name in self._plan.codings:
+                    if old.name in self._plan.encodings:
                         self._pair(old.name, new)
-        return self._twins[name]
+        return self._qdq[name]
 
     def _pair(self, name: str, value: ir.Value) -> None:
-        grid = self._grid(self._plan.codings[name].grid, name)
+        grid = self._grid(self._plan.encodings[name].grid, name)
         codes = self._add("QuantizeLinear", [value, *grid], name)
-        self._twins[name] = self._add("DequantizeLinear", [codes, *grid], name)
+        self._qdq[name] = self._add("DequantizeLinear", [codes, *grid], name)
 
     def _equalized(self, name: str, value: ir.Value) -> ir.Value:
-        coding = self._plan.codings[name]
-        if coding.group.makers:
+        encoding = self._plan.encodings[name]
+        if encoding.group.producers:
             return value
-        factors, shifts = coding.equalizer.factors, coding.equalizer.shifts
+        factors, shifts = encoding.equalizer.factors, encoding.equalizer.shifts
         return self._affine(name, value, 1 / factors, -shifts / factors)
 
     def _restore(self, name: str) -> ir.Value:
-        """A tensor as its 8 bits give it back."""
+        """A tensor after fake quantization, with its equalization undone."""
         if name not in self._restored:
-            equalizer = self._plan.codings[name].equalizer
-            value = self._affine(name, self._twin(name), equalizer.factors, equalizer.shifts)
+            equalizer = self._plan.encodings[name].equalizer
+            value = self._affine(
+                name, self._fake_quantized(name), equalizer.factors, equalizer.shifts
+            )
             self._restored[name] = self._either(name, value, self._values[name])
         return self._restored[name]
 
     def _affine(self, name: str, value: ir.Value, factors: Array, terms: Array) -> ir.Value:
         for op_type, numbers, neutral in (("Mul", factors, 1), ("Add", terms, 0)):
             if (numbers != neutral).any():
-                axes = len(self._plan.codings[name].group.readers[0].kernel)
+                axes = len(self._plan.encodings[name].group.readers[0].kernel)
                 array = numbers.astype(FLOAT32).reshape(-1, *[1] * axes)
                 value = self._add(
                     op_type, [value, self._editor.constant(f"{name}/by", array)], name
@@ -239,18 +247,18 @@ class Writer:
                 node.replace_input_with(position, restored)
 
     def _round_transposed(self, node: ir.Node) -> None:
-        """Its weights are [input, output in the group, ...], so groups share their scales."""
+        """Quantize a ConvTranspose. Its weights are [in, out, ...], so groups share scales."""
         source, given, bias = (*node.inputs, None)[:3]
-        name = next((name for name, twin in self._twins.items() if twin is source), None)
+        name = next((name for name, qdq in self._qdq.items() if qdq is source), None)
         weights, added = float_constant(given), float_constant(bias)
         if name is None or weights is None:
             return
-        grid, rows = self._plan.codings[name].grid, weights.swapaxes(0, 1)
+        grid, rows = self._plan.encodings[name].grid, weights.swapaxes(0, 1)
         added = np.zeros(len(rows)) if added is None else added
         largest = np.abs(added).reshape(-1, len(rows)).max(0)
         rounded = round_layer(rows.reshape(1, len(rows), -1), largest[None], grid.scale)
         codes = np.ascontiguousarray(rounded.weights.reshape(rows.shape).swapaxes(0, 1), INT8)
         sums = np.rint(added / np.resize(rounded.scales, len(added)) / grid.scale).astype(np.int32)
-        parameters = self._parameters(name, Rounded(codes, rounded.scales, sums), 1, grid)
+        parameters = self._parameters(name, Int8Weights(codes, rounded.scales, sums), 1, grid)
         for position, value in enumerate(parameters[: 1 + (float_constant(bias) is not None)], 1):
             node.replace_input_with(position, value)

@@ -1,4 +1,4 @@
-"""From the values that a tensor took to its scale and zero point."""
+"""Range estimation (min-max, percentile or MSE): from a tensor's values to scale and zero point."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from onnxcc.tools.quantize.recipe import Recipe
 STEPS = 255
 _BINS = 4096
 _SHRINKS = np.geomspace(1, 1 / 32, 48)
-_LEAST_SCALE = 1e-18  # Times a weight's scale, it must still be a normal float32.
+_MIN_SCALE = 1e-18  # Times a weight's scale, it must still be a normal float32.
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The values scale * (q - zero) for q from 0 to 255."""
+    """A uint8 quantization grid: the values scale * (q - zero) for q from 0 to 255."""
 
     scale: float
     zero: int
@@ -29,7 +29,7 @@ class Grid:
         if low == high:
             return cls(1.0, 0)
         zero = min(max(round(STEPS * low / (low - high)), low < 0), STEPS - (high > 0))
-        scale = max(-low / max(zero, 1), high / max(STEPS - zero, 1), _LEAST_SCALE)
+        scale = max(-low / max(zero, 1), high / max(STEPS - zero, 1), _MIN_SCALE)
         return cls(float(np.float32(scale)), int(zero))
 
     def codes(self, values: Array) -> Array:
@@ -40,7 +40,7 @@ class Grid:
 
 
 def choose_grid(values: Array, counts: Array, recipe: Recipe) -> Grid:
-    """By a method other than auto. Each value stands for as many as `counts` says."""
+    """The grid for any `--ranges` but auto. `counts` has the frequency of each value."""
     low, high = values.min(initial=0), values.max(initial=0)
     if recipe.ranges == "minmax" or low == high:
         return Grid.covering(low, high)

@@ -1,4 +1,4 @@
-"""The choices of a user who quantizes, declared once."""
+"""The quantizer's options, declared once for the command line and for Python."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What quantizing did and measured, as plain data."""
+"""The results of quantizing, as plain data."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class LayerChoice:
-    """A convolution, matrix product, recurrent layer or attention, and what became of it."""
+    """The precision chosen for a convolution, matrix product, recurrent layer or attention."""
 
     name: str
     op_type: str
@@ -29,7 +29,7 @@ class Quantization:
     """Signal to noise in dB, for each output and each part of a concatenated one."""
     calibrated_on: int
     judged_on: int
-    """The samples behind `accuracy`. With 0 none could be spared: it is from calibration's own."""
+    """The count of samples behind `accuracy`. If 0, it is from the calibration samples."""
     layers: list[LayerChoice]
 
     @property

@@ -1,4 +1,4 @@
-"""The user's data, checked and divided. It is read anew for each use, one sample at a time."""
+"""Calibration and validation data. It is read again for each use, one sample at a time."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from onnxcc.tools.data.samples import Data, samples
 
 _Item = TypeVar("_Item")
 _HOLD_OUT_EVERY = 5
-_MOST_HELD_OUT = 100
+_MAX_HELD_OUT = 100
 _log = logging.getLogger(__name__)
 
 
 def progress(items: Iterable[_Item], doing: str, total: int) -> Iterable[_Item]:
-    """A bar on a terminal, and one line elsewhere."""
+    """Show a progress bar on a terminal, and log one line elsewhere."""
     console = Console(stderr=True)
     if not console.is_terminal:
         _log.info("%s", doing)
@@ -37,8 +37,8 @@ def progress(items: Iterable[_Item], doing: str, total: int) -> Iterable[_Item]:
 
 
 def run(model: Model, sample: Sample, extra: Feed | None = None) -> Feed:
-    """The model's results. A refusal names the sample's files."""
-    model.reseed(0)  # or random operators' noise would count as that of quantizing
+    """Run the model on a sample. An `InputError` gets the sample's file name."""
+    model.reseed(0)  # Random operators must repeat, or they would count as quantization noise.
     try:
         return model.run(sample | (extra or {}))
     except InputError as error:
@@ -46,7 +46,7 @@ def run(model: Model, sample: Sample, extra: Feed | None = None) -> Feed:
 
 
 class Samples:
-    """Reading them all once, on construction, finds bad data before any time is spent."""
+    """A data set. It is read once on construction, to find bad data before any slow work."""
 
     def __init__(
         self, source: Source, options: Options, data: Sequence[Data], ports: Sequence[Port]
@@ -82,7 +82,7 @@ class Samples:
                 yield sample
 
     def _unstacked(self, feed: Feed) -> Iterator[Feed]:
-        """The samples of arrays that hold several, on the batch axis or on an axis before it."""
+        """Split arrays that hold several samples, on the batch axis or an extra first axis."""
         counts = set()
         for port in self._ports:
             array, shape = feed[port.name], port.shape or ()
@@ -102,7 +102,7 @@ class Samples:
 
 def _check(sample: Feed, ports: Sequence[Port]) -> None:
     arrays = [sample[port.name] for port in ports]
-    if ports and not any(array.size for array in arrays):  # One of several may be: a cache, say.
+    if ports and not any(array.size for array in arrays):  # A single one may be, such as a cache.
         raise InputError(
             f"input {quote(ports[0].name)} is empty, with the shape {list(arrays[0].shape)}. "
             "Calibration needs real values: leave the sample out."
@@ -123,13 +123,13 @@ def _check(sample: Feed, ports: Sequence[Port]) -> None:
             )
 
 
-def divide(count: int, validation: int) -> tuple[list[int], list[int]]:
-    """The numbers of the samples to calibrate on and of those to hold out, evenly spread."""
+def split_samples(count: int, validation: int) -> tuple[list[int], list[int]]:
+    """The indices of the calibration samples, and of evenly spread held-out ones."""
     if not count:
         raise UsageError(
             "quantize needs data to calibrate on, as real as you have: random values would give "
             "wrong ranges. Name some files or a folder after the model."
         )
-    spare = 0 if validation or count == 1 else min(max(count // _HOLD_OUT_EVERY, 1), _MOST_HELD_OUT)
+    spare = 0 if validation or count == 1 else min(max(count // _HOLD_OUT_EVERY, 1), _MAX_HELD_OUT)
     held = [count * (number + 1) // spare - 1 for number in range(spare)]
     return sorted(set(range(count)) - set(held)), held

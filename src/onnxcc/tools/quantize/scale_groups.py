@@ -1,4 +1,4 @@
-"""The tensors that may be held in 8 bits. One that is only moved into another shares its scale."""
+"""Groups the tensors that share a scale, because one is only moved into another (as by Concat)."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import Array
 from onnxcc.frontend.graph.editor import tensors_by_name
 from onnxcc.tools.quantize.dataflow import activations
-from onnxcc.tools.quantize.layers import Layer, kind, only_reader
+from onnxcc.tools.quantize.layers import LinearLayer, kind, only_reader
 
 _KEEPS_CHANNELS = {"MaxPool", "Resize", "Concat", "Split"}
 _MIXES_CHANNELS = {
@@ -23,30 +23,32 @@ _HOMOGENEOUS = {"Relu", "LeakyRelu"}
 
 
 @dataclass(eq=False)
-class Group:
-    """`sources` are computed and then quantized. `moves` make the other members from them."""
+class ScaleGroup:
+    """`sources` are computed and quantized. The nodes in `moves` make the other members."""
 
     sources: list[str] = field(default_factory=list)
     moves: list[ir.Node] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
+    readers: list[LinearLayer] = field(default_factory=list)
     axis: int | None = None
-    """Of the channels. With None they cannot be told apart, and count as one."""
+    """The channel axis, or None if channels cannot be tracked and count as one."""
     channels: dict[str, Array] = field(default_factory=dict)
-    """For each member, where its channels lie among those of all sources in a row."""
-    makers: dict[str, Layer] = field(default_factory=dict)
-    """Each source's layer, if scaling the channels can be left to those and to the readers."""
-    tapped: list[str] = field(default_factory=list)
+    """For each member, its channels' positions among those of all sources, concatenated."""
+    producers: dict[str, LinearLayer] = field(default_factory=dict)
+    """The layer behind each source, if equalization can be folded into weights."""
+    side_outputs: list[str] = field(default_factory=list)
     """The members that other operators read too, such as a residual Add."""
     shiftable: bool = False
-    """Whether a constant may be taken from each channel. Padding with zeros forbids it."""
+    """Whether a constant may be subtracted from each channel. Zero padding forbids it."""
 
 
-def find_groups(graph: ir.Graph, layers: Sequence[Layer], all_integer: bool) -> list[Group]:
-    """The layers' inputs and what they are moved from, or else every activation."""
+def find_groups(
+    graph: ir.Graph, layers: Sequence[LinearLayer], all_integer: bool
+) -> list[ScaleGroup]:
+    """Group the layers' inputs and their sources, or with `all_integer` all activations."""
     data = activations(graph) | {layer.input for layer in layers}
     held = {layer.input for layer in layers}
     if all_integer:
-        held = data - set(_unrounded(graph, layers))
+        held = data - set(_fused_intermediates(graph, layers))
     moves = []
     for node in reversed(graph):
         wanted = any(value.name in held for value in node.outputs)
@@ -60,21 +62,21 @@ def find_groups(graph: ir.Graph, layers: Sequence[Layer], all_integer: bool) -> 
         members = {*group.sources, *(name for node in group.moves for name in _sides(node))}
         group.readers = [layer for layer in layers if layer.input in members]
         inside = {*group.moves, *(layer.node for layer in group.readers)}
-        group.tapped = [
+        group.side_outputs = [
             name
             for name in sorted(members)
             if any(n not in inside and kind(n) != "Shape" for n in values[name].consumers())
         ]
         if _number_channels(group, values):
-            _find_makers(group, values, by_output)
-        if group.axis is None or (all_integer and not group.makers):
+            _find_producers(group, values, by_output)
+        if group.axis is None or (all_integer and not group.producers):
             group.axis, group.shiftable = None, False
             group.channels = {name: np.zeros(1, int) for name in members}
     return groups
 
 
 def moved_inputs(node: ir.Node) -> list[str]:
-    """The tensors whose values a move takes."""
+    """The data inputs of a node that only moves elements."""
     return [str(v.name) for v in node.inputs[: None if node.op_type == "Concat" else 1] if v]
 
 
@@ -82,8 +84,8 @@ def _sides(node: ir.Node) -> list[str]:
     return [*moved_inputs(node), *(value.name for value in node.outputs if value.name)]
 
 
-def _unrounded(graph: ir.Graph, layers: Sequence[Layer]) -> Iterator[str]:
-    """The tensors within what integer runtimes take as one operator."""
+def _fused_intermediates(graph: ir.Graph, layers: Sequence[LinearLayer]) -> Iterator[str]:
+    """The tensors inside what integer runtimes fuse into one operator, as Conv and Relu."""
     yield from (layer.product for layer in layers if layer.product != layer.output)
     for node in graph:
         if kind(node) in ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add"):
@@ -100,24 +102,24 @@ def _only_moves(node: ir.Node, all_integer: bool) -> bool:
     return kind(node) in _KEEPS_CHANNELS or (all_integer and kind(node) in _MIXES_CHANNELS)
 
 
-def _connected(names: Sequence[str], moves: Sequence[ir.Node]) -> list[Group]:
-    """`names` and `moves` are in the graph's order, and so are those of each group."""
+def _connected(names: Sequence[str], moves: Sequence[ir.Node]) -> list[ScaleGroup]:
+    """The connected components. `names`, `moves` and each group are in graph order."""
     together = {name: {name} for name in names}
     for node in moves:
         joined = set().union(*(together[name] for name in _sides(node)))
         together.update(dict.fromkeys(joined, joined))
     made = {value.name for node in moves for value in node.outputs}
-    groups: dict[int, Group] = {}
+    groups: dict[int, ScaleGroup] = {}
     for name in names:
         if name not in made:
-            groups.setdefault(id(together[name]), Group()).sources.append(name)
+            groups.setdefault(id(together[name]), ScaleGroup()).sources.append(name)
     for node in moves:
         groups[id(together[moved_inputs(node)[0]])].moves.append(node)
     return list(groups.values())
 
 
-def _number_channels(group: Group, values: Mapping[str, ir.Value]) -> bool:
-    """Follow each source's channels through the moves, if they can be followed."""
+def _number_channels(group: ScaleGroup, values: Mapping[str, ir.Value]) -> bool:
+    """Track each source's channels through the moves. Returns whether that is possible."""
     axes = {layer.axis for layer in group.readers}
     if len(axes) != 1 or any(node.op_type not in _KEEPS_CHANNELS for node in group.moves):
         return False
@@ -154,12 +156,12 @@ def _number_channels(group: Group, values: Mapping[str, ir.Value]) -> bool:
     return True
 
 
-def _find_makers(
-    group: Group, values: Mapping[str, ir.Value], by_output: Mapping[str, Layer]
+def _find_producers(
+    group: ScaleGroup, values: Mapping[str, ir.Value], by_output: Mapping[str, LinearLayer]
 ) -> None:
-    if group.tapped or any(values[name].is_graph_output() for name in group.channels):
+    if group.side_outputs or any(values[name].is_graph_output() for name in group.channels):
         return
-    makers, linear = {}, True
+    producers, linear = {}, True
     for name in group.sources:
         value, node = values[name], values[name].producer()
         before = node.inputs[0] if node is not None and node.inputs else None
@@ -168,5 +170,5 @@ def _find_makers(
         layer = by_output.get(str(value.name))
         if layer is None or layer.axis != group.axis:
             return
-        makers[name] = layer
-    group.makers, group.shiftable = makers, group.shiftable and linear
+        producers[name] = layer
+    group.producers, group.shiftable = producers, group.shiftable and linear

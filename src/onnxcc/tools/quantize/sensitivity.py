@@ -1,6 +1,7 @@
-"""Measures what each layer's int8 does to the outputs, and chooses what stays in float.
+"""Sensitivity analysis: measures each layer's effect on the outputs, and picks the float ones.
 
-One compiled model holds every layer both ways, behind switches, so a trial costs only its runs.
+One compiled model holds every layer in both precisions, behind switches, so a trial needs no
+compile.
 """
 
 from __future__ import annotations
@@ -13,26 +14,30 @@ import numpy as np
 from onnxcc.base.dtypes import Array
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, Sample
-from onnxcc.tools.quantize.accuracy import Part, decibels, noise_ratios
+from onnxcc.tools.quantize.accuracy import OutputPart, decibels, noise_ratios
 from onnxcc.tools.quantize.qdq import Unit
 from onnxcc.tools.quantize.samples import progress, run
 
-_GOOD = 10 ** (-35 / 10)  # With less noise than this, nothing is kept in float unasked.
+_GOOD = 10 ** (-35 / 10)  # noise to signal: below this, no layer is kept in float by default
 _FAIR = 10 ** (-29 / 10)
 _RUINOUS = 10 ** (-20 / 10)
-_SPARE_COST = 0.15  # the share of int8's gain in speed that may be given up unasked
-_CLEAR_BARGAIN, _FAIR_BARGAIN = 10, 7  # a unit's share of the noise, over its share of that gain
-_LEAST_SHARE, _DOMINANT_SHARE = 0.03, 0.3  # of the noise: too little to mind, too much to bear
-_LEAST_GAIN = 2  # dB from the clear bargains together, or half of it if they reach _FAIR
-_DIMMING = 0.013
-_LEAST_SIGNAL = 256  # elements: a smaller input may be a size or a setting
+_SPARE_COST = 0.15  # the share of int8's speed-up that may be given up by default
+_STRICT_RATIO, _LOOSE_RATIO = 10, 7  # a unit's share of the noise over its share of the speed-up
+_MIN_SHARE, _DOMINANT_SHARE = 0.03, 0.3  # shares of the noise: negligible, and dominant
+_MIN_GAIN = 2  # dB that the strict choice must gain, or half of that if it reaches _FAIR
+_ATTENUATION = 0.013
+_MIN_SIGNAL_SIZE = 256  # elements: a smaller input may be a size or a setting
 
 
 class Trials:
-    """Runs of a model from `Writer.switched`."""
+    """Runs a model from `QdqWriter.switched` with chosen units in int8."""
 
     def __init__(
-        self, model: Model, units: Sequence[Unit], parts: Sequence[Part], samples: Sequence[Sample]
+        self,
+        model: Model,
+        units: Sequence[Unit],
+        parts: Sequence[OutputPart],
+        samples: Sequence[Sample],
     ) -> None:
         self._model, self._units, self._parts, self._samples = model, units, parts, samples
         self._exact = [self._run(sample, ()) for sample in samples]
@@ -51,22 +56,22 @@ class Trials:
         return {unit: self.noise({unit}) for unit in units}
 
 
-def dimmed(sample: Sample, number: int) -> Sample:
-    """With its signals a little weaker, by an amount that differs with `number`.
+def attenuated(sample: Sample, number: int) -> Sample:
+    """A copy of a sample scaled down slightly, by an amount that depends on `number`.
 
-    Grids and biases are fitted to the flat areas of calibration's samples, and so would hide what
-    rounding does to a background that is only nearly the same.
+    Grids and biases are fitted to the flat areas of the calibration samples, so those very samples
+    would hide the rounding error on a slightly different background.
     """
     result = Sample(sample)
     result.origin = sample.origin
     for name, array in sample.items():
-        if array.dtype.kind == "f" and array.size >= _LEAST_SIGNAL:
-            result[name] = array * (1 - _DIMMING * (3 + number))
+        if array.dtype.kind == "f" and array.size >= _MIN_SIGNAL_SIZE:
+            result[name] = array * (1 - _ATTENUATION * (3 + number))
     return result
 
 
 def ranked(noises: Mapping[Unit, Array], costs: Mapping[Unit, float]) -> list[Unit]:
-    """In the order in which to give them up: by their noise at the worst output, over its cost."""
+    """The order in which to move units to float: by noise at the worst output, over cost."""
     left, order = dict(noises), []
     while left:
         worst = np.sum(list(left.values()), axis=0).argmax()
@@ -76,27 +81,27 @@ def ranked(noises: Mapping[Unit, Array], costs: Mapping[Unit, float]) -> list[Un
 
 
 def worth_keeping(noises: Mapping[Unit, Array], costs: Mapping[Unit, float]) -> set[Unit]:
-    """What ruins an output by itself, and what adds much noise for little speed."""
+    """The units that ruin an output alone, and those that add much noise for little speed."""
     kept = {unit for unit, noise in noises.items() if noise.max() > _RUINOUS}
     if sum(costs[unit] for unit in kept) > sum(costs.values()) / 2:
         kept = set()  # The model magnifies any noise at all, so no layer is to blame.
     left = {unit: noise for unit, noise in noises.items() if unit not in kept}
     prices = {unit: costs[unit] / sum(costs.values()) for unit in left}
-    # Where noise comes evenly from all layers, float buys too little. So some must stand out.
-    clear = _bargains(left, prices, _CLEAR_BARGAIN)
+    # If noise comes evenly from all layers, float gains too little. Some must stand out.
+    clear = _cheap_noise_sources(left, prices, _STRICT_RATIO)
     before, after = (_total(left, without).max() for without in (set(), clear))
-    worthwhile = decibels(after) - decibels(before) >= _LEAST_GAIN / (1 + (after <= _FAIR))
-    return kept | _bargains(left, prices, _FAIR_BARGAIN) if worthwhile else kept
+    worthwhile = decibels(after) - decibels(before) >= _MIN_GAIN / (1 + (after <= _FAIR))
+    return kept | _cheap_noise_sources(left, prices, _LOOSE_RATIO) if worthwhile else kept
 
 
 def _total(noises: Mapping[Unit, Array], without: Collection[Unit]) -> Array:
     return np.asarray(np.sum([x * (unit not in without) for unit, x in noises.items()], axis=0))
 
 
-def _bargains(
+def _cheap_noise_sources(
     noises: Mapping[Unit, Array], prices: Mapping[Unit, float], ratio: float
 ) -> set[Unit]:
-    """Units whose share of the noise that is left is `ratio` times their price."""
+    """Greedily pick units whose share of the remaining noise is `ratio` times their price."""
     kept: set[Unit] = set()
     while (total := _total(noises, kept)).max() > _GOOD:
         spare = _SPARE_COST - sum(prices[unit] for unit in kept)
@@ -105,7 +110,7 @@ def _bargains(
             unit: share / prices[unit]
             for unit, share in shares.items()
             if unit not in kept and prices[unit] <= spare
-            if share >= min(max(ratio * prices[unit], _LEAST_SHARE), _DOMINANT_SHARE)
+            if share >= min(max(ratio * prices[unit], _MIN_SHARE), _DOMINANT_SHARE)
         }
         if not worthy:
             break

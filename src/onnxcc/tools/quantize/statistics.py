@@ -1,4 +1,4 @@
-"""What calibration remembers of the samples. Its size does not grow with their number."""
+"""The observers that collect calibration statistics, in memory independent of the sample count."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcc.base.dtypes import Array
-from onnxcc.tools.quantize.layers import Layer
+from onnxcc.tools.quantize.layers import LinearLayer
 
 _KEPT_VALUES = 1 << 18  # of each tensor
 _KEPT_PIXELS = 256  # at least, however many channels there are
 _FOLDS = 6  # of the samples, for cross-validation
-_LONE_LEAD = 0.25  # how far a record is taken to lead when there is only one sample
+_SINGLE_SAMPLE_MARGIN = 0.25  # the share by which a single sample's inner range is narrowed
 _PATCHES = 4096
 _PATCHES_PER_COLUMN = 3
-_MOST_COLUMNS = 3072  # The covariance takes their square in memory and their cube in time.
+_MAX_COLUMNS = 3072  # The covariance takes their square in memory and their cube in time.
 
 
 def _quota(total: int, samples: int, number: int) -> int:
@@ -26,7 +26,7 @@ def _quota(total: int, samples: int, number: int) -> int:
 
 
 class TensorStatistics:
-    """Each channel's extremes, and a random choice of pixels with all their channels."""
+    """Each channel's min and max by fold, and a random sample of pixels."""
 
     def __init__(self, axis: int | None, samples: int) -> None:
         self._axis, self._samples, self._seen = axis, samples, 0
@@ -43,7 +43,7 @@ class TensorStatistics:
         count = 1 if self._axis is None else tensor.shape[axis]
         cube = tensor.reshape(math.prod(tensor.shape[:axis]), count, -1)
         peaks = np.stack([-cube.min((0, 2)), cube.max((0, 2))])
-        # Neighbours stay in one fold, since frames or crops of one scene prove nothing of another.
+        # Adjacent samples share a fold, since frames or crops of one scene are not independent.
         fold = (self._seen - 1) * _FOLDS // self._samples
         self._peaks[fold] = np.maximum(peaks, self._peaks.get(fold, peaks))
         self.elements += tensor.size
@@ -67,58 +67,60 @@ class TensorStatistics:
         return np.concatenate(self._pixels)
 
     def extremes(self) -> tuple[Array, Array]:
-        """Each channel's least and most, and the same without the fold that set each record."""
+        """Each channel's range, and its inner range: without the fold that set each extreme."""
         *others, first = np.sort(list(self._peaks.values()), axis=0) * [[-1.0], [1.0]]
-        return first, others[-1] if others else first - (first - self.pixels.mean(0)) * _LONE_LEAD
+        return first, others[-1] if others else first - (
+            first - self.pixels.mean(0)
+        ) * _SINGLE_SAMPLE_MARGIN
 
 
 @dataclass(frozen=True)
-class Summary:
-    """Of the channels of several tensors."""
+class ChannelStats:
+    """Per-channel statistics of the sources of one scale group."""
 
     means: Array
     variances: Array
-    records: Array
-    """[least or most, channel]"""
-    runners_up: Array
+    ranges: Array
+    """[min or max, channel]"""
+    inner_ranges: Array
     outliers: tuple[Array, Array, Array]
-    """The values beyond `runners_up`: the channel, the value, and how often it comes there."""
+    """The values outside `inner_ranges`: their channels, values and frequencies."""
 
     @classmethod
-    def of(cls, tensors: Sequence[TensorStatistics], as_one: bool) -> Summary:
-        """The channels follow each other, unless all are to count `as_one`."""
+    def of(cls, tensors: Sequence[TensorStatistics], as_one: bool) -> ChannelStats:
+        """Concatenate the tensors' channels, or with `as_one` pool them into one."""
         parts, start = [], 0
         for tensor in tensors:
-            pixels, (records, runners_up) = tensor.pixels, tensor.extremes()
+            pixels, (ranges, inner_ranges) = tensor.pixels, tensor.extremes()
             count = pixels.shape[1]
-            rows, channels = np.nonzero((pixels < runners_up[0]) | (pixels > runners_up[1]))
-            # The random pixels may miss the records, which then stand only for themselves.
+            rows, channels = np.nonzero((pixels < inner_ranges[0]) | (pixels > inner_ranges[1]))
+            # The sampled pixels may miss the extremes, so each of those is added once.
             rare = np.full(
                 2 * count, count / tensor.elements * (len(pixels) * count < tensor.elements)
             )
             outliers = (
                 np.concatenate([channels, np.arange(2 * count) % count]) + start,
-                np.concatenate([pixels[rows, channels], records.ravel()]),
+                np.concatenate([pixels[rows, channels], ranges.ravel()]),
                 np.concatenate([np.full(len(rows), 1 / len(pixels)), rare]),
             )
             moments = pixels.mean(0, np.float64), pixels.var(0, np.float64)
-            parts.append((*moments, records, runners_up, *outliers))
+            parts.append((*moments, ranges, inner_ranges, *outliers))
             start += 0 if as_one else count
-        means, variances, records, runners_up, *joined = (
+        means, variances, ranges, inner_ranges, *joined = (
             np.concatenate(x, -1) for x in zip(*parts)
         )
         if as_one:
             means, variances = means.mean(keepdims=True), variances.mean(keepdims=True)
-            records, runners_up = (
-                np.array([[x[0].min()], [x[1].max()]]) for x in (records, runners_up)
+            ranges, inner_ranges = (
+                np.array([[x[0].min()], [x[1].max()]]) for x in (ranges, inner_ranges)
             )
-        return cls(means, variances, records, runners_up, (joined[0], joined[1], joined[2]))
+        return cls(means, variances, ranges, inner_ranges, (joined[0], joined[1], joined[2]))
 
 
 class PatchStatistics:
-    """The mean and covariance of the inputs that one output of a layer is made from."""
+    """The mean and covariance of a layer's input patches (im2col rows), for GPTQ."""
 
-    def __init__(self, layer: Layer, samples: int) -> None:
+    def __init__(self, layer: LinearLayer, samples: int) -> None:
         groups, _, channels, taps = layer.weights.shape
         self._layer, self._samples, self._seen = layer, samples, 0
         self._random = np.random.default_rng(0)
@@ -126,11 +128,11 @@ class PatchStatistics:
         self._origin = np.zeros((groups, 1, columns), np.float32)
         self._sums = np.zeros((groups, columns))
         self._products = (
-            np.zeros((groups, columns, columns), np.float32) if columns <= _MOST_COLUMNS else None
+            np.zeros((groups, columns, columns), np.float32) if columns <= _MAX_COLUMNS else None
         )
         self.count = 0
         self.positions = 0
-        """Of the output, over all samples."""
+        """The count of output positions, over all samples."""
 
     def add(self, tensor: Array) -> None:
         self._seen += 1
@@ -142,7 +144,7 @@ class PatchStatistics:
         if not len(rows):
             return
         patches = rows.reshape(len(rows), len(self._sums), -1).transpose(1, 0, 2)
-        if not self.count:  # Sums about a point near the mean keep float32 from cancelling.
+        if not self.count:  # Centre the sums near the mean, to avoid cancellation.
             self._origin = patches.mean(1, keepdims=True)
         patches = np.subtract(patches, self._origin, order="C")
         self.count += len(rows)

@@ -16,7 +16,7 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.analysis import Knowledge
+from onnxcc.frontend.simplify.analysis import Analysis
 
 _SHAPED = ("RandomUniform", "RandomNormal")
 _OPERATORS = (*_SHAPED, "RandomUniformLike", "RandomNormalLike", "Bernoulli", "Multinomial")
@@ -30,7 +30,7 @@ def replace_random_operators(prepared: Prepared, registry: Registry) -> bool:
     model = prepared.model
     if not any(map(_is_random, model.graph.all_nodes())) or model.opset_imports[""] < _FIRST_OPSET:
         return False
-    known = Knowledge(prepared, registry)
+    known = Analysis(prepared, registry)
     known.trace_graph(model.graph)
     _Replacer(Editor(model), known).fix(model.graph, ())
     return True
@@ -41,7 +41,7 @@ def _is_random(node: ir.Node) -> bool:
 
 
 class _Replacer:
-    def __init__(self, editor: Editor, known: Knowledge) -> None:
+    def __init__(self, editor: Editor, known: Analysis) -> None:
         self._editor, self._known = editor, known
         self._generator = np.random.default_rng(0)
         self._nodes: list[ir.Node] = []  # those of the replacement under construction

@@ -1,4 +1,4 @@
-"""The primitives of `loops` on LiteRT tensors, which broadcast as NumPy's do."""
+"""The primitives of `loops` as LiteRT operators, with NumPy's broadcasting and constant folding."""
 
 from __future__ import annotations
 
@@ -50,8 +50,8 @@ _ERF_POLYNOMIAL = (
 _ERF_LIMIT = 4.0
 
 
-def carrier(dtype: DType) -> DType:
-    """The type in which LiteRT computes one of ONNX's."""
+def compute_type(dtype: DType) -> DType:
+    """The LiteRT type in which values of an ONNX type are computed."""
     if dtype == UINT64:
         raise UnsupportedError("computes in uint64, which LiteRT cannot")
     if dtype in FLOATS:
@@ -60,8 +60,8 @@ def carrier(dtype: DType) -> DType:
 
 
 def converted(x: Node, dtype: DType) -> Node:
-    """A tensor as one of ONNX's types, in its carrier. Narrow integers wrap round."""
-    wide = cast(x, carrier(dtype))
+    """Cast to an ONNX type, held in its `compute_type`. Narrow integers wrap around."""
+    wide = cast(x, compute_type(dtype))
     if dtype in FLOATS or dtype == wide.dtype or x.dtype in (BOOL, FLOAT32):
         return wide
     least, most = integer_range(dtype)
@@ -144,7 +144,7 @@ def clamp(x: Node, low: float, high: float) -> Node:
 
 
 def erf(x: Node) -> Node:
-    """LiteRT has no error function, so ERF nodes that end up in no GELU become this."""
+    """A polynomial for the ERF nodes that did not fuse into a GELU. LiteRT has no such operator."""
     x = clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
     square, total = apply("mul", x, x), constant(_ERF_POLYNOMIAL[-1], FLOAT32)
     for coefficient in _ERF_POLYNOMIAL[-2::-1]:
@@ -153,13 +153,13 @@ def erf(x: Node) -> Node:
 
 
 def _integer_quotient(a: Node, b: Node) -> Node:
-    zero = apply("eq", b, 0)  # LiteRT stops at one, and padding may hold it.
+    zero = apply("eq", b, 0)  # Division by zero stops LiteRT, and padding may hold zeros.
     b = where(zero, 1, b)
     return where(zero, 0, elementwise("DIV", a, b) if a.dtype == INT32 else _long_quotient(a, b))
 
 
 def _long_quotient(a: Node, b: Node) -> Node:
-    """LiteRT cannot divide int64. Each division of floats gets 22 more bits of the quotient."""
+    """Divide int64, which LiteRT cannot, by float divisions that each give 22 more bits."""
     rest, quotient = apply("sub", a, _remainder(a, b)), constant(0, INT64)
     for _ in range(3):
         estimate = apply("div", cast(rest, FLOAT32), cast(b, FLOAT32))

@@ -1,7 +1,7 @@
-"""Rewrites a network into what Arm NN's parser of .tflite files computes rightly.
+"""Legalizes a LiteRT network for Arm NN's .tflite parser.
 
-The standard is release 20.08, which Debian ships. It lacks many operators, and it ignores some
-options of others without a message. The network that comes out is still valid for LiteRT.
+The baseline is release 20.08, which Debian ships. It lacks many operators, and silently ignores
+some options of others. The result is still valid for LiteRT.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from onnxcc.tools.convert.litert.constant_gather import in_three_axes, taken
 from onnxcc.tools.convert.litert.flatbuffer import is_grouped
 from onnxcc.tools.convert.litert.fusion import LAYERS
 from onnxcc.tools.convert.litert.layers import nearest_picks
-from onnxcc.tools.convert.litert.network import Network, Node, Steps, constant, ordered
+from onnxcc.tools.convert.litert.network import Network, Node, QParams, constant, topological
 
 _BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
 _SUPPORTED = {
@@ -47,7 +47,10 @@ def _gather(node: Node) -> Node:
 
 
 def _bilinear(node: Node) -> Node:
-    """The parser reads neither option, and always puts the first pixels on each other."""
+    """Interpolate explicitly if alignCorners or halfPixelCenters is set.
+
+    The parser ignores them.
+    """
     x, corners = node.inputs[0], node.options["alignCorners"]
     if not (corners or node.options["halfPixelCenters"]):
         return node
@@ -85,9 +88,9 @@ def _padded_by_constants(node: Node, filler: float) -> Node:
     x = node.inputs[0]
     for axis, amounts in enumerate(_array(node.inputs[1])):
         shapes = ((*x.shape[:axis], amount, *x.shape[axis + 1 :]) for amount in amounts)
-        before, after = (constant(np.full(shape, filler), x.dtype, x.steps) for shape in shapes)
+        before, after = (constant(np.full(shape, filler), x.dtype, x.qparams) for shape in shapes)
         x = arrays.concatenate([part for part in (before, x, after) if part.size], axis)
-        x.steps = node.steps
+        x.qparams = node.qparams
     return x
 
 
@@ -159,16 +162,18 @@ _REPLACEMENTS: dict[str, Callable[..., Node]] = {
 
 
 def replace_operator(node: Node, _: Counter[Node]) -> Node:
-    """A change for `rewritten`, before operators become integer ones."""
+    """Replace unsupported float operators. This pass runs before `QdqFusion`."""
     if node.dtype != FLOAT32 or node.op not in _REPLACEMENTS:
         return node
     return _REPLACEMENTS[node.op](node, *node.inputs)
 
 
 def adapt_operands(node: Node, _: Counter[Node]) -> Node:
-    """A change for `rewritten`, once the types are final."""
-    if node.op == "PAD" and node.steps and node.steps.zero:  # Arm NN would pad with the integer 0.
-        return _padded_by_constants(node, node.steps.zero.item())
+    """Fix up padding, ranks and 8-bit inputs. This pass runs after `QdqFusion`."""
+    if (
+        node.op == "PAD" and node.qparams and node.qparams.zero
+    ):  # Arm NN would pad with the integer 0.
+        return _padded_by_constants(node, node.qparams.zero.item())
     if node.op in _BROADCASTING:
         return replace(node, inputs=tuple(_with_rank(x, node.rank) for x in node.inputs))
     if node.op == "CAST" and node.dtype == FLOAT32 and node.inputs[0].op == "INPUT":
@@ -178,22 +183,22 @@ def adapt_operands(node: Node, _: Counter[Node]) -> Node:
 
 def _with_rank(x: Node, rank: int) -> Node:
     shaped = arrays.reshape(x, (1,) * (rank - x.rank) + x.shape)
-    shaped.steps = x.steps
+    shaped.qparams = x.qparams
     return shaped
 
 
 def _widened(cast: Node) -> Node:
-    """An 8-bit input is read as quantized values whose step is 1."""
+    """Cast an 8-bit input to float by dequantizing it with a scale of 1."""
     (x,) = cast.inputs
     if x.dtype not in (INT8, UINT8):
         return cast
-    x.steps = Steps(np.ones((), FLOAT32), np.zeros((), INT32))
+    x.qparams = QParams(np.ones((), FLOAT32), np.zeros((), INT32))
     return replace(cast, op="DEQUANTIZE")
 
 
 def require_supported(network: Network) -> None:
     for output, last in network.outputs.items():
-        nodes = [node for node in ordered([last]) if node.inputs]
+        nodes = [node for node in topological([last]) if node.inputs]
         for place, node in enumerate(nodes):
             if not (lacking := _lacking(node)):
                 continue
@@ -203,7 +208,7 @@ def require_supported(network: Network) -> None:
                 "  Cut that part off with --input or --output, or use --format litert "
                 "with Arm NN's delegate, which leaves it to LiteRT."
             )
-    used = set(ordered(network.ends))
+    used = set(topological(network.ends))
     if unused := [name for name, node in network.inputs.items() if node not in used]:
         raise UnsupportedError(
             f"no output depends on the values of input {quote(unused[0])}, and Arm NN cannot take "
@@ -219,10 +224,10 @@ def require_supported(network: Network) -> None:
 def _lacking(node: Node) -> str | None:
     if node.op not in _SUPPORTED:
         return node.op
-    if node.dtype != FLOAT32 and not node.steps:
+    if node.dtype != FLOAT32 and not node.qparams:
         return f"{node.op} of {node.dtype}"
     for rank in (node.rank, node.inputs[0].rank):
-        if not 0 < rank <= arrays.MOST_AXES + (node.op == "RESHAPE"):
+        if not 0 < rank <= arrays.MAX_RANK + (node.op == "RESHAPE"):
             return f"{node.op} on {rank} axes"
     parameters = node.inputs[1:2] if node.op == "TRANSPOSE_CONV" else node.inputs[1:]
     if node.op in LAYERS and any(x.array is None for x in parameters):

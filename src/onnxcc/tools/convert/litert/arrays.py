@@ -1,7 +1,7 @@
-"""NumPy's ways to move and reduce elements, as LiteRT operators.
+"""NumPy-style reshaping, slicing and reducing, as LiteRT operators.
 
-Delegates take tensors of up to four axes, so above that the axes that an operator treats alike are
-merged. The reshapes around it cancel against those of its neighbours.
+Delegates take tensors of at most four axes. Above that, adjacent axes that an operator treats alike
+are merged, and the reshapes that this adds cancel against those of neighbouring operators.
 """
 
 from __future__ import annotations
@@ -14,22 +14,22 @@ import numpy as np
 
 from onnxcc.base.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8, Array, DType
 from onnxcc.loops.primitives import PRIMITIVES
-from onnxcc.tools.convert.litert.network import Node, Shape, Steps, check_size, constant, operator
+from onnxcc.tools.convert.litert.network import Node, QParams, Shape, check_size, constant, operator
 
-MOST_AXES = 4
+MAX_RANK = 4
 _LARGE_TABLE = 4096
 _REDUCERS = {"add": "SUM", "mul": "REDUCE_PROD", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}
 
 
 def _moved(x: Node, move: Callable[[Array], Array]) -> Node:
     assert x.array is not None
-    steps = x.steps and Steps(*(move(np.broadcast_to(part, x.shape)) for part in x.steps))
-    return constant(move(x.array), x.dtype, steps)
+    qparams = x.qparams and QParams(*(move(np.broadcast_to(part, x.shape)) for part in x.qparams))
+    return constant(move(x.array), x.dtype, qparams)
 
 
 def _runs(shape: Shape, kinds: Sequence[Hashable]) -> list[list[int]]:
-    """The axes in groups to merge: neighbours of one kind, without those of size 1."""
-    if len(shape) <= MOST_AXES:
+    """Group the axes to merge: adjacent ones of the same kind, leaving out those of size 1."""
+    if len(shape) <= MAX_RANK:
         return [[axis] for axis in range(len(shape))]
     runs: list[list[int]] = []
     for axis in (axis for axis, size in enumerate(shape) if size != 1):
@@ -47,7 +47,7 @@ def _merged(shape: Sequence[int], runs: Sequence[Sequence[int]]) -> list[int]:
 def _on_axes(
     x: Node, shape: Sequence[int], touched: Sequence[int], make: Callable[..., Node]
 ) -> Node:
-    """Call `make(x, shape, axes)` with the other axes merged. `axes` are the original numbers."""
+    """Call `make(x, shape, axes)` with untouched axes merged. `axes` has their old numbers."""
     extent = tuple(2 if axis in touched else size for axis, size in enumerate(x.shape))
     runs = _runs(extent, [axis if axis in touched else None for axis in range(x.rank)])
     small = make(reshape(x, _merged(x.shape, runs)), _merged(shape, runs), [r[0] for r in runs])
@@ -62,7 +62,9 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         return _moved(x, lambda array: array.reshape(shape))
     if x.op == "RESHAPE":
         return reshape(x.inputs[0], shape)
-    return Node("RESHAPE", (x, constant(shape)), shape, x.dtype, {"newShape": shape}, steps=x.steps)
+    return Node(
+        "RESHAPE", (x, constant(shape)), shape, x.dtype, {"newShape": shape}, qparams=x.qparams
+    )
 
 
 def transpose(x: Node, order: Sequence[int]) -> Node:
@@ -82,7 +84,7 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
 
 
 def sliced(x: Node, ranges: dict[int, range]) -> Node:
-    """The given positions on some axes."""
+    """Slice a range from each of some axes."""
     ranges = {axis: taken for axis, taken in ranges.items() if taken != range(x.shape[axis])}
     if not ranges:
         return x
@@ -124,7 +126,7 @@ def gather(x: Node, axis: int, positions: Node) -> Node:
     if x.array is not None and (taken := positions.array) is not None:
         return _moved(x, lambda array: array.take(taken, axis))
     if x.array is not None and x.dtype == INT32 and x.size > _LARGE_TABLE:
-        for narrow in (INT8, UINT8):  # A quantized embedding is stored as it was.
+        for narrow in (INT8, UINT8):  # Keep a quantized embedding table in 8 bits.
             if np.array_equal(x.array.astype(narrow), x.array):
                 return cast(gather(cast(x, narrow), axis, positions), INT32)
 
@@ -152,7 +154,7 @@ def concatenate(parts: Sequence[Node], axis: int) -> Node:
 
 
 def reduce(primitive: str, x: Node, axes: Sequence[int]) -> Node:
-    """Fold some axes with add, mul, min or max, and keep them with size 1."""
+    """Reduce some axes with add, mul, min or max, keeping them with size 1."""
     if not (axes := [axis for axis in axes if x.shape[axis] != 1]):
         return x
     if x.array is not None:
@@ -183,7 +185,7 @@ def cast(x: Node, dtype: DType) -> Node:
     if x.array is not None:
         with np.errstate(all="ignore"):
             return constant(x.array, dtype)
-    if x.op == "CAST" and np.can_cast(x.inputs[0].dtype, x.dtype):  # which lost nothing
+    if x.op == "CAST" and np.can_cast(x.inputs[0].dtype, x.dtype):  # That cast was lossless.
         return cast(x.inputs[0], dtype)
     return elementwise("CAST", x, dtype=dtype)
 
@@ -197,7 +199,7 @@ def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
     if x.array is not None:
         return _moved(x, lambda array: np.broadcast_to(array, shape))
     for axis in (axis for axis in range(x.rank) if x.shape[axis] != shape[axis]):
-        if x.dtype == FLOAT32:  # Every delegate multiplies, and few repeat.
+        if x.dtype == FLOAT32:  # Every delegate has MUL, and few have TILE.
             ones = np.ones([size if a == axis else 1 for a, size in enumerate(shape)])
             x = elementwise("MUL", x, constant(ones, FLOAT32))
         else:
@@ -206,7 +208,7 @@ def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
 
 
 def each(function: Callable[[Node], Node], x: Node) -> Node:
-    """Apply a function that treats all elements alike."""
+    """Apply an elementwise function, with axes merged as needed."""
     return _on_axes(x, x.shape, [], lambda small, *_: function(small))
 
 

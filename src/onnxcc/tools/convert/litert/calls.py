@@ -1,4 +1,4 @@
-"""Remembers which call of an operator made a tensor, for those that LiteRT has a layer for."""
+"""Records the operator call behind each traced tensor, for operators that LiteRT has built in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxcc.loops import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`attributes` has the definition's defaults filled in, and `inputs` None for those skipped."""
+    """One traced call. `attributes` includes defaults, and `inputs` has None for omitted ones."""
 
     op_type: str
     since: int
@@ -34,7 +34,7 @@ class Call:
 
 
 class Recorder(Registry):
-    """The operators of another registry. It notes the calls of some built-in ones by result."""
+    """Wraps a registry, and records the calls of the built-in `op_types` in `calls`."""
 
     def __init__(self, operators: Registry, op_types: Collection[str]) -> None:
         super().__init__()

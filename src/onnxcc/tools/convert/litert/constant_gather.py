@@ -38,7 +38,7 @@ def taken(x: Node, axis: int, positions: Array) -> Node:
 
 
 def _pattern(positions: Array) -> tuple[int, int]:
-    """The period that the first positions repeat most often, moving on evenly, and how often."""
+    """The period and count of the longest strided pattern that the positions start with."""
     best = 1, 1
     for period in range(1, min(_LONGEST_PERIOD, positions.size // 2) + 1):
         steps = positions[period:] - positions[:-period]

@@ -16,9 +16,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from onnxcc.base.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
-from onnxcc.tools.convert.litert.arrays import MOST_AXES
+from onnxcc.tools.convert.litert.arrays import MAX_RANK
 from onnxcc.tools.convert.litert.flatbuffer import is_grouped
-from onnxcc.tools.convert.litert.network import Network, Node, ordered
+from onnxcc.tools.convert.litert.network import Network, Node, topological
 
 _COMPARISONS = {"EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL"}
 _EVERYWHERE = _COMPARISONS | {
@@ -48,10 +48,10 @@ _BYTES_AND_FLOATS = (FLOAT32, INT8, UINT8)
 
 
 def operators(network: Network) -> list[Node]:
-    """The operators that compute, which leaves out those that only unpack weights."""
+    """The network's operators, except those that only dequantize weights."""
     return [
         node
-        for node in ordered(network.ends)
+        for node in topological(network.ends)
         if node.inputs and node.op != "SECOND"
         if node.op != "DEQUANTIZE" or node.inputs[0].array is None
     ]
@@ -88,7 +88,7 @@ def _ungrouped(node: Node) -> str | None:
     return "in groups" if is_grouped(node) else None
 
 
-# Each delegate's operators, and a function that names the form of one which it does not take.
+# Each delegate's operators, and a function that describes any unsupported form of them.
 _DELEGATES: dict[str, tuple[set[str], Callable[[Node], str | None]]] = {
     "GPU delegate": (_GPU, _gpu_limit),
     "NNAPI delegate": (_NNAPI, _nnapi_limit),
@@ -97,8 +97,8 @@ _DELEGATES: dict[str, tuple[set[str], Callable[[Node], str | None]]] = {
 }
 
 
-def left_over(nodes: Sequence[Node]) -> dict[str, dict[str, int]]:
-    """For each delegate, how many operators of each kind it does not take."""
+def cpu_fallbacks(nodes: Sequence[Node]) -> dict[str, dict[str, int]]:
+    """For each delegate, the count of each kind of operator that it leaves to the CPU."""
     return {
         name: dict(Counter(filter(None, (_refusal(node, name) for node in nodes))).most_common())
         for name in _DELEGATES
@@ -111,8 +111,8 @@ def _refusal(node: Node, delegate: str) -> str | None:
         return node.op
     if node.varying:
         return f"{node.op} to a varying size"
-    if max(tensor.rank for tensor in tensors) > MOST_AXES:
-        return f"{node.op} on over {MOST_AXES} axes"
+    if max(tensor.rank for tensor in tensors) > MAX_RANK:
+        return f"{node.op} on over {MAX_RANK} axes"
     if any(tensor.dtype == INT64 for tensor in tensors):
         return f"{node.op} of int64"
     return f"{node.op} {form}" if (form := limit(node)) else None

@@ -1,4 +1,4 @@
-"""From a simplified model to a LiteRT network."""
+"""Lowers a simplified model to a LiteRT network: traces it, translates it, and runs the passes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnxcc.memory.capacities import read_capacities, sizes_behind
 from onnxcc.tools.convert.litert import int8, layers, selections
 from onnxcc.tools.convert.litert.calls import Recorder
 from onnxcc.tools.convert.litert.network import Network
-from onnxcc.tools.convert.litert.passes import finish
+from onnxcc.tools.convert.litert.passes import run_passes
 from onnxcc.tools.convert.litert.sizes import Sizes, Unbounded
 from onnxcc.tools.convert.litert.translator import items_in, translate
 from onnxcc.tools.convert.litert.values import Rule, Values
@@ -51,7 +51,7 @@ def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Netw
     except UnsupportedError as error:
         error.args = (f"{error}.\n  Export the rest by cutting it off with --input or --output.",)
         raise
-    return finish(network, options.half_weights(), for_armnn)
+    return run_passes(network, options.half_weights(), for_armnn)
 
 
 def _require_fixed_inputs(facts: Facts) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 from onnxcc.base.dtypes import FLOAT16, INT4, INT8, UINT4, DType
 from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.base.extras import require_extra
-from onnxcc.tools.convert.litert.network import Network, Node, Shape, ordered
+from onnxcc.tools.convert.litert.network import Network, Node, Shape, topological
 
 SIGNATURE = "serving_default"
-_MOST_BYTES = 2**31 - 2**26  # a flatbuffer's limit, less room for the operators
+_MAX_BYTES = 2**31 - 2**26  # a flatbuffer's limit, less room for the operators
 _ALIGNMENT = 16
-_MOST_AXES = 8
+_MAX_RANK = 8
 
 # An operator's options are its name in CamelCase, except for these.
 _OPTIONS = {
@@ -36,15 +36,15 @@ _INT8_VERSIONS = {
 
 
 def _version(node: Node) -> int:
-    """The first version of the operator that has the features used, for older runtimes to see."""
+    """The lowest version of the operator with the features used. Older runtimes check it."""
     options, source = node.options, node.inputs[0]
     dilated = max(options.get("dilationHFactor", 1), options.get("dilationWFactor", 1)) > 1
     needs = [
-        (_INT8_VERSIONS.get(node.op, 2), source.dtype == INT8 and source.steps),
+        (_INT8_VERSIONS.get(node.op, 2), source.dtype == INT8 and source.qparams),
         (2, node.op == "DEPTHWISE_CONV_2D" and dilated),
         (3, node.op == "TRANSPOSE_CONV" or options.get("halfPixelCenters")),
         (3, node.op == "DEQUANTIZE" and source.dtype == FLOAT16),
-        (5, node.op == "DEQUANTIZE" and source.steps and source.steps.scale.ndim),
+        (5, node.op == "DEQUANTIZE" and source.qparams and source.qparams.scale.ndim),
         (6, is_grouped(node)),
     ]
     return max((version for version, needed in needs if needed), default=1)
@@ -55,7 +55,7 @@ def is_grouped(node: Node) -> bool:
 
 
 class _Buffer:
-    """Takes the place of the schema's BufferT, whose Python form ignores the data's alignment."""
+    """Replaces the schema's BufferT, whose Python version does not align the data."""
 
     def __init__(self, schema: Any, data: bytes) -> None:
         self._schema, self._data = schema, data
@@ -75,7 +75,7 @@ class _Writer:
         self.operators: list[Any] = []
         self.places: dict[Node, int] = {}
         self.codes: dict[tuple[str, int], int] = {}
-        self.buffers: dict[bytes, int] = {}  # each at its place in the model's, after an empty one
+        self.buffers: dict[bytes, int] = {}  # to each its index; buffer 0 is empty
         self.names: set[str] = set()
 
     def make(self, table: str, **fields: Any) -> Any:
@@ -96,8 +96,8 @@ class _Writer:
             tensor.shapeSignature = [
                 -1 if a in node.varying else n for a, n in enumerate(node.shape)
             ]
-        if node.steps and node.dtype.kind in "iu":
-            scale, zero = node.steps
+        if node.qparams and node.dtype.kind in "iu":
+            scale, zero = node.qparams
             tensor.quantization = self.make(
                 "QuantizationParameters",
                 scale=scale.ravel(),
@@ -124,9 +124,9 @@ class _Writer:
                 f"{quote(name)} is {dtype}, which LiteRT cannot take or give. "
                 "Cut the graph short of it with --input or --output."
             )
-        if len(shape) > _MOST_AXES:
+        if len(shape) > _MAX_RANK:
             raise UnsupportedError(
-                f"{quote(name)} needs {len(shape)} axes, and LiteRT has at most {_MOST_AXES}. "
+                f"{quote(name)} needs {len(shape)} axes, and LiteRT has at most {_MAX_RANK}. "
                 "Cut the graph short of it with --input or --output."
             )
         self.tensors.append(self.make("Tensor", name=name, shape=shape, type=kind, hasRank=True))
@@ -160,14 +160,14 @@ class _Writer:
 
 
 def serialize(network: Network) -> bytes:
-    """Each input and output must be a node of its own."""
+    """The bytes of the file. Each input and output must be a distinct node."""
     writer = _Writer()
     sides = network.inputs, network.outputs
     borders = {node: name for side in sides for name, node in side.items()}
     writer.names.update(borders.values())
-    for node in ordered([*network.inputs.values(), *network.ends]):
+    for node in topological([*network.inputs.values(), *network.ends]):
         writer.add(node, borders.get(node))
-    if (size := sum(map(len, writer.buffers))) > _MOST_BYTES:
+    if (size := sum(map(len, writer.buffers))) > _MAX_BYTES:
         raise UnsupportedError(
             f"the weights take {size:,} bytes, and a .tflite file holds 2 GB. "
             "Quantize the model, or use --compress_to_fp16."

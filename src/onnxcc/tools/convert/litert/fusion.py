@@ -1,4 +1,4 @@
-"""Moves biases and activations into the layers before them."""
+"""Fuses biases and activations into the layers before them."""
 
 from __future__ import annotations
 

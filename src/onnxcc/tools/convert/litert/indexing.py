@@ -1,9 +1,8 @@
-"""Reading a tensor at computed indices, by the cheapest operators that do it.
+"""Reads a tensor at computed indices, with the cheapest operators that can.
 
-Axes whose indices share a label are read together, as one run of elements. Where the positions in
-that run are constants, they often turn out to be a slice, a reshape or a transpose. All else is a
-gather. Indices are clamped, because those in padding and in arms not taken may be out of range.
-The file's assertions have checked all others.
+Axes whose indices share a label are flattened and read together. Constant positions often turn out
+to be a slice, a reshape or a transpose, and all else is a gather. Indices are clamped, since those
+in padding and in branches not taken may be out of range. Assertions check all others.
 """
 
 from __future__ import annotations
@@ -17,12 +16,12 @@ import numpy as np
 from onnxcc.base.dtypes import Array
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import apply, clamp
-from onnxcc.tools.convert.litert.fields import Extents, Field, Label, combined
+from onnxcc.tools.convert.litert.labeled import Extents, Label, Labeled, combined
 from onnxcc.tools.convert.litert.network import Node
 
 
-def read(source: Field, indices: Mapping[Label, Field]) -> Field:
-    """The elements of `source` at an index for each of its labels. The result has the indices'."""
+def read(source: Labeled, indices: Mapping[Label, Labeled]) -> Labeled:
+    """Index `source` along each of its labels. The result has the labels of the indices."""
     ranges: dict[int, range] = {}
     names: dict[Label, Label] = {}
     harder = []
@@ -44,7 +43,7 @@ def read(source: Field, indices: Mapping[Label, Field]) -> Field:
     return result
 
 
-def _groups(indices: Mapping[Label, Field]) -> list[list[Label]]:
+def _groups(indices: Mapping[Label, Labeled]) -> list[list[Label]]:
     groups: list[list[Label]] = []
     for axis, index in indices.items():
         linked = [g for g in groups if any(indices[a].extents.keys() & index.extents for a in g)]
@@ -53,18 +52,18 @@ def _groups(indices: Mapping[Label, Field]) -> list[list[Label]]:
     return groups
 
 
-def position(extents: Extents, axes: Sequence[Label], indices: Mapping[Label, Field]) -> Field:
-    """Where the indices point among the elements of some axes, which count in the order given."""
+def position(extents: Extents, axes: Sequence[Label], indices: Mapping[Label, Labeled]) -> Labeled:
+    """The row-major position that the indices address, within the given axes."""
     terms, stride = [], 1
     for axis in reversed(axes):
         size, index = extents[axis], indices[axis]
-        terms.append(Field(apply("mul", clamp(index.node, 0, size - 1), stride), index.axes))
+        terms.append(Labeled(apply("mul", clamp(index.node, 0, size - 1), stride), index.axes))
         stride *= size
     return reduce(partial(combined, partial(apply, "add")), terms)
 
 
-def _progression(index: Field, order: Sequence[Label] | None = None) -> range | None:
-    if (array := index.laid(index.axes if order is None else order).array) is None:
+def _progression(index: Labeled, order: Sequence[Label] | None = None) -> range | None:
+    if (array := index.in_layout(index.axes if order is None else order).array) is None:
         return None
     flat = array.ravel()
     first, step = int(flat[0]), int(flat[1] - flat[0]) if flat.size > 1 else 1
@@ -72,40 +71,40 @@ def _progression(index: Field, order: Sequence[Label] | None = None) -> range | 
     return range(first, first + step * flat.size, step) if even else None
 
 
-def _profile(index: Field, label: Label) -> Array:
-    """How far the position moves along one label."""
+def _offsets_along(index: Labeled, label: Label) -> Array:
+    """The offsets of the position along one label, from its first value."""
     assert index.node.array is not None
     line = index.node.array[tuple(slice(None) if a == label else 0 for a in index.axes)]
     return np.asarray(line - line[0])
 
 
-def _reshaped(source: Field, axes: Sequence[Label], index: Field) -> Field | None:
+def _reshaped(source: Labeled, axes: Sequence[Label], index: Labeled) -> Labeled | None:
     if index.node.array is None:
         return None
-    order = sorted(index.extents, key=lambda label: -abs(int(_profile(index, label)[1])))
+    order = sorted(index.extents, key=lambda label: -abs(int(_offsets_along(index, label)[1])))
     if (run := _progression(index, order)) is None:
         return None
-    line, at = _in_line(source, axes)
+    line, at = _flattened(source, axes)
     node = arrays.sliced(line.node, {at: run})
-    return _spread(node, line.axes, at, {label: index.extents[label] for label in order})
+    return _unflattened(node, line.axes, at, {label: index.extents[label] for label in order})
 
 
-def _gathered(source: Field, axes: Sequence[Label], index: Field) -> Field:
-    line, at = _in_line(source, axes)
+def _gathered(source: Labeled, axes: Sequence[Label], index: Labeled) -> Labeled:
+    line, at = _flattened(source, axes)
     node = arrays.gather(line.node, at, arrays.reshape(index.node, [index.node.size]))
-    return _spread(node, line.axes, at, index.extents)
+    return _unflattened(node, line.axes, at, index.extents)
 
 
-def _in_line(source: Field, axes: Sequence[Label]) -> tuple[Field, int]:
-    """The source with some axes merged into one, and the number of that one."""
+def _flattened(source: Labeled, axes: Sequence[Label]) -> tuple[Labeled, int]:
+    """The source with some axes merged into one, and the position of that axis."""
     label = object()
     line = source.regrouped([(axes, {label: math.prod(source.extents[a] for a in axes)})])
     return line, line.axes.index(label)
 
 
-def _spread(node: Node, axes: Sequence[Label], at: int, new: dict[Label, int]) -> Field:
+def _unflattened(node: Node, axes: Sequence[Label], at: int, new: dict[Label, int]) -> Labeled:
     shape = (*node.shape[:at], *new.values(), *node.shape[at + 1 :])
-    return Field(arrays.reshape(node, shape), (*axes[:at], *new, *axes[at + 1 :]))
+    return Labeled(arrays.reshape(node, shape), (*axes[:at], *new, *axes[at + 1 :]))
 
 
 def _digits(profile: Array) -> list[tuple[int, int]] | None:
@@ -123,14 +122,14 @@ def _digits(profile: Array) -> list[tuple[int, int]] | None:
 
 
 def _transposed(
-    source: Field, axes: Sequence[Label], indices: Mapping[Label, Field]
-) -> Field | None:
-    """A read of every element once, in another order of digits, as in DepthToSpace."""
+    source: Labeled, axes: Sequence[Label], indices: Mapping[Label, Labeled]
+) -> Labeled | None:
+    """Recognise a reshape-transpose-reshape of all elements, as in DepthToSpace."""
     axes = [label for label in source.extents if label in axes]
     if any(indices[axis].node.array is None for axis in axes):
         return None
     index = position(source.extents, axes, indices)
-    profiles = {label: _profile(index, label) for label in index.extents}
+    profiles = {label: _offsets_along(index, label) for label in index.extents}
     digits = {label: _digits(profile) or [(0, 0)] for label, profile in profiles.items()}
     inner, covered = {}, 1
     for stride, size in sorted(digit for each in digits.values() for digit in each):

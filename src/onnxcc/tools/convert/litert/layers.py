@@ -1,4 +1,4 @@
-"""Operators that are one layer in LiteRT. A form that the layer lacks is left to its definition."""
+"""Rules for operators that LiteRT has built in. Where one returns None, the definition is used."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from onnxcc.loops.scope import Scope
 from onnxcc.tools.convert.litert import arrays, peephole, products
 from onnxcc.tools.convert.litert.arithmetic import apply
 from onnxcc.tools.convert.litert.calls import Call
-from onnxcc.tools.convert.litert.fields import Field, Label, common_axes, in_rows
+from onnxcc.tools.convert.litert.labeled import Label, Labeled, common_axes, in_rows
 from onnxcc.tools.convert.litert.network import Node, constant
 from onnxcc.tools.convert.litert.values import Rule, Values
 
-Results = Sequence[Field] | None
+Results = Sequence[Labeled] | None
 
-_MOST_COPIES = 8  # of an image in one concatenation
-_DRIFT = 5e-5  # of a pixel: how far LiteRT's rounding may move a point at which it interpolates
+_MAX_COPIES = 8  # of an image in one concatenation
+_DRIFT = 5e-5  # in pixels: how far LiteRT's rounding may move a sampling point
 
 # alignCorners and halfPixelCenters, by ONNX's coordinate transformation
 _BILINEAR = {
@@ -36,7 +36,7 @@ _BILINEAR = {
 
 
 def _image_shape(values: Values, x: Tensor) -> tuple[int, ...] | None:
-    """The spatial sizes of floats that LiteRT's layers can take. The batch may vary."""
+    """The spatial sizes, if `x` is a 1-D or 2-D float image of fixed size."""
     sizes = tuple(
         size for size in map(values.sizes.simplified, x.shape[2:]) if isinstance(size, int)
     )
@@ -52,7 +52,7 @@ def _softmax(values: Values, call: Call) -> Results:
     rows, others = in_rows(values[x], extents, along)
     result = arrays.rowwise("SOFTMAX", rows, beta=1.0)
     shape = (*rows.shape[:-1], *(extents[a] for a in along))
-    return [Field(arrays.reshape(result, shape), [*others, *along])]
+    return [Labeled(arrays.reshape(result, shape), [*others, *along])]
 
 
 def _pool_windows(values: Values, call: Call) -> list[Window] | None:
@@ -70,7 +70,7 @@ def _pool_windows(values: Values, call: Call) -> list[Window] | None:
 
 
 def _pooled(op: str, x: Node, geometry: Sequence[Window], filler: float) -> tuple[Node, bool]:
-    """The pool, and whether it pads by itself and so counts no padding."""
+    """A pooling node, and whether it has SAME padding, which its average leaves out."""
     same = products.is_same(geometry)
     options = {
         "padding": "SAME" if same else "VALID",
@@ -86,17 +86,17 @@ def _pooled(op: str, x: Node, geometry: Sequence[Window], filler: float) -> tupl
 def _max_pool(values: Values, call: Call) -> Results:
     if (geometry := _pool_windows(values, call)) is None:
         return None
-    x = values.laid(call.input, axes := products.channels_last(call.input.rank))
+    x = values.in_layout(call.input, axes := products.channels_last(call.input.rank))
     # More delegates pad with zeros than with other values.
-    rectified = any(form.low >= 0 for form in peephole.forms(x))
+    rectified = any(form.low >= 0 for form in peephole.affine_forms(x))
     filler = 0 if rectified else float(np.finfo(FLOAT32).min)
-    return [Field(_pooled("MAX_POOL_2D", x, geometry, filler)[0], axes)]
+    return [Labeled(_pooled("MAX_POOL_2D", x, geometry, filler)[0], axes)]
 
 
 def _average_pool(values: Values, call: Call) -> Results:
     if (geometry := _pool_windows(values, call)) is None:
         return None
-    x = values.laid(call.input, axes := products.channels_last(call.input.rank))
+    x = values.in_layout(call.input, axes := products.channels_last(call.input.rank))
     result, same = _pooled("AVERAGE_POOL_2D", x, geometry, 0)
 
     def correction(window: Window) -> Array:
@@ -111,7 +111,7 @@ def _average_pool(values: Values, call: Call) -> Results:
     factors = reduce(np.multiply.outer, map(correction, geometry))[None, :, :, None]
     if (factors != 1).any():
         result = apply("mul", result, constant(factors, FLOAT32))
-    return [Field(result, axes)]
+    return [Labeled(result, axes)]
 
 
 def _conv_transpose(values: Values, call: Call) -> Results:
@@ -123,13 +123,13 @@ def _conv_transpose(values: Values, call: Call) -> Results:
     axes, spare = products.channels_last(x.rank), 4 - x.rank
     starts = [0] * spare + list(given["pads"] or [0, 0])[: x.rank - 2]
     strides = [1] * spare + list(given["strides"] or [1] * (x.rank - 2))
-    filters = values.laid(weights, products.channels_last(x.rank, 1, 0))
-    whole = products.convolved_backwards(values.laid(x, axes), filters, strides)
+    filters = values.in_layout(weights, products.channels_last(x.rank, 1, 0))
+    whole = products.conv_transpose(values.in_layout(x, axes), filters, strides)
     taken = {a: range(s, s + n) for a, s, n in zip((1, 2), starts, (*[1] * spare, *sizes))}
     beyond = {a: (0, max(run.stop - whole.shape[a], 0)) for a, run in taken.items()}
     whole = arrays.pad(whole, beyond)
-    whole = whole if bias is None else apply("add", whole, values.laid(bias))
-    return [Field(arrays.sliced(whole, taken), axes)]
+    whole = whole if bias is None else apply("add", whole, values.in_layout(bias))
+    return [Labeled(arrays.sliced(whole, taken), axes)]
 
 
 def _resized(op: str, image: Node, sizes: Sequence[int], corners: bool, centres: bool) -> Node:
@@ -150,7 +150,7 @@ def nearest_picks(old: int, new: int, centres: bool) -> Array:
 
 
 def _nearest(call: Call, image: Node, olds: Sequence[int], news: Sequence[int]) -> Node | None:
-    """Only if LiteRT picks the very elements that the definition does."""
+    """A nearest-neighbour resize, if LiteRT picks the same pixels as the definition."""
     result = call.result
     if result.body is None or result.body.op != "load" or result.body.detail is not call.input:
         return None
@@ -160,7 +160,7 @@ def _nearest(call: Call, image: Node, olds: Sequence[int], news: Sequence[int]) 
     ]
     factors = [new // old for old, new in zip(olds, news)]
     repeats = (np.arange(old).repeat(factor) for old, factor in zip(olds, factors))
-    if max(factors) <= _MOST_COPIES and all(map(np.array_equal, repeats, tables)):
+    if max(factors) <= _MAX_COPIES and all(map(np.array_equal, repeats, tables)):
         # XNNPACK and the GPU delegate's list lack this resize, and all delegates concatenate.
         (batch, height, width, channels), (down, across) = image.shape, [1, *factors][-2:]
         copies = arrays.concatenate([arrays.concatenate([image] * across, 3)] * down, 2)
@@ -199,8 +199,8 @@ def _resize(values: Values, call: Call) -> Results:
     if not (method and olds and news and fixed) or result.shape != (*x.shape[:2], *news):
         return None
     axes = products.channels_last(x.rank)
-    resized = method(call, values.laid(x, axes), olds, news)
-    return [Field(resized, axes)] if resized else None
+    resized = method(call, values.in_layout(x, axes), olds, news)
+    return [Labeled(resized, axes)] if resized else None
 
 
 def _pad(values: Values, call: Call) -> Results:
@@ -220,8 +220,8 @@ def _pad(values: Values, call: Call) -> Results:
     axes = common_axes([values[x]], range(x.rank))
     value = filler.numpy().item() if filler and filler.size != 0 else 0
     by_place = {axes.index(axis): pair for axis, pair in amounts.items()}
-    padded = arrays.pad(values.laid(x, axes), by_place, value if mode == "constant" else None)
-    return [Field(padded, axes)]
+    padded = arrays.pad(values.in_layout(x, axes), by_place, value if mode == "constant" else None)
+    return [Labeled(padded, axes)]
 
 
 RULES: dict[str, Rule] = {

@@ -1,4 +1,4 @@
-"""A LiteRT graph as nodes of fixed shape. Operators and options have the schema's names."""
+"""The graph IR for LiteRT, with fixed shapes. Operators and options have the schema's names."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ from onnxcc.base.errors import UnsupportedError
 
 Shape: TypeAlias = tuple[int, ...]
 
-MOST_ELEMENTS = 1 << 29  # LiteRT counts a tensor's bytes in 32 bits
+MAX_ELEMENTS = 1 << 29  # LiteRT counts a tensor's bytes in 32 bits
 
 
-class Steps(NamedTuple):
-    """The real value of an int8 is `scale * (value - zero)`. Both broadcast with the tensor."""
+class QParams(NamedTuple):
+    """Quantization parameters: real = scale * (int8 - zero). Both broadcast with the tensor."""
 
     scale: Array
     zero: Array
 
-    def equals(self, other: Steps) -> bool:
+    def equals(self, other: QParams) -> bool:
         return all(map(np.array_equal, self, other))
 
 
 @dataclass(eq=False)
 class Node:
-    """An operator with its first result. Three kinds are no operators of LiteRT's:
+    """An operator with its first result. Three kinds are pseudo-operators:
 
     INPUT     an input of the model
-    CONSTANT  `array`, which with `steps` and a float type is known to lie on those steps
+    CONSTANT  `array`, which with `qparams` and a float type holds dequantized values
     SECOND    the second result of `inputs[0]`, whose shape and type are in that one's `second`
     """
 
@@ -43,7 +43,7 @@ class Node:
     dtype: DType
     options: dict[str, Any] = field(default_factory=dict)
     array: Array | None = None
-    steps: Steps | None = None
+    qparams: QParams | None = None
     second: tuple[Shape, DType] | None = None
     varying: tuple[int, ...] = ()  # the axes on which `shape` is only a bound
     name: str = ""
@@ -70,31 +70,31 @@ class Node:
 class Network(NamedTuple):
     inputs: dict[str, Node]
     outputs: dict[str, Node]
-    assertions: Sequence[Node] = ()  # operators that nothing reads, and that stop a bad run
+    assertions: Sequence[Node] = ()  # operators without consumers that stop a bad run
 
     @property
     def ends(self) -> list[Node]:
-        """The nodes for whose sake all others run."""
+        """The roots of the graph: the assertions and the outputs."""
         return [*self.assertions, *self.outputs.values()]
 
 
-Change: TypeAlias = Callable[[Node, Counter[Node]], Node]
+NodeRewrite: TypeAlias = Callable[[Node, Counter[Node]], Node]
 
 
 def check_size(shape: Sequence[int]) -> None:
-    if math.prod(shape) > MOST_ELEMENTS:
+    if math.prod(shape) > MAX_ELEMENTS:
         raise UnsupportedError(f"needs a tensor of {list(shape)}, which is too large for LiteRT")
 
 
-def constant(values: Any, dtype: DType = INT32, steps: Steps | None = None) -> Node:
+def constant(values: Any, dtype: DType = INT32, qparams: QParams | None = None) -> Node:
     array = np.asarray(values).astype(dtype, copy=False)
-    return Node("CONSTANT", (), array.shape, dtype, array=array, steps=steps)
+    return Node("CONSTANT", (), array.shape, dtype, array=array, qparams=qparams)
 
 
 def operator(
     op: str, *inputs: Node, shape: Sequence[int], dtype: DType | None = None, **options: Any
 ) -> Node:
-    """The type is the first input's unless it is given."""
+    """Make a node. Its type is the first input's, unless it is given."""
     return Node(op, inputs, tuple(shape), dtype or inputs[0].dtype, options)
 
 
@@ -104,7 +104,7 @@ def with_second(node: Node, shape: Shape, dtype: DType) -> tuple[Node, Node]:
     return node, operator("SECOND", node, shape=shape, dtype=dtype)
 
 
-def ordered(outputs: Sequence[Node]) -> list[Node]:
+def topological(outputs: Sequence[Node]) -> list[Node]:
     """The nodes that the outputs need, each after its inputs."""
     done: dict[Node, None] = {}
     pending = [(node, False) for node in reversed(outputs)]
@@ -119,9 +119,9 @@ def ordered(outputs: Sequence[Node]) -> list[Node]:
     return list(done)
 
 
-def rewritten(outputs: Sequence[Node], change: Change) -> list[Node]:
-    """Put each node through `change`, inputs first. It is also told how often each is used."""
-    nodes = ordered(outputs)
+def rewritten(outputs: Sequence[Node], change: NodeRewrite) -> list[Node]:
+    """Rewrite each node in topological order. `change` also gets the nodes' use counts."""
+    nodes = topological(outputs)
     old_uses = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
     uses: Counter[Node] = Counter()
     new: dict[Node, Node] = {}

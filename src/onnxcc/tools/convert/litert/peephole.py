@@ -1,4 +1,4 @@
-"""Finds LiteRT's own activations, and its mean, in the arithmetic that spells them out."""
+"""Peephole rules that recognise LiteRT's activations, RSQRT and MEAN in plain arithmetic."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxcc.tools.convert.litert.network import Node, constant
 _RANGES = {"RELU": (0.0, math.inf), "RELU6": (0.0, 6.0)}
 
 
-class Form(NamedTuple):
+class ClippedAffine(NamedTuple):
     """A tensor as `clip(base * scale + shift, low, high)`."""
 
     base: Node
@@ -32,15 +32,15 @@ class Form(NamedTuple):
         )
 
 
-def forms(x: Node) -> Iterator[Form]:
-    """The ways to write a tensor, in terms of ever earlier ones."""
-    form: Form | None = Form(x)
+def affine_forms(x: Node) -> Iterator[ClippedAffine]:
+    """Each way to write `x` as a clipped affine function, of ever earlier tensors."""
+    form: ClippedAffine | None = ClippedAffine(x)
     while form:
         yield form
-        form = _peeled(form)
+        form = _absorb_producer(form)
 
 
-def _peeled(form: Form) -> Form | None:
+def _absorb_producer(form: ClippedAffine) -> ClippedAffine | None:
     node, scale, shift, low, high = form
     number = node.inputs[1].number if len(node.inputs) == 2 else None
     if node.op in _RANGES:
@@ -48,16 +48,18 @@ def _peeled(form: Form) -> Form | None:
     elif not number:
         return None
     elif node.op == "ADD":
-        return Form(node.inputs[0], scale, shift + scale * number, low, high)
+        return ClippedAffine(node.inputs[0], scale, shift + scale * number, low, high)
     elif node.op in ("MUL", "DIV"):
         factor = number if node.op == "MUL" else 1 / number
-        return Form(node.inputs[0], scale * factor, shift, low, high)
+        return ClippedAffine(node.inputs[0], scale * factor, shift, low, high)
     elif node.op == "MINIMUM":
         least, most = -math.inf, number
     else:
         return None
     low, high = max(low, scale * least + shift), min(high, scale * most + shift)
-    return Form(node.inputs[0], scale, shift, low, high) if scale > 0 and low < high else None
+    return (
+        ClippedAffine(node.inputs[0], scale, shift, low, high) if scale > 0 and low < high else None
+    )
 
 
 def _times(x: Node, factor: float) -> Node:
@@ -66,12 +68,12 @@ def _times(x: Node, factor: float) -> Node:
     return elementwise("MUL", x, constant(factor, FLOAT32))
 
 
-def _gated(x: Node, gate: Form) -> Node | None:
-    """`x` times a gate that is computed from it, as in HardSwish and Gelu."""
+def _gated(x: Node, gate: ClippedAffine) -> Node | None:
+    """Recognise `x * gate` as HARD_SWISH or GELU."""
     if gate.base is x and gate.is_multiple_of(1 / 6, 0.5, 0, 1):
         return _times(elementwise("HARD_SWISH", x), gate.high)
     if gate.base.op == "ERF" and gate.is_multiple_of(1, 1, -math.inf, math.inf):
-        for inner in forms(gate.base.inputs[0]):
+        for inner in affine_forms(gate.base.inputs[0]):
             plain = inner.base is x and inner.is_multiple_of(1, 0, -math.inf, math.inf)
             if plain and math.isclose(inner.scale, math.sqrt(0.5), rel_tol=1e-6):
                 return _times(elementwise("GELU", x), 2 * gate.scale)
@@ -83,9 +85,9 @@ def _product(a: Node, b: Node) -> Node | None:
         factor = a.inputs[1].number
         return None if factor is None else _times(a.inputs[0], factor * b.number)
     for value, gate in ((a, b), (b, a)):
-        for x in forms(value):
+        for x in affine_forms(value):
             if x.is_multiple_of(1, 0, -math.inf, math.inf):
-                for found in filter(None, (_gated(x.base, form) for form in forms(gate))):
+                for found in filter(None, (_gated(x.base, form) for form in affine_forms(gate))):
                     return _product(found, constant(x.scale, FLOAT32)) or _times(found, x.scale)
     return None
 
@@ -99,7 +101,7 @@ def _quotient(a: Node, b: Node) -> Node | None:
     return _product(a, constant(1 / b.number, FLOAT32)) if b.number else None
 
 
-def _rectifier(condition: Node, below: Node, x: Node) -> Node | None:
+def _leaky_activation(condition: Node, below: Node, x: Node) -> Node | None:
     if condition.op != "LESS" or condition.inputs[0] is not x or condition.inputs[1].number != 0:
         return None
     if below.op == "MUL" and below.inputs[0] is x and below.shape == x.shape:
@@ -108,14 +110,18 @@ def _rectifier(condition: Node, below: Node, x: Node) -> Node | None:
             return elementwise("LEAKY_RELU", x, alpha=slope.number)
         if slope.array is not None:
             return elementwise("PRELU", x, slope)
-    for form in forms(below):
-        if form.base.op == "EXP" and form.base.inputs[0] is x and form == Form(form.base, 1, -1):
+    for form in affine_forms(below):
+        if (
+            form.base.op == "EXP"
+            and form.base.inputs[0] is x
+            and form == ClippedAffine(form.base, 1, -1)
+        ):
             return elementwise("ELU", x)
     return None
 
 
 def recognise(op: str, *inputs: Node) -> Node | None:
-    """A simpler way to compute an operator on floats. A constant operand comes second."""
+    """A built-in operator for this float operation, if any. A constant operand comes second."""
     match op, inputs:
         case "MUL", (a, b):
             return _product(a, b)
@@ -126,5 +132,5 @@ def recognise(op: str, *inputs: Node) -> Node | None:
         case "MINIMUM", (a, b) if b.number == 6 and a.op == "RELU":
             return replace(a, op="RELU6")
         case "SELECT_V2", (condition, below, x):
-            return _rectifier(condition, below, x)
+            return _leaky_activation(condition, below, x)
     return None

@@ -12,8 +12,8 @@ from onnxcc.frontend.ops.windows import Window, split_padding
 from onnxcc.loops import Scalar, Tensor
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import apply, floor_div, floor_mod
-from onnxcc.tools.convert.litert.fields import Extents, Field, Label
-from onnxcc.tools.convert.litert.network import Node, Steps, constant, operator
+from onnxcc.tools.convert.litert.labeled import Extents, Label, Labeled
+from onnxcc.tools.convert.litert.network import Node, QParams, constant, operator
 
 _EXACT_IN_FLOAT = 2**24
 
@@ -24,14 +24,14 @@ def _no_bias(channels: int) -> Node:
 
 def _as_floats(x: Node) -> Node:
     if x.dtype != FLOAT32 and x.array is not None and np.ptp(x.array.astype(INT64)) < 256:
-        zero = np.asarray(-128 - int(x.array.min()))  # with which they are stored as int8
+        zero = np.asarray(-128 - int(x.array.min()))  # the zero point as int8
         if x.array.min() <= 0 <= x.array.max():
-            return constant(x.array, FLOAT32, Steps(np.ones((), FLOAT32), zero))
+            return constant(x.array, FLOAT32, QParams(np.ones((), FLOAT32), zero))
     return arrays.cast(x, FLOAT32)
 
 
 def _value_range(x: Scalar | Tensor) -> tuple[int, int]:
-    """Bounds on integers, which see through the widening and centring of quantized values."""
+    """Bounds on integers, traced through casts and the subtraction of a zero point."""
     if isinstance(x, Tensor) and x.is_constant:
         return int(x.numpy().min(initial=0)), int(x.numpy().max(initial=0))
     least, most = low, high = integer_range(x.dtype)
@@ -49,23 +49,23 @@ def _value_range(x: Scalar | Tensor) -> tuple[int, int]:
     return (low, high) if least <= low and high <= most else (least, most)
 
 
-def multiplied(
+def exact_product(
     product: Callable[[Node, Node], Node],
     operands: Sequence[Node],
     sources: Sequence[Scalar | Tensor],
     depth: int,
 ) -> Node | None:
-    """A layer that sums `depth` products, which LiteRT has only for floats, on any operands.
+    """Apply `product`, a float layer that sums `depth` products, to floats or integers.
 
-    `sources` are the operands' definitions. If a sum of integers could pass what a float holds
-    exactly, the first operand is multiplied digit by digit. None if even that is not exact.
+    `sources` are the operands' definitions. If an integer sum could exceed what float32 holds
+    exactly, the first operand is split into digits. Returns None if even that is not exact.
     """
     x, weights = operands
     if x.dtype == FLOAT32:
         return product(x, weights)
     largest, largest_weight = (max(map(abs, _value_range(source))) for source in sources)
     gain = largest_weight * depth
-    if weights.array is not None:  # No sum takes weights from two slices along the first axis.
+    if weights.array is not None:  # Each sum reads one slice of the first axis.
         rows = np.abs(weights.array.astype(FLOAT64)).reshape(weights.shape[0], -1)
         gain = min(gain, int(rows.sum(1).max()))
     base = _EXACT_IN_FLOAT // max(gain, 1)
@@ -84,15 +84,15 @@ def _fully_connected(x: Node, weights: Node) -> Node:
     return operator("FULLY_CONNECTED", x, weights, _no_bias(shape[1]), shape=shape)
 
 
-def _batch_matmul(a: Node, b: Node, turned: bool) -> Node:
-    shape = (*a.shape[:3], b.shape[2 if turned else 3])
-    return operator("BATCH_MATMUL", a, b, shape=shape, adjY=turned)
+def _batch_matmul(a: Node, b: Node, transposed: bool) -> Node:
+    shape = (*a.shape[:3], b.shape[2 if transposed else 3])
+    return operator("BATCH_MATMUL", a, b, shape=shape, adjY=transposed)
 
 
-def contracted(
-    factors: Sequence[Field], sources: Sequence[Scalar], summed: Extents
-) -> Field | None:
-    """The sums of two factors' products over some labels, if they are a matrix product."""
+def as_matmul(
+    factors: Sequence[Labeled], sources: Sequence[Scalar], summed: Extents
+) -> Labeled | None:
+    """The sum of two factors' products over some labels, if that is a matrix product."""
     if factors[0].node.array is not None:
         factors, sources = factors[::-1], sources[::-1]
     left, right = factors
@@ -107,15 +107,17 @@ def contracted(
     if right.node.array is not None and not batch:
         a, b = left.arranged([rows, depth]), right.arranged([columns, depth])
     else:
-        turned = bool(columns) and next(reversed(right.extents)) in depth
+        transposed = bool(columns) and next(reversed(right.extents)) in depth
         a = left.arranged([(), batch, rows, depth])
-        b = right.arranged([(), batch, columns, depth] if turned else [(), batch, depth, columns])
-        product = partial(_batch_matmul, turned=turned)
-    if (result := multiplied(product, (a, b), sources, a.shape[-1])) is None:
+        b = right.arranged(
+            [(), batch, columns, depth] if transposed else [(), batch, depth, columns]
+        )
+        product = partial(_batch_matmul, transposed=transposed)
+    if (result := exact_product(product, (a, b), sources, a.shape[-1])) is None:
         return None
     extents = left.extents | right.extents
     axes: list[Label] = [None] * (left.axes[0] is None) + batch + rows + columns
-    return Field(arrays.reshape(result, [extents.get(label, 1) for label in axes]), axes)
+    return Labeled(arrays.reshape(result, [extents.get(label, 1) for label in axes]), axes)
 
 
 def channels_last(rank: int, first: int = 0, last: int = 1) -> list[Label]:
@@ -128,7 +130,7 @@ def in_two_axes(geometry: Sequence[Window]) -> list[Window]:
 
 
 def padding_of(geometry: Sequence[Window]) -> dict[int, tuple[int, int]]:
-    """The elements that the windows read before and after each spatial axis of an NHWC tensor."""
+    """The padding that the windows read before and after each spatial axis of NHWC."""
     return {
         axis: (number(w.before), max(number(w.source(w.count - 1, w.kernel - 1) + 1 - w.size), 0))
         for axis, w in enumerate(geometry, 1)
@@ -136,7 +138,7 @@ def padding_of(geometry: Sequence[Window]) -> dict[int, tuple[int, int]]:
 
 
 def is_same(geometry: Sequence[Window]) -> bool:
-    """Whether LiteRT's SAME padding gives these windows, and they need some."""
+    """Whether the windows need padding, and LiteRT's SAME padding is the right one."""
     amounts = padding_of(geometry).values()
     return any(map(any, amounts)) and all(
         w.count == -(-w.size // w.stride) and split_padding(sum(pair), "SAME_UPPER") == pair
@@ -158,7 +160,7 @@ def per_axis_options(pattern: str, values: Sequence[int]) -> dict[str, int]:
 
 
 def valid_part(x: Node, geometry: Sequence[Window], filler: float = 0) -> Node:
-    """The input, padded and cropped so that the windows are all those that fit in it."""
+    """Pad and crop the input, so that VALID padding gives exactly these windows."""
     amounts = padding_of(geometry)
     x = arrays.pad(x, {axis: (max(a, 0), b) for axis, (a, b) in amounts.items()}, filler)
     taken = {}
@@ -170,7 +172,7 @@ def valid_part(x: Node, geometry: Sequence[Window], filler: float = 0) -> Node:
 
 
 def by_group(convolve: Callable[..., Node], x: Node, *parameters: Node) -> Node:
-    """A grouped convolution as a plain one for each group. The `parameters` have a row a filter."""
+    """A grouped convolution as one for each group. `parameters` have a row per filter."""
     depth = parameters[0].shape[-1]
     groups, last = x.shape[-1] // depth, x.rank - 1
     filters = parameters[0].shape[0] // groups
@@ -184,11 +186,11 @@ def by_group(convolve: Callable[..., Node], x: Node, *parameters: Node) -> Node:
     return arrays.concatenate(parts, last)
 
 
-def convolved(x: Node, weights: Node, geometry: Sequence[Window], groups: int) -> Node:
+def conv(x: Node, weights: Node, geometry: Sequence[Window], groups: int) -> Node:
     """`x` [N, ..., C] with `weights` [M, ..., C/groups], over two or three spatial axes."""
     filters, *kernel, depth = weights.shape
     if len(kernel) == 3 and groups > 1:
-        return by_group(partial(convolved, geometry=geometry, groups=1), x, weights)
+        return by_group(partial(conv, geometry=geometry, groups=1), x, weights)
     shape = output_shape(x, geometry, filters)
     same = is_same(geometry)
     x = x if same else valid_part(x, geometry)
@@ -206,7 +208,7 @@ def convolved(x: Node, weights: Node, geometry: Sequence[Window], groups: int) -
     return Node(op, (x, weights, _no_bias(filters)), shape, x.dtype, options)
 
 
-def convolved_backwards(x: Node, weights: Node, strides: Sequence[int]) -> Node:
+def conv_transpose(x: Node, weights: Node, strides: Sequence[int]) -> Node:
     """The whole transposed convolution of `x` [N, H, W, C] with `weights` [M, H, W, C]."""
     sizes = [(n - 1) * s + k for n, s, k in zip(x.shape[1:3], strides, weights.shape[1:3])]
     shape = (x.shape[0], *sizes, weights.shape[0])

@@ -1,4 +1,4 @@
-"""Routines that only store elements at computed indices: the Scatter family and its relatives."""
+"""Translates the Scatter operators, and other routines that only store at computed indices."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from onnxcc.loops.routine import For, Statement, Store
 from onnxcc.loops.scalar import as_dim
 from onnxcc.symbolic import Dim
 from onnxcc.tools.convert.litert import arrays
-from onnxcc.tools.convert.litert.arithmetic import apply, carrier, where
-from onnxcc.tools.convert.litert.fields import Field, Label, combined
+from onnxcc.tools.convert.litert.arithmetic import apply, compute_type, where
 from onnxcc.tools.convert.litert.indexing import position
+from onnxcc.tools.convert.litert.labeled import Label, Labeled, combined
 from onnxcc.tools.convert.litert.network import Node, constant, operator
 from onnxcc.tools.convert.litert.values import Values
 
@@ -20,7 +20,7 @@ Nest = tuple[dict[Label, Dim], Store]
 
 
 def translate(values: Values, routine: Routine) -> None:
-    """Give the routine's tensors their values, if it is a series of loops around one store each."""
+    """Translate a routine, if it is a series of loop nests around one store each."""
     nests = [nest for statement in routine.body if (nest := _nest(statement, routine))]
     if len(nests) == len(routine.body):
         for trips, store in nests:
@@ -37,19 +37,19 @@ def _nest(statement: Statement, routine: Routine) -> Nest | None:
         return None
     primitive, update = _split(statement)
     independent = all(load.detail not in routine.tensors for load in loads(update))
-    computable = primitive is None or carrier(update.dtype) in (FLOAT32, INT32)
+    computable = primitive is None or compute_type(update.dtype) in (FLOAT32, INT32)
     return (trips, statement) if independent and computable else None
 
 
 def _split(store: Store) -> tuple[str | None, Scalar]:
-    """How a store combines with what is there, and the value that it brings."""
+    """The reduction with which a store updates its target, if any, and the update."""
     value = store.value
     if value.op in _SEGMENTS and value.args[0] is store.tensor[store.index]:
         return value.op, value.args[1]
     return None, value
 
 
-def _stored(values: Values, trips: dict[Label, Dim], store: Store) -> Field:
+def _stored(values: Values, trips: dict[Label, Dim], store: Store) -> Labeled:
     extents = dict(zip(trips, values.sizes.extents(list(trips.values())).values()))
     elements, target = values.elements(extents), values.extents(store.tensor)
     primitive, update = _split(store)
@@ -65,13 +65,13 @@ def _stored(values: Values, trips: dict[Label, Dim], store: Store) -> Field:
     old = values[store.tensor].arranged([list(target)], target)
     if primitive:
         new = apply(primitive, old, _by_segment(primitive, updates, segments, old.size))
-    else:  # The last store to each place stays.
-        last = _by_segment("max", Field.counting(0, updates.size).node, segments, old.size)
+    else:  # The last store to each position wins.
+        last = _by_segment("max", Labeled.iota(0, updates.size).node, segments, old.size)
         new = where(apply("le", 0, last), arrays.gather(updates, 0, apply("max", last, 0)), old)
-    return Field.plain(arrays.reshape(new, list(target.values())))
+    return Labeled.plain(arrays.reshape(new, list(target.values())))
 
 
 def _by_segment(primitive: str, x: Node, segments: Node, count: int) -> Node:
-    """The elements folded by their segment's number. Negative numbers are left out."""
+    """Reduce the elements by segment id. Those with negative ids are left out."""
     op = f"UNSORTED_SEGMENT_{_SEGMENTS[primitive]}"
     return operator(op, x, segments, constant(count), shape=[count])

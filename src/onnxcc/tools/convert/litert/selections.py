@@ -1,4 +1,4 @@
-"""Operators that sort, search and select. Their results are padded to the most that they can be."""
+"""TopK, ArgMax, CumSum, NonZero and NMS. Results of varying size are padded to their bound."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from onnxcc.symbolic import Expr
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import apply, floor_div, floor_mod, where
 from onnxcc.tools.convert.litert.calls import Call
-from onnxcc.tools.convert.litert.fields import Field, combined, in_rows
+from onnxcc.tools.convert.litert.labeled import Labeled, combined, in_rows
 from onnxcc.tools.convert.litert.network import Node, constant, operator, with_second
 from onnxcc.tools.convert.litert.values import Rule, Values
 
-Results = Sequence[Field] | None
+Results = Sequence[Labeled] | None
 
 
-def _padded_with(values: Values, x: Tensor, filler: float) -> Field:
-    """A tensor whose padding holds a value that the operator will pass over."""
+def _padded_with(values: Values, x: Tensor, filler: float) -> Labeled:
+    """A tensor whose padding is set to a value that the operator ignores."""
     if (real := values.real_elements(x)) is None:
         return values[x]
     return combined(lambda mask, node: where(mask, node, filler), real, values[x])
@@ -37,7 +37,7 @@ def _worst(values: Values, x: Tensor, largest: bool) -> float:
 
 
 def _top(rows: Node, count: int) -> tuple[Node, Node]:
-    """The largest elements of each row and their positions. Of equal ones the first comes first."""
+    """The largest elements of each row and their positions. Ties keep their order."""
     shape = (*rows.shape[:-1], count)
     return with_second(operator("TOPK_V2", rows, constant(count), shape=shape), shape, INT32)
 
@@ -53,7 +53,7 @@ def _top_k(values: Values, call: Call) -> Results:
     count = min(values.sizes.capacity(call.result.shape[axis]), extents[axis])
     best, places = _top(rows if largest else _reversed_order(rows), count)
     results = best if largest else _reversed_order(best), arrays.cast(places, INT64)
-    return [Field(result, [*others, axis]) for result in results]
+    return [Labeled(result, [*others, axis]) for result in results]
 
 
 def _arg_extreme(values: Values, call: Call) -> Results:
@@ -65,7 +65,7 @@ def _arg_extreme(values: Values, call: Call) -> Results:
     rows, others = in_rows(field, values.extents(x), [axis])
     op, last = "ARG_MAX" if largest else "ARG_MIN", constant([rows.rank - 1])
     places = operator(op, rows, last, shape=rows.shape[:-1], dtype=INT32, outputType="INT32")
-    result = Field(arrays.cast(places, INT64), others)
+    result = Labeled(arrays.cast(places, INT64), others)
     return [
         result if given["keepdims"] else result.renamed({a + 1: a for a in range(axis, x.rank)})
     ]
@@ -79,10 +79,10 @@ def _cumulative_sum(values: Values, call: Call) -> Results:
     rows, others = in_rows(_padded_with(values, x, 0), values.extents(x), [axis])
     flags = {name: bool(given[name]) for name in ("exclusive", "reverse")}
     sums = Node("CUMSUM", (rows, constant(rows.rank - 1)), rows.shape, rows.dtype, flags)
-    return [Field(sums, [*others, axis])]
+    return [Labeled(sums, [*others, axis])]
 
 
-def _true_first(mask: Node, count: int) -> Node:
+def _true_positions(mask: Node, count: int) -> Node:
     """The positions of the true elements in order, and after them those of the others."""
     return _top(arrays.reshape(arrays.cast(mask, INT32), [mask.size]), min(count, mask.size))[1]
 
@@ -95,16 +95,16 @@ def _coordinates(positions: Node, shape: Sequence[int]) -> list[Node]:
     return [positions, *reversed(coordinates)]
 
 
-def _stacked(vectors: Sequence[Node], axis: int) -> Field:
+def _stacked(vectors: Sequence[Node], axis: int) -> Labeled:
     shapes = [(1, v.size) if axis == 0 else (v.size, 1) for v in vectors]
     table = arrays.concatenate(list(map(arrays.reshape, vectors, shapes)), axis)
-    return Field.plain(arrays.cast(table, INT64))
+    return Labeled.plain(arrays.cast(table, INT64))
 
 
-def _places(values: Values, x: Tensor, result: Tensor) -> Field:
+def _places(values: Values, x: Tensor, result: Tensor) -> Labeled:
     """The coordinates of the elements that are not zero, as NonZero gives them."""
-    mask = arrays.cast(_padded_with(values, x, 0).laid(range(x.rank), values.extents(x)), BOOL)
-    positions = _true_first(mask, values.sizes.capacity(result.shape[1]))
+    mask = arrays.cast(_padded_with(values, x, 0).in_layout(range(x.rank), values.extents(x)), BOOL)
+    positions = _true_positions(mask, values.sizes.capacity(result.shape[1]))
     return _stacked(_coordinates(positions, mask.shape), 0)
 
 
@@ -113,7 +113,7 @@ def _non_zero(values: Values, call: Call) -> Results:
 
 
 def translate_compress(values: Values, routine: Routine) -> None:
-    """Give a value to the NonZero inside a Compress, at which its definition then gathers."""
+    """Translate the NonZero inside a Compress, whose definition gathers at its result."""
     (mask,) = (step.value.detail for step in routine.statements() if isinstance(step, When))
     (result,) = routine.tensors
     try:
@@ -123,9 +123,9 @@ def translate_compress(values: Values, routine: Routine) -> None:
 
 
 def _ranked(scores: Node, floor: Node) -> Node:
-    """Scores in the same order within each row, without ties, and 0 where at or below `floor`.
+    """Replace scores by their ranks within each row, or by 0 if they are at most `floor`.
 
-    ONNX takes the first of two boxes with equal scores, and LiteRT either.
+    This breaks ties: ONNX takes the first of two boxes with equal scores, and LiteRT either.
     """
     rows, count = scores.shape
     passing = apply("lt", floor, scores)
@@ -149,8 +149,8 @@ def _corners(boxes: Node) -> Node:
     return arrays.concatenate([apply(side, centres, half) for side in ("sub", "add")], 2)
 
 
-def _set_apart(corners: Node, overlap: Node) -> Node:
-    """Each box that can suppress no other becomes one that is far from all others.
+def _isolate_degenerate(corners: Node, overlap: Node) -> Node:
+    """Replace each box that cannot suppress others by one that is far from all.
 
     LiteRT picks a box again and again unless it suppresses itself, which it does not if its area is
     0 or not finite, or if the threshold is 1.
@@ -171,12 +171,12 @@ def _suppressed(boxes: Node, scores: Node, most: int, overlap: Node) -> tuple[No
 
 def _non_max_suppression(values: Values, call: Call) -> Results:
     def scalar(tensor: Tensor | None, default: float) -> Node:
-        return constant(default, FLOAT32) if tensor is None else values[tensor].laid([])
+        return constant(default, FLOAT32) if tensor is None else values[tensor].in_layout([])
 
     boxes, scores, wanted, overlap, floor = call.inputs
-    corners = values.laid(boxes)
+    corners = values.in_layout(boxes)
     corners = _corners(corners) if call.attributes["center_point_box"] else corners
-    corners = _set_apart(corners, scalar(overlap, 0))
+    corners = _isolate_degenerate(corners, scalar(overlap, 0))
     batch, classes, count = values.extents(scores).values()
     table = _padded_with(values, scores, -math.inf).arranged([(0, 1), (2,)], values.extents(scores))
     ranks = _ranked(table, scalar(floor, -math.inf))
@@ -199,8 +199,8 @@ def _non_max_suppression(values: Values, call: Call) -> Results:
     total = call.result.shape[0]
     if isinstance(total, Expr) and isinstance(total.atom, Size):
         summed = arrays.reduce("add", arrays.cast(real, INT32), (0, 1))
-        values.sizes.define(total.atom, Field.plain(summed))
-    positions = _true_first(real, values.sizes.capacity(total))
+        values.sizes.define(total.atom, Labeled.plain(summed))
+    positions = _true_positions(real, values.sizes.capacity(total))
     image, kind, _ = _coordinates(positions, (batch, classes, most))
     return [_stacked([image, kind, arrays.gather(arrays.concatenate(kept, 0), 0, positions)], 1)]
 

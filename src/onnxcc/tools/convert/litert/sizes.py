@@ -1,7 +1,7 @@
-"""Sizes that hang on data, such as a count of detections.
+"""Data-dependent sizes, such as the count of detections.
 
-Delegates need fixed shapes, so a tensor is as large as its size can get, and its true size travels
-beside it as a number. Only the model's outputs are cut to that.
+Delegates need fixed shapes, so a tensor is padded to the upper bound of its size, and the true size
+is computed beside it as a scalar. Only the model's outputs are cut to their true sizes.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from onnxcc.loops.scope import Size
 from onnxcc.symbolic import Atom, Dim, Symbol
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import where
-from onnxcc.tools.convert.litert.fields import Field, Label, combined
-from onnxcc.tools.convert.litert.network import MOST_ELEMENTS
+from onnxcc.tools.convert.litert.labeled import Label, Labeled, combined
+from onnxcc.tools.convert.litert.network import MAX_ELEMENTS
 
-_MOST_UNASKED = 1 << 26  # elements of one padded tensor; more would be no use on a phone
+_MAX_PADDED_ELEMENTS = 1 << 26  # elements of one padded tensor; more would be no use on a phone
 
 
 class Unbounded(UnsupportedError):
-    """Some sizes can make a tensor too large."""
+    """Some data-dependent sizes have no bound that is small enough to pad to."""
 
     def __init__(self, sizes: set[Size]) -> None:
         super().__init__("has a size that only a run can tell, and LiteRT needs a bound for it")
@@ -31,12 +31,12 @@ class Unbounded(UnsupportedError):
 
 
 class Sizes:
-    """The present value of each size: a number, or a symbol that stands for a LiteRT tensor."""
+    """The current value of each size: a number, or a symbol that stands for a LiteRT scalar."""
 
     def __init__(self, capacities: Mapping[Size, int]) -> None:
         self._capacities = capacities
         self._known: dict[Atom, Dim] = {}
-        self._values: dict[Atom, Field | UnsupportedError] = {}
+        self._values: dict[Atom, Labeled | UnsupportedError] = {}
         self._originals: dict[Atom, Size] = {}
         self._unchecked: dict[Atom, Dim] = {}
 
@@ -44,31 +44,31 @@ class Sizes:
         return symbolic.substitute(dim, self._known) if self._known else dim
 
     def unchecked(self, condition: Dim) -> Dim:
-        """A requirement on symbols whose ranges do not already take it for granted."""
+        """A condition over symbols without ranges, so that it is not assumed to hold."""
         return symbolic.substitute(condition, self._unchecked)
 
     def capacity(self, dim: Dim) -> int:
-        """The most that a size can be. It is never 0, because LiteRT mishandles empty tensors."""
+        """The upper bound of a size. It is never 0, because LiteRT mishandles empty tensors."""
         return self.extents([dim])[0]
 
     def extents(self, shape: Sequence[Dim]) -> dict[Label, int]:
         dims = [self.simplified(dim) for dim in shape]
         bounds = [max(symbolic.bounds(dim)[1], 1) for dim in dims]
         leaves = [leaf for dim in dims for leaf in symbolic.leaves(dim) if leaf in self._values]
-        most = MOST_ELEMENTS if self._capacities else _MOST_UNASKED
+        most = MAX_ELEMENTS if self._capacities else _MAX_PADDED_ELEMENTS
         if leaves and math.prod(bounds) > most:
             for leaf in leaves:
                 self.value(leaf)
             raise Unbounded({self._originals[leaf] for leaf in leaves})
         return dict(enumerate(map(int, bounds)))
 
-    def value(self, symbol: Atom) -> Field:
+    def value(self, symbol: Atom) -> Labeled:
         if isinstance(found := self._values[symbol], UnsupportedError):
             raise found
         return found
 
     def fail(self, size: Size, error: UnsupportedError) -> None:
-        """Have an error raised if the size turns out to be needed."""
+        """Record an error, to be raised only if the size is used."""
         self._known.pop(size, None)
         self._values[size] = error
 
@@ -78,13 +78,14 @@ class Sizes:
     def define(
         self,
         size: Size,
-        value: Field,
+        value: Labeled,
         bound: Dim | None = None,
-        unless: tuple[Field, Field] | None = None,
+        unless: tuple[Labeled, Labeled] | None = None,
     ) -> None:
         """Give a size a value of at most `bound`.
 
-        `unless` holds the condition under which this happens, and the value that stays otherwise.
+        Inside a branch, `unless` holds the branch's condition and the size's value if that is
+        false.
         """
         limits = [self.simplified(dim) for dim in (bound, size.limit) if dim is not None]
         high = min([size.high, *(symbolic.bounds(limit)[1] for limit in limits)])
@@ -97,10 +98,10 @@ class Sizes:
             self._known[size] = int(number)
             return
         if self._capacities.get(size, high) < high:
-            # A gather past its table stops the run, which is better than to drop elements.
+            # An out-of-range gather stops the run, which is better than dropping elements.
             high = self._capacities[size]
-            table = Field.counting(0, high + 1).node
-            value = Field.plain(arrays.gather(table, 0, arrays.reshape(value.node, [1])))
+            table = Labeled.iota(0, high + 1).node
+            value = Labeled.plain(arrays.gather(table, 0, arrays.reshape(value.node, [1])))
         symbol = Symbol(size.name, min(size.low, high), int(high))
         self._known[size], self._values[symbol] = symbol.expr, value
         self._originals[symbol] = size

@@ -1,8 +1,8 @@
-"""Walks a traced model in order, and gives LiteRT's nodes for its inputs and outputs.
+"""Translates a traced model, step by step, into a LiteRT network.
 
-The graph that comes out has no control flow, which delegates do not take. Loops are unrolled, and
-where only a run can tell which way the model goes, it goes both and a select keeps one's results.
-A requirement that only a run can check, such as that an index is in range, becomes an assertion.
+Delegates take no control flow, so loops are unrolled and branches are if-converted: both arms are
+computed, and a select keeps one's results. A run-time check, such as that an index is in range,
+becomes an assertion.
 """
 
 from __future__ import annotations
@@ -19,50 +19,51 @@ from onnxcc import symbolic
 from onnxcc.base.dtypes import INT32, INT64
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.infer import Facts
+from onnxcc.frontend.simplify.analysis import SAFE_ASSUMPTIONS
 from onnxcc.loops import Routine, Tensor
 from onnxcc.loops.control import Assign, Branch, Repeat
 from onnxcc.loops.scalar import as_dim
 from onnxcc.loops.scope import Block, Check, Define, Origin
 from onnxcc.symbolic import Dim
 from onnxcc.tools.convert.litert import arrays, scatter, selections
-from onnxcc.tools.convert.litert.arithmetic import carrier, where
-from onnxcc.tools.convert.litert.fields import Extents, Field, combined, joined
+from onnxcc.tools.convert.litert.arithmetic import compute_type, where
+from onnxcc.tools.convert.litert.labeled import Extents, Labeled, combined, joined
 from onnxcc.tools.convert.litert.network import Network, Node, constant, operator
 from onnxcc.tools.convert.litert.values import Values
 from onnxcc.tools.convert.litert.vectorizer import pointwise
 
-MOST_TRIPS = 2048
-# Assumptions that only a degenerate input breaks, so that they can stand as requirements.
-_SAFE_ASSUMPTIONS = ("exact as a float", "a size in its shape is zero")
+MAX_TRIPS = 2048
 
 
 def translate(facts: Facts, values: Values) -> Network:
-    """The inputs' shapes must be fixed."""
+    """The network for a model whose inputs have fixed shapes."""
     inputs = {}
     for name, tensor in facts.inputs.items():
         node = inputs[name] = Node("INPUT", (), tensor.static_shape or (), tensor.dtype)
-        values.known[tensor] = Field.plain(arrays.cast(node, carrier(tensor.dtype)))
-    for size, (name, axis) in facts.sizes.items():  # those that the model leaves one choice for
-        values.sizes.define(size, Field.plain(constant(inputs[name].shape[axis])))
-    walker = _Walker(values)
+        values.known[tensor] = Labeled.plain(arrays.cast(node, compute_type(tensor.dtype)))
+    for size, (name, axis) in facts.sizes.items():  # sizes for which only one value is valid
+        values.sizes.define(size, Labeled.plain(constant(inputs[name].shape[axis])))
+    translator = _Translator(values)
     for item in (*facts.scope.early, *facts.scope.root.items):
-        walker.step(item, None)
+        translator.step(item, None)
     outputs = {name: _output(values, tensor) for name, tensor in facts.outputs}
-    return Network(inputs, outputs, [_assertion(walker.failures)] if walker.failures else [])
+    return Network(
+        inputs, outputs, [_assertion(translator.failures)] if translator.failures else []
+    )
 
 
-def _assertion(failures: Sequence[Field]) -> Node:
+def _assertion(failures: Sequence[Labeled]) -> Node:
     """An operator that stops the run if any of the conditions is true.
 
-    It gathers past the end of a table. That is of int64, which keeps it from the accelerators'
-    delegates, as they do not check indices.
+    It gathers past the end of a table. The table is int64, so that the gather stays on the CPU:
+    accelerators' delegates do not check indices.
     """
-    failed = reduce(partial(pointwise, "or"), failures).laid([None])
+    failed = reduce(partial(pointwise, "or"), failures).in_layout([None])
     return arrays.gather(constant([0], INT64), 0, arrays.cast(failed, INT32))
 
 
 def items_in(block: Block) -> Iterator[object]:
-    """Those of the blocks inside it too."""
+    """The items of a block and of the blocks nested in it."""
     for item in block.items:
         yield item
         if isinstance(item, Branch | Repeat):
@@ -71,12 +72,12 @@ def items_in(block: Block) -> Iterator[object]:
 
 
 def _output(values: Values, tensor: Tensor) -> Node:
-    node = values.laid(tensor)
+    node = values.in_layout(tensor)
     sizes = [values.sizes.simplified(size) for size in tensor.shape]
     if tuple(sizes) == node.shape:
         return arrays.cast(node, tensor.dtype)
     elements = values.elements()
-    true = arrays.concatenate([elements.index(size).laid([None]) for size in sizes], 0)
+    true = arrays.concatenate([elements.index(size).in_layout([None]) for size in sizes], 0)
     shape = [size if isinstance(size, int) else most for size, most in zip(sizes, node.shape)]
     cut = operator("SLICE", node, constant(np.zeros(node.rank)), true, shape=shape)
     cut.varying = tuple(axis for axis, size in enumerate(sizes) if not isinstance(size, int))
@@ -84,16 +85,16 @@ def _output(values: Values, tensor: Tensor) -> Node:
     return replace(cut, op="CAST", inputs=(cut,), dtype=tensor.dtype)
 
 
-class _Walker:
-    """`active` is the condition under which a step takes effect, or None for always."""
+class _Translator:
+    """In each method, `active` is the predicate under which a step runs, or None for always."""
 
     def __init__(self, values: Values) -> None:
         self._values, self._sizes = values, values.sizes
-        self._rows: dict[Tensor, list[Field]] = {}
+        self._rows: dict[Tensor, list[Labeled]] = {}
         self._origin = Origin("Model", "inputs")
-        self.failures: list[Field] = []  # for each requirement, whether this run breaks it
+        self.failures: list[Labeled] = []  # for each requirement, whether this run breaks it
 
-    def step(self, item: object, active: Field | None) -> None:
+    def step(self, item: object, active: Labeled | None) -> None:
         match item:
             case Tensor():
                 self._origin = item.origin
@@ -115,14 +116,14 @@ class _Walker:
                     scatter.translate(self._values, item)
 
     def _node_result(self, tensor: Tensor) -> None:
-        """Translating each in its turn keeps the recursion within one node."""
+        """Translate a node's result now, so that recursion stays within one node."""
         defined = tensor.body is not None or tensor in self._values.calls
         if tensor.name and defined and not tensor.is_constant:
             with suppress(UnsupportedError):  # It is raised again if the tensor is needed.
                 node = self._values[tensor].node
                 node.name = node.name or tensor.name
 
-    def _define(self, item: Define, active: Field | None) -> None:
+    def _define(self, item: Define, active: Labeled | None) -> None:
         elements = self._values.elements()
         try:
             bound = as_dim(item.value)
@@ -134,12 +135,12 @@ class _Walker:
         except UnsupportedError as error:
             self._sizes.fail(item.size, self._values.located(error, self._origin))
 
-    def _check(self, item: Check, active: Field | None) -> None:
+    def _check(self, item: Check, active: Labeled | None) -> None:
         condition = self._sizes.unchecked(item.condition)
         broken = self._within(active, self._values.elements().condition(1 - condition))
         if broken is not None and broken.node.number == 0:
             return
-        if item.choice and not any(text in item.message for text in _SAFE_ASSUMPTIONS):
+        if item.choice and not any(text in item.message for text in SAFE_ASSUMPTIONS):
             raise UnsupportedError(
                 f"{item.origin} gives a result whose number of axes or of tensors depends on the "
                 "data, and a LiteRT file can hold only one case"
@@ -150,12 +151,12 @@ class _Walker:
             raise ModelError(f"{item.origin} {item.message.format(*shown)}")
         self.failures.append(broken)
 
-    def _assign(self, item: Assign, active: Field | None) -> None:
+    def _assign(self, item: Assign, active: Labeled | None) -> None:
         known, value = self._values.known, self._values[item.source]
         if item.row is not None:
             self._rows.setdefault(item.target, []).append(value)
             return
-        if active and isinstance(old := known.get(item.target), Field):
+        if active and isinstance(old := known.get(item.target), Labeled):
             extents: Extents = {
                 axis: max(value.extents.get(axis, 1), old.extents.get(axis, 1))
                 for axis in range(item.target.rank)
@@ -163,30 +164,30 @@ class _Walker:
             value = combined(where, active, value.fitted(extents), old.fitted(extents))
         known[item.target] = value
 
-    def _within(self, active: Field | None, condition: Field) -> Field | None:
+    def _within(self, active: Labeled | None, condition: Labeled) -> Labeled | None:
         if condition.node.number is not None:
             return active if condition.node.number else condition
         return pointwise("and", active, condition) if active else condition
 
-    def _run(self, block: Block, active: Field | None) -> bool:
-        """False if the block is certain not to run."""
+    def _run(self, block: Block, active: Labeled | None) -> bool:
+        """Translate a block. Returns False if it is certain not to run."""
         if active and active.node.number == 0:
             return False
-        for item in items_in(block):  # what an earlier trip of a loop has left
+        for item in items_in(block):  # Forget the values of a loop's previous iteration.
             if isinstance(item, Tensor) and not item.is_constant:
                 self._values.known.pop(item, None)
         for item in block.items:
             self.step(item, active)
         return True
 
-    def _branch(self, item: Branch, active: Field | None) -> None:
+    def _branch(self, item: Branch, active: Labeled | None) -> None:
         for arm, condition in zip(item.arms, (item.condition, 1 - item.condition)):
             self._run(arm, self._within(active, self._values.elements().condition(condition)))
 
-    def _repeat(self, item: Repeat, active: Field | None) -> None:
+    def _repeat(self, item: Repeat, active: Labeled | None) -> None:
         assigns = [step for step in item.body.items if isinstance(step, Assign)]
         origin = assigns[-1].target.origin if assigns else self._origin
-        trips: Dim = MOST_TRIPS + 1 if item.trips is None else self._sizes.simplified(item.trips)
+        trips: Dim = MAX_TRIPS + 1 if item.trips is None else self._sizes.simplified(item.trips)
         most = symbolic.bounds(trips)[1]
         for trip in itertools.count():
             elements = self._values.elements()
@@ -194,12 +195,12 @@ class _Walker:
             if item.condition is not None:
                 active = self._within(active, elements.value(item.condition))
             uncertain = active is not None and active.node.number is None
-            if most > MOST_TRIPS and (uncertain or trip == MOST_TRIPS):
+            if most > MAX_TRIPS and (uncertain or trip == MAX_TRIPS):
                 raise UnsupportedError(
-                    f"{origin} may run more than {MOST_TRIPS:,} times, and loops are unrolled for "
+                    f"{origin} may run more than {MAX_TRIPS:,} times, and loops are unrolled for "
                     "LiteRT. Bound its count with --input or --capacity"
                 )
-            self._sizes.define(item.counter, Field.plain(constant(trip)))
+            self._sizes.define(item.counter, Labeled.plain(constant(trip)))
             if trip >= most or not self._run(item.body, active):
                 break
         for step in assigns:
@@ -207,7 +208,7 @@ class _Walker:
                 self._stack(step.target)
 
     def _stack(self, stack: Tensor) -> None:
-        rows = self._rows.pop(stack, [Field.plain(constant(0, carrier(stack.dtype)))])
+        rows = self._rows.pop(stack, [Labeled.plain(constant(0, compute_type(stack.dtype)))])
         extents = self._values.extents(stack) | {0: 1}
         moved = [row.renamed({a: a + 1 for a in range(stack.rank)}).fitted(extents) for row in rows]
         self._values.known[stack] = joined(moved, [extents] * len(rows), 0)

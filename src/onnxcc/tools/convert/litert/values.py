@@ -1,4 +1,4 @@
-"""The LiteRT tensor for each of a model's lazy tensors."""
+"""Maps each traced tensor to a LiteRT tensor, by a rule or else by its definition."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.scope import Origin
 from onnxcc.symbolic import Dim, Expr
 from onnxcc.tools.convert.litert import arrays, products
-from onnxcc.tools.convert.litert.arithmetic import carrier
+from onnxcc.tools.convert.litert.arithmetic import compute_type
 from onnxcc.tools.convert.litert.calls import Call
-from onnxcc.tools.convert.litert.fields import Field, Label, joined
+from onnxcc.tools.convert.litert.labeled import Label, Labeled, joined
 from onnxcc.tools.convert.litert.network import Node, constant
 from onnxcc.tools.convert.litert.sizes import Sizes
-from onnxcc.tools.convert.litert.vectorizer import Elements
+from onnxcc.tools.convert.litert.vectorizer import Vectorizer
 
 # Gives the results of a call, or None to leave them to the operator's definition.
-Rule: TypeAlias = Callable[["Values", Call], Sequence[Field] | None]
+Rule: TypeAlias = Callable[["Values", Call], Sequence[Labeled] | None]
 
 
 class Values:
-    """Fields are labelled by axis number. `known` may hold an error, raised if it is asked for."""
+    """Axes are labelled by their numbers. An error in `known` is raised only on use."""
 
     def __init__(
         self,
@@ -37,12 +37,12 @@ class Values:
     ) -> None:
         """The nodes in `exact` are computed as defined, without any operator that rounds more."""
         self.sizes, self.calls, self._rules, self._exact = sizes, calls, rules, exact
-        self.known: dict[Tensor, Field | UnsupportedError] = {}
+        self.known: dict[Tensor, Labeled | UnsupportedError] = {}
         self._located: set[UnsupportedError] = set()
 
-    def __getitem__(self, tensor: Tensor) -> Field:
+    def __getitem__(self, tensor: Tensor) -> Labeled:
         if 0 in tensor.shape:
-            return Field.plain(constant(0, carrier(tensor.dtype)))
+            return Labeled.plain(constant(0, compute_type(tensor.dtype)))
         if tensor not in self.known:
             try:
                 self.known[tensor] = self._translate(tensor)
@@ -53,7 +53,7 @@ class Values:
         return found.fitted(self.extents(tensor))
 
     def located(self, error: UnsupportedError, origin: Origin) -> UnsupportedError:
-        """The error with the name of its node, unless it comes from an earlier one."""
+        """Prefix the error with its node's name, unless an earlier node's is there."""
         if error not in self._located:
             self._located.add(error)
             error.args = (f"{origin} {error}",)
@@ -68,22 +68,26 @@ class Values:
         fixed = tuple(size for size in sizes if isinstance(size, int) and size > 0)
         return fixed if len(fixed) == tensor.rank else None
 
-    def laid(self, tensor: Tensor, axes: Sequence[Label] | None = None) -> Node:
+    def in_layout(self, tensor: Tensor, axes: Sequence[Label] | None = None) -> Node:
         """All the elements, with the axes in the given order or else in the tensor's own."""
-        return self[tensor].laid(range(tensor.rank) if axes is None else axes, self.extents(tensor))
+        return self[tensor].in_layout(
+            range(tensor.rank) if axes is None else axes, self.extents(tensor)
+        )
 
-    def elements(self, extents: Mapping[Label, int] | None = None, exact: bool = False) -> Elements:
-        return Elements(self.sizes, self.__getitem__, extents or {}, exact)
+    def elements(
+        self, extents: Mapping[Label, int] | None = None, exact: bool = False
+    ) -> Vectorizer:
+        return Vectorizer(self.sizes, self.__getitem__, extents or {}, exact)
 
-    def real_elements(self, tensor: Tensor) -> Field | None:
-        """Which elements are no padding, unless all are."""
+    def real_elements(self, tensor: Tensor) -> Labeled | None:
+        """A mask of the elements that are not padding, or None if there is no padding."""
         return self.elements(self.extents(tensor)).in_range(dict(enumerate(tensor.shape)))
 
-    def by_definition(self, tensor: Tensor) -> Field:
+    def by_definition(self, tensor: Tensor) -> Labeled:
         if tensor.is_constant and not self._is_dequantized(tensor):
             array = tensor.numpy()  # An axis that NumPy only repeats is not stored.
             once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-            return Field.plain(constant(once, carrier(tensor.dtype)))
+            return Labeled.plain(constant(once, compute_type(tensor.dtype)))
         if tensor.body is None:
             raise UnsupportedError("cannot be written with LiteRT's built-in operators")
         if tensor.dtype in INTEGERS and any(x.dtype == FLOAT64 for x in nodes(tensor.body)):
@@ -100,13 +104,13 @@ class Values:
         )
 
     def _is_dequantized(self, tensor: Tensor) -> bool:
-        """Whether a constant only rearranges quantized weights, whose steps folding would lose."""
+        """Whether a constant rearranges quantized weights. Folding would lose their scales."""
         if tensor.body is None or tensor.body.op != "load":
             return False
         call = self.calls.get(source := tensor.body.detail)
         return bool(call and call.op_type == "DequantizeLinear") or self._is_dequantized(source)
 
-    def _translate(self, tensor: Tensor) -> Field:
+    def _translate(self, tensor: Tensor) -> Labeled:
         call = self.calls.get(tensor)
         if call and (not tensor.is_constant or call.op_type == "DequantizeLinear"):
             rule = None if tensor.origin in self._exact else self._rules.get(call.op_type)
@@ -120,7 +124,7 @@ class Values:
             found = self._concatenation(tensor.structure)
         return found or self.by_definition(tensor)
 
-    def _concatenation(self, structure: Concatenation) -> Field | None:
+    def _concatenation(self, structure: Concatenation) -> Labeled | None:
         def length(part: Tensor) -> Dim:
             return self.sizes.simplified(part.shape[structure.axis])
 
@@ -133,7 +137,7 @@ class Values:
         fields = [self[part].fitted(each) for part, each in zip(parts, extents)]
         return joined(fields, extents, structure.axis)
 
-    def _convolution(self, tensor: Tensor, structure: Convolution) -> Field | None:
+    def _convolution(self, tensor: Tensor, structure: Convolution) -> Labeled | None:
         x, weights = structure.input, structure.weights
         fixed = all(isinstance(self.sizes.simplified(size), int) for size in x.shape[2:])
         if not fixed or x.rank > 5:
@@ -147,11 +151,11 @@ class Values:
         ]
         axes = products.channels_last(x.rank)
         spatial = [axis for axis in self[x].extents if axis not in (0, 1)]
-        if spatial == [3, 2] and x.rank == 4:  # The filter is turned rather than the image.
+        if spatial == [3, 2] and x.rank == 4:  # Transpose the filter, not the image.
             axes, geometry = [0, 3, 2, 1], geometry[::-1]
-        image, filters = (self.laid(each, axes) for each in (x, weights))
+        image, filters = (self.in_layout(each, axes) for each in (x, weights))
         windows = products.in_two_axes(geometry)
-        convolve = partial(products.convolved, geometry=windows, groups=structure.groups)
+        convolve = partial(products.conv, geometry=windows, groups=structure.groups)
         depth = filters.size // filters.shape[0]
-        result = products.multiplied(convolve, (image, filters), (x, weights), depth)
-        return Field(arrays.cast(result, carrier(tensor.dtype)), axes) if result else None
+        result = products.exact_product(convolve, (image, filters), (x, weights), depth)
+        return Labeled(arrays.cast(result, compute_type(tensor.dtype)), axes) if result else None

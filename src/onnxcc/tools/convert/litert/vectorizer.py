@@ -1,7 +1,7 @@
-"""Computes an operator's definition, which gives one element, for all elements at once.
+"""Vectorizes an operator's definition: from one element's expression to whole-tensor operators.
 
-This is why an operator needs no rule of its own to be exported. Each counter becomes an axis, each
-load a way of reading, and each reduction a LiteRT reduction or a matrix product.
+This is why an operator needs no export rule of its own. Each loop counter becomes an axis, each
+load a slice or a gather, and each reduction a LiteRT reduction or a matrix product.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from onnxcc.symbolic import Apply, Atom, Dim, Expr
 from onnxcc.tools.convert.litert import arrays, products
 from onnxcc.tools.convert.litert.arithmetic import (
     apply,
-    carrier,
     clamp,
+    compute_type,
     converted,
     floor_div,
     floor_mod,
     where,
 )
-from onnxcc.tools.convert.litert.fields import Extents, Field, Label, combined, common_axes
 from onnxcc.tools.convert.litert.indexing import read
+from onnxcc.tools.convert.litert.labeled import Extents, Label, Labeled, combined, common_axes
 from onnxcc.tools.convert.litert.network import Node, constant, operator
 from onnxcc.tools.convert.litert.sizes import Sizes
 
@@ -41,7 +41,7 @@ def _as_index(x: Node) -> Node:
 
 
 def _on_indices(op: str, *operands: Node) -> Node:
-    """The operations of `symbolic` that are no polynomials."""
+    """Compute one of the non-polynomial operations of `symbolic`."""
     parts = [arrays.cast(x, np.result_type(*(y.dtype for y in operands))) for x in operands]
     first, last = parts[0], parts[-1]
     match op:
@@ -56,30 +56,33 @@ def _on_indices(op: str, *operands: Node) -> Node:
     return reduce(partial(apply, op), parts)
 
 
-def pointwise(primitive: str, *fields: Field) -> Field:
+def pointwise(primitive: str, *fields: Labeled) -> Labeled:
     return combined(partial(apply, primitive), *fields)
 
 
-class Elements:
-    """Evaluates expressions over the counters in `extents`. `load` gives a tensor's elements."""
+class Vectorizer:
+    """Evaluates expressions for all values of the counters in `extents` at once.
+
+    `load` gives a tensor's elements. With `exact`, no rewrite may change how results are rounded.
+    """
 
     def __init__(
-        self, sizes: Sizes, load: Callable[[Tensor], Field], extents: Extents, exact: bool
+        self, sizes: Sizes, load: Callable[[Tensor], Labeled], extents: Extents, exact: bool
     ) -> None:
         self._exact_arithmetic = exact
         self._sizes, self._load, self.extents = sizes, load, dict(extents)
-        self._done: dict[Scalar | Atom, Field] = {}
+        self._done: dict[Scalar | Atom, Labeled] = {}
 
-    def value(self, node: Scalar) -> Field:
+    def value(self, node: Scalar) -> Labeled:
         if node not in self._done:
             self._done[node] = self._compute(node)
         return self._done[node]
 
-    def index(self, dim: Dim) -> Field:
+    def index(self, dim: Dim) -> Labeled:
         """A size, an index or a condition, as int32."""
         return self._exact(dim).map(_as_index)
 
-    def _exact(self, dim: Dim) -> Field:
+    def _exact(self, dim: Dim) -> Labeled:
         """The value of an expression, as int64 if it may not fit in int32."""
         dim = self._sizes.simplified(dim)
         if isinstance(dim, Expr) and dim.atom:
@@ -90,24 +93,24 @@ class Elements:
         terms = []
         for atoms, factor in parts.items():
             least, most = integer_range(dtype)
-            scale = Field.plain(constant(min(max(factor, least), most), dtype))
+            scale = Labeled.plain(constant(min(max(factor, least), most), dtype))
             factors = (self._atom(atom).map(partial(arrays.cast, dtype=dtype)) for atom in atoms)
             terms.append(reduce(partial(pointwise, "mul"), factors, scale))
         return reduce(partial(pointwise, "add"), terms)
 
-    def condition(self, dim: Dim) -> Field:
+    def condition(self, dim: Dim) -> Labeled:
         return self.index(dim).map(lambda node: arrays.cast(node, BOOL))
 
-    def in_range(self, sizes: Mapping[Label, Dim]) -> Field | None:
-        """Which positions along some labels lie below the true sizes, unless all of them do."""
+    def in_range(self, sizes: Mapping[Label, Dim]) -> Labeled | None:
+        """A mask of the positions below the true `sizes`, or None if there is no padding."""
         tests = [
-            pointwise("lt", Field.counting(label, self.extents[label]), self.index(size))
+            pointwise("lt", Labeled.iota(label, self.extents[label]), self.index(size))
             for label, size in sizes.items()
             if self._sizes.simplified(size) != self.extents[label]
         ]
         return reduce(partial(pointwise, "and"), tests) if tests else None
 
-    def _atom(self, atom: Atom) -> Field:
+    def _atom(self, atom: Atom) -> Labeled:
         if atom not in self._done:
             if isinstance(atom, Apply):
                 field = combined(partial(_on_indices, atom.op), *map(self._exact, atom.args))
@@ -116,18 +119,18 @@ class Elements:
                 wanted = INT32 if fits or atom.value.dtype == INT32 else INT64
                 field = self.value(atom.value).map(lambda node: arrays.cast(node, wanted))
             elif atom in self.extents:
-                field = Field.counting(atom, self.extents[atom])
+                field = Labeled.iota(atom, self.extents[atom])
             else:
                 field = self._sizes.value(atom)
             self._done[atom] = field
         return self._done[atom]
 
-    def _compute(self, node: Scalar) -> Field:
-        dtype = carrier(node.dtype)
+    def _compute(self, node: Scalar) -> Labeled:
+        dtype = compute_type(node.dtype)
         match node.op:
             case "const":
                 with np.errstate(over="ignore"):
-                    return Field.plain(constant(node.detail, dtype))
+                    return Labeled.plain(constant(node.detail, dtype))
             case "index":
                 return self._exact(node.dims[0]).map(lambda x: arrays.cast(x, dtype))
             case "load":
@@ -136,7 +139,7 @@ class Elements:
                 return read(source, {axis: self.index(node.dims[axis]) for axis in present})
             case "reduce":
                 return self._reduce(node)
-            case "min" | "max" if folded := self._rolled_up(node):
+            case "min" | "max" if folded := self._reroll_reduction(node):
                 return folded
         args = [self.value(arg) for arg in node.args]
         match node.op:
@@ -160,10 +163,10 @@ class Elements:
             return result.map(lambda x: converted(x, node.dtype))
         return result
 
-    def _rolled_up(self, node: Scalar) -> Field | None:
-        """The least or greatest of single elements of a tensor, as one reduction.
+    def _reroll_reduction(self, node: Scalar) -> Labeled | None:
+        """Turn an unrolled min or max over a tensor's elements back into one reduction.
 
-        The check of a short list of indices comes written out, with a term for each of them.
+        The bounds check of a short list of indices is traced in this form, with a term for each.
         """
         terms, pending = [], [node]
         while pending:
@@ -177,23 +180,23 @@ class Elements:
         if len(loads) < 3 or len({load.detail for load in loads}) > 1:
             return None
         source, label, places = self._load(loads[0].detail), object(), [x.dims for x in loads]
-        indices: dict[Label, Field] = {
-            axis: Field(constant(column), [label])
+        indices: dict[Label, Labeled] = {
+            axis: Labeled(constant(column), [label])
             for axis, column in enumerate(zip(*places))
             if axis in source.extents
         }
-        extreme = arrays.reduce(node.op, read(source, indices).laid([label]), [0])
-        parts = [Field.plain(extreme), *(self.value(x) for x in terms if x not in loads)]
-        cast = partial(arrays.cast, dtype=carrier(node.dtype))
+        extreme = arrays.reduce(node.op, read(source, indices).in_layout([label]), [0])
+        parts = [Labeled.plain(extreme), *(self.value(x) for x in terms if x not in loads)]
+        cast = partial(arrays.cast, dtype=compute_type(node.dtype))
         return reduce(partial(pointwise, node.op), (part.map(cast) for part in parts))
 
-    def _reduce(self, node: Scalar) -> Field:
+    def _reduce(self, node: Scalar) -> Labeled:
         (primitive, variables), body = node.detail, node.args[0]
         extents = {label: self._sizes.capacity(size) for label, size in zip(variables, node.dims)}
         self.extents |= extents
         counted = self.in_range(dict(zip(variables, node.dims)))
 
-        def term(part: Scalar) -> Field:
+        def term(part: Scalar) -> Labeled:
             if counted is None:
                 return self.value(part)
             neutral = self.value(identity_of(primitive, body.dtype))
@@ -201,9 +204,9 @@ class Elements:
 
         if primitive == "add" and body.op == "mul":
             factors = [term(factor) for factor in body.args]
-            if product := products.contracted(factors, body.args, extents):
+            if product := products.as_matmul(factors, body.args, extents):
                 return product
         terms = term(body)
         axes = common_axes([terms], variables)
         along = [axes.index(label) for label in variables]
-        return Field(arrays.reduce(primitive, terms.laid(axes, extents), along), axes)
+        return Labeled(arrays.reduce(primitive, terms.in_layout(axes, extents), along), axes)

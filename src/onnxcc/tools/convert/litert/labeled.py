@@ -1,7 +1,7 @@
-"""Tensors whose axes have labels, so that their order in memory is free.
+"""Tensors with labelled axes, which make layout changes lazy.
 
-A transpose only changes labels, and a broadcast leaves one out. Elements move when an operator asks
-for an order that they are not in. A convolution leaves its result as NHWC, and so it stays.
+A transpose only changes labels, and a broadcast leaves a label out. Elements move only when an
+operator needs another order, so a convolution's NHWC result stays NHWC for the next one.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ Label: TypeAlias = Hashable
 Extents: TypeAlias = Mapping[Label, int]
 
 
-class Field:
-    """`axes` labels those of `node`, with None for size 1. It is the same along other labels."""
+class Labeled:
+    """A node with a label for each axis (None for size 1). It broadcasts along other labels."""
 
     def __init__(self, node: Node, axes: Sequence[Label]) -> None:
         self.node = node
@@ -29,27 +29,27 @@ class Field:
         self.extents: dict[Label, int] = {label: size for label, size in pairs if size != 1}
 
     @staticmethod
-    def plain(node: Node) -> Field:
+    def plain(node: Node) -> Labeled:
         """A tensor whose axes are labelled by their numbers."""
-        return Field(node, range(node.rank))
+        return Labeled(node, range(node.rank))
 
     @staticmethod
-    def counting(label: Label, extent: int) -> Field:
-        """The position along an axis."""
+    def iota(label: Label, extent: int) -> Labeled:
+        """The vector 0, 1, 2... along a label."""
         check_size([extent])
-        return Field(constant(np.arange(extent)), [label])
+        return Labeled(constant(np.arange(extent)), [label])
 
-    def map(self, function: Callable[[Node], Node]) -> Field:
+    def map(self, function: Callable[[Node], Node]) -> Labeled:
         """Apply a function that keeps the axes in their places."""
-        return Field(function(self.node), self.axes)
+        return Labeled(function(self.node), self.axes)
 
-    def renamed(self, names: Mapping[Label, Label]) -> Field:
-        return Field(self.node, [names.get(label, label) for label in self.axes])
+    def renamed(self, names: Mapping[Label, Label]) -> Labeled:
+        return Labeled(self.node, [names.get(label, label) for label in self.axes])
 
     def arranged(self, groups: Sequence[Sequence[Label]], extents: Extents | None = None) -> Node:
-        """The elements with an axis for each group of labels.
+        """Transpose and reshape so that each group of labels becomes one axis.
 
-        They are repeated along a label that this lacks if it has one of the `extents`.
+        A label that this tensor lacks is broadcast to its size in `extents`, or else has size 1.
         """
         labels = [label for group in groups for label in group]
         units = [axis for axis, label in enumerate(self.axes) if label is None]
@@ -60,12 +60,12 @@ class Field:
         node = arrays.broadcast_to(node, [sizes.get(label, 1) for label in labels])
         return arrays.reshape(node, [math.prod(sizes.get(a, 1) for a in group) for group in groups])
 
-    def laid(self, axes: Sequence[Label], extents: Extents | None = None) -> Node:
-        """The elements with an axis for each label."""
+    def in_layout(self, axes: Sequence[Label], extents: Extents | None = None) -> Node:
+        """Transpose and broadcast so that the axes are in the given order."""
         return self.arranged([[label] for label in axes], extents)
 
-    def regrouped(self, changes: Sequence[tuple[Sequence[Label], Extents]]) -> Field:
-        """Read each sequence of labels as one run of elements, and cut it into new axes."""
+    def regrouped(self, changes: Sequence[tuple[Sequence[Label], Extents]]) -> Labeled:
+        """Flatten each given sequence of labels, and split it into new labelled axes."""
         groups: list[Sequence[Label]] = []
         result: list[tuple[Label, int]] = []
         for label, size in zip(self.axes, self.node.shape):
@@ -76,19 +76,19 @@ class Field:
                 groups.append(old)
                 result += new.items()
         node = arrays.reshape(self.arranged(groups), [size for _, size in result])
-        return Field(node, [label for label, _ in result])
+        return Labeled(node, [label for label, _ in result])
 
-    def fitted(self, extents: Extents) -> Field:
+    def fitted(self, extents: Extents) -> Labeled:
         """Cropped, or padded with zeros, to the given extents."""
         wanted = {a: extents[label] for a, label in enumerate(self.axes) if label in extents}
         shape = self.node.shape
         node = arrays.sliced(self.node, {a: range(min(n, shape[a])) for a, n in wanted.items()})
         padding = {a: (0, max(n - shape[a], 0)) for a, n in wanted.items()}
-        return Field(arrays.pad(node, padding), self.axes)
+        return Labeled(arrays.pad(node, padding), self.axes)
 
 
-def common_axes(fields: Sequence[Field], more: Sequence[Label] = ()) -> list[Label]:
-    """An order for the labels of all the fields, and for `more`, that moves few elements."""
+def common_axes(fields: Sequence[Labeled], more: Sequence[Label] = ()) -> list[Label]:
+    """A layout for the labels of all operands, and for `more`, that transposes little."""
     lead, *others = sorted(
         fields, key=lambda f: (f.node.array is not None, -f.node.size, -f.node.depth)
     )
@@ -105,20 +105,20 @@ def common_axes(fields: Sequence[Field], more: Sequence[Label] = ()) -> list[Lab
     return axes
 
 
-def combined(function: Callable[..., Node], *fields: Field) -> Field:
+def combined(function: Callable[..., Node], *fields: Labeled) -> Labeled:
     """Apply an elementwise function."""
     axes = common_axes(fields)
-    return Field(function(*(field.laid(axes) for field in fields)), axes)
+    return Labeled(function(*(field.in_layout(axes) for field in fields)), axes)
 
 
-def joined(parts: Sequence[Field], extents: Sequence[Extents], label: Label) -> Field:
-    """Concatenate fields, which have the given extents, along a label."""
+def joined(parts: Sequence[Labeled], extents: Sequence[Extents], label: Label) -> Labeled:
+    """Concatenate tensors, which have the given extents, along a label."""
     axes = common_axes(parts, list(extents[0]))
-    nodes = [part.laid(axes, sizes) for part, sizes in zip(parts, extents)]
-    return Field(arrays.concatenate(nodes, axes.index(label)), axes)
+    nodes = [part.in_layout(axes, sizes) for part, sizes in zip(parts, extents)]
+    return Labeled(arrays.concatenate(nodes, axes.index(label)), axes)
 
 
-def in_rows(field: Field, extents: Extents, along: Sequence[Label]) -> tuple[Node, list[Label]]:
-    """The elements with `along` merged into a last axis, and the labels of the axes before it."""
+def in_rows(field: Labeled, extents: Extents, along: Sequence[Label]) -> tuple[Node, list[Label]]:
+    """Merge the axes `along` into the last one. Also returns the other axes' labels."""
     others = [label for label in common_axes([field], list(extents)) if label not in along]
     return field.arranged([*([label] for label in others), along], extents), others
