@@ -63,6 +63,15 @@ def test_float16_weights_pass_the_check_and_halve_the_files(file, tmp_path):
 
 
 @FILES
+@pytest.mark.parametrize("check", [False, True])
+def test_only_the_check_compiles_and_only_once(file, check, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    net = parse("g (float[2, 8] x) => (float[] y) { a = Relu(x)  y = Floor(a) }")
+    onnxcc.export(net, tmp_path / file, {"x": floats(2, 8) * 9}, check=check)
+    assert len(list(tmp_path.rglob("*.so"))) == check
+
+
+@FILES
 def test_a_quantized_model_passes_the_check(file, tmp_path):
     feed = random_feed(net := mobile_models.keyword_spotter())
     assert onnxcc.export(quantized(net, feed), tmp_path / file, feed).error < 0.05

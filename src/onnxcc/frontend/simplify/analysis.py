@@ -20,7 +20,7 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer.tracer import Tracer, subgraphs
 from onnxcc.frontend.ops import Registry
 from onnxcc.frontend.simplify.onnx_inference import standard_types
-from onnxcc.loops import Scalar, Shape, Tensor, holds, to_size
+from onnxcc.loops import Scalar, Shape, Tensor, to_size
 from onnxcc.loops.scalar import as_dim, from_dim
 from onnxcc.loops.scope import Check, Scope
 from onnxcc.symbolic import Dim
@@ -72,14 +72,13 @@ class Analysis:
         for axis, dim in enumerate(value.shape):
             if isinstance(dim, int):
                 shape.append(dim)
-                continue
-            if named and dim.value and dim.value in named:
+            elif named and dim.value and dim.value in named:
                 shape.append(named[dim.value])
-                continue
-            low, high = self._bounds.get((str(value.name), axis), (0, None))
-            name, limit = dim.value or f"{value.name}_{axis}", high or limits.MAX_SIZE
-            size = self.scope.size(name, name, early=True, low=low, limit=limit, nominal=128)
-            shape.append(size.expr)
+            else:
+                low, high = self._bounds.get((str(value.name), axis), (0, None))
+                name, limit = dim.value or f"{value.name}_{axis}", high or limits.MAX_SIZE
+                size = self.scope.size(name, name, early=True, low=low, limit=limit, nominal=128)
+                shape.append(size.expr)
         with self.scope.active():
             tensor = self._values[value] = Tensor(shape, dtype)
         tensor.is_input = True
@@ -207,9 +206,6 @@ class Analysis:
         if name in node.attributes:
             return list(node.attributes[name].as_ints())
         return self.integers(node.inputs[position]) if position < len(node.inputs) else None
-
-    def proves(self, condition: Dim) -> bool:
-        return holds(condition)
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:

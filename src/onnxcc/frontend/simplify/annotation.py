@@ -51,18 +51,12 @@ def write_shapes(model: ir.Model, known: Analysis) -> None:
 
 def _declared_names(graph: ir.Graph, known: Analysis) -> tuple[dict[Dim, str], Names]:
     """The names that inputs and outputs give to sizes, and all names that are in use."""
-    pairs = {
-        (size, dim.value): None
-        for value in (*graph.inputs, *graph.outputs)
-        for size, dim in zip(known.shape(value) or (), value.shape or ())
-        if isinstance(dim, ir.SymbolicDim) and dim.value and not isinstance(size, int)
-    }
-    seen: Counter[str] = Counter()
-    names: dict[Dim, str] = {}
-    for size, name in pairs:
-        seen[name] += 1
-        if seen[name] == 1:
-            names.setdefault(size, name)
     values = (*graph.inputs, *graph.outputs)
+    meanings: dict[str, Dim] = {}  # A name that is given to different sizes stays with the first.
+    for value in values:
+        for size, dim in zip(known.shape(value) or (), value.shape or ()):
+            if isinstance(dim, ir.SymbolicDim) and dim.value and not isinstance(size, int):
+                meanings.setdefault(dim.value, size)
+    names = {size: name for name, size in reversed(meanings.items())}
     dims = (dim for value in values for dim in value.shape or () if isinstance(dim, ir.SymbolicDim))
     return names, Names(dim.value for dim in dims if dim.value)

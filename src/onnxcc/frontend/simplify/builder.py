@@ -1,14 +1,10 @@
-"""The graph builder and the matching helpers that rewrite rules are written with.
-
-A rule checks its pattern with `need` and `only_if`, builds replacement nodes and returns their
-results. The builder uses the model's opset, and refuses the operators that are to be avoided.
-"""
+"""The graph builder with which a rewrite rule makes the nodes that replace an old one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -18,46 +14,9 @@ from onnxcc.base.dtypes import INT64, DType
 from onnxcc.frontend.graph.editor import Editor, store
 from onnxcc.frontend.infer.functions import schema_of
 from onnxcc.frontend.simplify.analysis import Analysis
+from onnxcc.frontend.simplify.matching import Declined, is_used, need, only_if
 
-Known = TypeVar("Known")
 Operand: TypeAlias = ir.Value | Sequence[int] | None
-
-
-class Declined(Exception):
-    """A rule does not apply. The text, if there is one, says why."""
-
-
-def need(fact: Known | None, reason: str = "its shape is not known") -> Known:
-    """Return `fact`, or decline the rule if it is None."""
-    if fact is None:
-        raise Declined(reason)
-    return fact
-
-
-def only_if(condition: object, reason: str = "") -> None:
-    if not condition:
-        raise Declined(reason)
-
-
-def operand(node: ir.Node, position: int) -> ir.Value | None:
-    """The input at a position, or None if it is left out."""
-    return node.inputs[position] if position < len(node.inputs) else None
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
-def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node:
-    """The node that produces a value. Declines unless it is one of these ONNX operators."""
-    node = need(need(value).producer())
-    only_if(not node.domain and node.op_type in op_types)
-    return node
-
-
-def has_one_use(value: ir.Value | None) -> bool:
-    """Whether a value has one consumer, so that its producer dies with that consumer."""
-    return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
 
 
 @dataclass
@@ -116,7 +75,7 @@ def redirect(editor: Editor, old: ir.Value, new: ir.Value, fresh: bool) -> bool:
 
 
 class GraphBuilder:
-    """Builds the replacement for one node. The graph is not changed before `commit`."""
+    """Builds nodes in the model's opset, without avoided operators. `commit` inserts them."""
 
     def __init__(self, context: RewriteContext, node: ir.Node) -> None:
         self.context, self.known, self.opset = context, context.known, context.opset
@@ -226,7 +185,7 @@ def remove_if_dead(node: ir.Node) -> None:
     pending = [node]
     while pending:
         node = pending.pop()
-        if node.graph is None or any(v.uses() or v.is_graph_output() for v in node.outputs):
+        if node.graph is None or any(map(is_used, node.outputs)):
             continue
         for inner in list(ir.traversal.RecursiveGraphIterator([node])):  # type: ignore[arg-type]
             for position, value in enumerate(inner.inputs):

@@ -21,9 +21,8 @@ def fold_constants(context: RewriteContext, graph: ir.Graph, grow: bool) -> bool
     folded: dict[ir.Node, None] = {}
     expanded: set[ir.Value | None] = set()
     for node in graph:
-        if _decompresses(node) or (
-            not expanded.isdisjoint(node.inputs) and node.op_type != "Shape"
-        ):
+        reads_expanded = node.op_type != "Shape" and not expanded.isdisjoint(node.inputs)
+        if _decompresses(node) or reads_expanded:
             expanded.update(node.outputs)
         elif _is_constant(node, known):
             folded[node] = None

@@ -6,8 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import INT32, INT64
-from onnxcc.frontend.simplify.analysis import Analysis
-from onnxcc.frontend.simplify.builder import GraphBuilder, attribute, need, only_if, producer_of
+from onnxcc.frontend.simplify.builder import GraphBuilder
+from onnxcc.frontend.simplify.matching import (
+    attribute,
+    is_used,
+    need,
+    only_if,
+    producer_of,
+)
+from onnxcc.loops import holds
 
 _LONGEST_STORED = 1 << 16
 
@@ -36,19 +43,15 @@ def _skip_identities(value: ir.Value | None) -> ir.Value | None:
     return value
 
 
-def _always_true(value: ir.Value | None, known: Analysis) -> bool:
-    return known.integers(value) == [1]
-
-
 def arange_loop(node: ir.Node, build: GraphBuilder) -> list[ir.Value | None]:
     """Replace a Loop that only counts, which is how exporters wrote Range before opset 11."""
     known, body = build.known, attribute(node, "body")
     only_if(len(node.inputs) == 3 and len(body.outputs) == 3 and len(node.outputs) == 2)
-    only_if(not node.outputs[0].uses() and not node.outputs[0].is_graph_output())
+    only_if(not is_used(node.outputs[0]))
     (trips, condition, start), (_, going, counter) = node.inputs, body.inputs
     goes_on, following, row = map(_skip_identities, body.outputs)
-    only_if(condition is None or _always_true(condition, known))
-    only_if(row is counter and (goes_on is going or _always_true(goes_on, known)))
+    only_if(condition is None or known.integers(condition) == [1])
+    only_if(row is counter and (goes_on is going or known.integers(goes_on) == [1]))
     terms = list(map(_skip_identities, producer_of(following, "Add").inputs))
     only_if(counter in terms)
     step = need(known.stored(terms[1 - terms.index(counter)]))
@@ -73,9 +76,9 @@ def _positions(count: ir.Value, build: GraphBuilder) -> ir.Value:
         return build("Range", build.constant(0, INT64), scalar, build.constant(1, INT64))
     # Without Range, count by taking NonZero of a vector of ones.
     (size,) = need(known.sizes(count))
-    only_if(known.proves(size >= 0))
+    only_if(holds(size >= 0))
     length = count if known.shape(count) == (1,) else build("Reshape", count, [1])
     places = build("NonZero", build("ConstantOfShape", length, value=ir.tensor(np.ones(1, INT32))))
-    if not known.proves(size >= 1):  # In Reshape, a size of 0 copies the input's first axis.
+    if not holds(size >= 1):  # In Reshape, a size of 0 copies the input's first axis.
         places = build("Transpose", places, perm=[1, 0])
     return build("Reshape", places, length)  # Unlike Squeeze, this shows other tools the size.

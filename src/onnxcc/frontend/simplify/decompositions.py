@@ -16,15 +16,16 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import FLOATS, DType, computed_as
 from onnxcc.base.errors import Error
 from onnxcc.frontend.ops import BUILT_IN
-from onnxcc.frontend.simplify.builder import (
+from onnxcc.frontend.simplify.builder import GraphBuilder
+from onnxcc.frontend.simplify.linear import batch_norm_terms
+from onnxcc.frontend.simplify.matching import (
     Declined,
-    GraphBuilder,
     attribute,
+    is_used,
     need,
     only_if,
     operand,
 )
-from onnxcc.frontend.simplify.linear import batch_norm_terms
 from onnxcc.loops import Scalar, Tensor, apply
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Scope
@@ -108,8 +109,7 @@ def from_definition(node: ir.Node, build: GraphBuilder) -> list[ir.Value | None]
     for step in scope.root.items if rank == 0 else ():  # in order: a long Sum would recurse deeply
         if isinstance(step, Tensor) and step.body is not None:
             whole(step)
-    used = (value.uses() or value.is_graph_output() for value in node.outputs)
-    return [whole(result) if is_used else None for result, is_used in zip(results, used)]
+    return [whole(result) if is_used(old) else None for result, old in zip(results, node.outputs)]
 
 
 def _primitive(x: Scalar, emit: Callable[[Scalar], ir.Value], build: GraphBuilder) -> ir.Value:

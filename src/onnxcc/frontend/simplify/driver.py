@@ -17,10 +17,14 @@ from onnxcc.frontend.ops import BUILT_IN, Registry
 from onnxcc.frontend.simplify import control, linear, movement, resize, shape_arithmetic, transposes
 from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.frontend.simplify.annotation import write_shapes
-from onnxcc.frontend.simplify.builder import Declined, RewriteContext, Rule, remove_if_dead
+from onnxcc.frontend.simplify.builder import RewriteContext, Rule, remove_if_dead
 from onnxcc.frontend.simplify.constant_folding import fold_constants
 from onnxcc.frontend.simplify.cse import eliminate_common_subexpressions
 from onnxcc.frontend.simplify.legalization import LEGALIZATIONS, function_body
+from onnxcc.frontend.simplify.matching import (
+    Declined,
+    is_used,
+)
 
 _MAX_ROUNDS = 32  # real models take about four
 
@@ -146,7 +150,7 @@ def _optimize(context: RewriteContext, grow: bool) -> bool:
 
 def _is_present(node: ir.Node) -> bool:
     """False once the node, or the node whose subgraph holds it, has been removed."""
-    return node.graph is not None and any(v.uses() or v.is_graph_output() for v in node.outputs)
+    return node.graph is not None and any(map(is_used, node.outputs))
 
 
 def _legalize(context: RewriteContext, reasons: dict[ir.Node, str]) -> bool:

@@ -35,7 +35,7 @@ def must_be_exact(node: ir.Node, main: ir.Graph) -> bool:
         if value.is_graph_output() and value.graph is not main:
             return True
         for user in value.consumers():
-            if _is_discontinuous(user) or any(True for _ in subgraphs(user)):
+            if _is_discontinuous(user) or list(subgraphs(user)):
                 return True
             if user.op_type not in (*_APPROXIMATE, "Shape") and not _has_trained_weights(user):
                 pending += user.outputs

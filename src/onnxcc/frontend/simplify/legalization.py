@@ -11,7 +11,13 @@ from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.infer import functions
 from onnxcc.frontend.simplify import decompositions, resize
-from onnxcc.frontend.simplify.builder import Declined, GraphBuilder, Rule, attribute, need, only_if
+from onnxcc.frontend.simplify.builder import GraphBuilder, Rule
+from onnxcc.frontend.simplify.matching import (
+    Declined,
+    attribute,
+    need,
+    only_if,
+)
 from onnxcc.frontend.simplify.movement import RESHAPES, reshaped
 
 _MAX_COPIES = 64

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import FLOAT32, FLOAT64, Array
-from onnxcc.frontend.simplify.builder import (
-    GraphBuilder,
+from onnxcc.frontend.simplify.builder import GraphBuilder
+from onnxcc.frontend.simplify.exactness import must_be_exact
+from onnxcc.frontend.simplify.matching import (
     attribute,
     has_one_use,
     need,
@@ -15,7 +16,6 @@ from onnxcc.frontend.simplify.builder import (
     operand,
     producer_of,
 )
-from onnxcc.frontend.simplify.exactness import must_be_exact
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.base.dtypes import BOOL, FLOATS, INTEGERS, DType, integer_range
 from onnxcc.frontend.simplify.analysis import Analysis, is_random
-from onnxcc.frontend.simplify.builder import (
+from onnxcc.frontend.simplify.builder import GraphBuilder
+from onnxcc.frontend.simplify.matching import (
     Declined,
-    GraphBuilder,
     attribute,
     has_one_use,
+    is_used,
     need,
     only_if,
     operand,
     producer_of,
 )
-from onnxcc.loops import Shape
+from onnxcc.loops import Shape, holds
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 BROADCASTING = (
@@ -30,7 +33,7 @@ BROADCASTING = (
 
 def no_op(node: ir.Node, build: GraphBuilder) -> ir.Value:
     """Remove a node whose definition, for these arguments, returns one of its inputs."""
-    only_if(not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]))
+    only_if(not any(map(is_used, node.outputs[1:])))
     if node.op_type == "Identity":
         return need(node.inputs[0])
     only_if(not is_random(node) and not node.op_type.endswith("uantizeLinear"))
@@ -46,7 +49,7 @@ def no_op(node: ir.Node, build: GraphBuilder) -> ir.Value:
     raise Declined
 
 
-def constant_shape(known: Analysis, source: Shape, target: Shape) -> list[int]:
+def constant_shape(source: Shape, target: Shape) -> list[int]:
     """A constant argument for Reshape, with 0 for a copied size and -1 for an inferred one."""
     numbers = [
         size if isinstance(size, int) else 0 if source[axis : axis + 1] == (size,) else -1
@@ -55,7 +58,7 @@ def constant_shape(known: Analysis, source: Shape, target: Shape) -> list[int]:
     only_if(0 not in target and numbers.count(-1) <= 1)
     if -1 in numbers:  # -1 cannot be inferred if another size is 0.
         others = (size for size, number in zip(target, numbers) if number != -1)
-        only_if(all(known.proves(size >= 1) for size in others))
+        only_if(all(holds(size >= 1) for size in others))
     return numbers
 
 
@@ -65,10 +68,8 @@ def reshaped(build: GraphBuilder, value: ir.Value, target: Shape) -> ir.Value:
     if source == target:
         return value
     if build.allows("Reshape"):
-        try:
-            return build("Reshape", value, shape=constant_shape(build.known, source, target))
-        except Declined:
-            pass
+        with suppress(Declined):
+            return build("Reshape", value, shape=constant_shape(source, target))
     if len(target) > len(source):
         return build("Unsqueeze", value, axes=_added_axes(source, target))
     return build("Squeeze", value, axes=_added_axes(target, source))
@@ -93,7 +94,7 @@ def reshape_chain(node: ir.Node, build: GraphBuilder) -> ir.Value:
     except Declined:
         # Without zeros, the shape argument does not depend on the input's shape.
         sizes = need(build.known.sizes(shape))
-        only_if(all(build.known.proves(1 - symbolic.equal(size, 0)) for size in sizes))
+        only_if(all(holds(1 - symbolic.equal(size, 0)) for size in sizes))
         return build.clone(node, source, shape)
 
 
@@ -107,7 +108,7 @@ def reshape_with_constant_shape(node: ir.Node, build: GraphBuilder) -> ir.Value:
         copied = [0 if source[a : a + 1] == (size,) else size for a, size in enumerate(given)]
         if all(isinstance(size, int) for size in copied):
             return build("Reshape", data, shape=copied)
-    return build("Reshape", data, shape=constant_shape(known, source, target))
+    return build("Reshape", data, shape=constant_shape(source, target))
 
 
 def _is_lossless(wide: DType, narrow: DType) -> bool:

@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from fractions import Fraction
-
 import onnx_ir as ir
 
 from onnxcc.base import limits
-from onnxcc.base.dtypes import FLOAT32, FLOATS, DType
-from onnxcc.frontend.simplify.builder import GraphBuilder, attribute, need, only_if, operand
+from onnxcc.base.dtypes import FLOAT32, FLOAT64, FLOATS, DType
+from onnxcc.frontend.ops import BUILT_IN
+from onnxcc.frontend.simplify.builder import GraphBuilder
+from onnxcc.frontend.simplify.matching import (
+    attribute,
+    need,
+    only_if,
+    operand,
+)
+from onnxcc.loops import Tensor
+from onnxcc.loops.scope import Scope
 
 _LARGEST_FACTOR = 32
-_HALF = Fraction(1, 2)
-# With a factor of n, the offset of output i * n + k from input i, in input pixels.
-_OFFSETS: dict[str, Callable[[int, int], Fraction]] = {
-    "asymmetric": lambda k, n: Fraction(k, n),
-    "tf_half_pixel_for_nn": lambda k, n: (k + _HALF) / n,
-    **dict.fromkeys(
-        ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"),
-        lambda k, n: (k + _HALF) / n - _HALF,
-    ),
-}
-_ROUNDINGS: dict[str, Callable[[Fraction], int]] = {
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "round_prefer_floor": lambda x: math.ceil(x - _HALF),
-    "round_prefer_ceil": lambda x: math.floor(x + _HALF),
-}
+_SIZE_DEPENDENT = ("align_corners", "tf_crop_and_resize")
+_SAMPLING = ("mode", "coordinate_transformation_mode", "nearest_mode")
 
 
 def upsample_as_resize(node: ir.Node, build: GraphBuilder) -> ir.Value:
@@ -61,20 +52,14 @@ def resize_by_interleaving(node: ir.Node, build: GraphBuilder) -> ir.Value:
     """Upsample each axis n times by interleaving n shifted or blended copies of the input."""
     factors, result = _factors(node, build), need(node.inputs[0])
     dtype, mode = need(build.known.dtype(result)), attribute(node, "mode", "nearest")
-    modern = node.op_type == "Resize" and build.opset >= 11
-    transform = attribute(
-        node, "coordinate_transformation_mode", "half_pixel" if modern else "asymmetric"
-    )
-    rounding = attribute(node, "nearest_mode", "round_prefer_floor" if modern else "floor")
-    only_if(transform in _OFFSETS, f"with {transform} its weights change with the size")
+    transform = attribute(node, "coordinate_transformation_mode")
+    only_if(transform not in _SIZE_DEPENDENT, f"with {transform} its weights change with the size")
     blends = mode in ("linear", "bilinear") and dtype in FLOATS
     only_if(mode == "nearest" or blends, f"it is in mode {mode} on {dtype}")
     for axis, factor in enumerate(factors):
         if factor == 1:
             continue
-        offsets = [_OFFSETS[transform](k, factor) for k in range(factor)]
-        if not blends:
-            offsets = [Fraction(_ROUNDINGS[rounding](offset)) for offset in offsets]
+        offsets = _offsets(node, factor, build.opset)
         phases = {
             offset: build("Unsqueeze", _blend(result, axis, offset, dtype, build), axes=[axis + 1])
             for offset in dict.fromkeys(offsets)
@@ -85,7 +70,18 @@ def resize_by_interleaving(node: ir.Node, build: GraphBuilder) -> ir.Value:
     return result
 
 
-def _blend(x: ir.Value, axis: int, offset: Fraction, dtype: DType, build: GraphBuilder) -> ir.Value:
+def _offsets(node: ir.Node, factor: int, opset: int) -> list[float]:
+    """Where a pixel's `factor` results sample, relative to it. Resizing a ramp shows that."""
+    given = {name: attribute(node, name) for name in _SAMPLING if name in node.attributes}
+    has_roi = node.op_type == "Resize" and opset >= 11
+    with Scope().active():
+        ramp, scales = Tensor.constant([-1, 0, 1], FLOAT64), Tensor.constant([factor], FLOAT32)
+        inputs = [ramp, None, scales] if has_roi else [ramp, scales]
+        (result,) = need(BUILT_IN.find("", node.op_type, opset)).call(inputs, given, 1)
+        return list(result.numpy()[factor : 2 * factor])
+
+
+def _blend(x: ir.Value, axis: int, offset: float, dtype: DType, build: GraphBuilder) -> ir.Value:
     """`x` interpolated at an offset of at most one pixel along an axis, with clamped edges."""
     if offset == 0:
         return x
@@ -95,5 +91,5 @@ def _blend(x: ir.Value, axis: int, offset: Fraction, dtype: DType, build: GraphB
     neighbour = build("Concat", *parts, axis=axis)
     if abs(offset) == 1:
         return neighbour
-    near, far = (build.constant(float(share), dtype) for share in (1 - abs(offset), abs(offset)))
+    near, far = (build.constant(share, dtype) for share in (1 - abs(offset), abs(offset)))
     return build("Add", build("Mul", x, near), build("Mul", neighbour, far))

@@ -10,7 +10,13 @@ import onnx_ir as ir
 
 from onnxcc.base.dtypes import INT64
 from onnxcc.frontend.simplify.analysis import Analysis
-from onnxcc.frontend.simplify.builder import Declined, GraphBuilder, has_one_use, need, only_if
+from onnxcc.frontend.simplify.builder import GraphBuilder
+from onnxcc.frontend.simplify.matching import (
+    Declined,
+    has_one_use,
+    need,
+    only_if,
+)
 from onnxcc.symbolic import Dim
 
 ARITHMETIC = ("Unsqueeze", "Squeeze", "Reshape", "Gather", "Slice", "Concat", "Cast", "Mul", "Div")
@@ -61,9 +67,7 @@ def merge_concat_inputs(node: ir.Node, build: GraphBuilder) -> ir.Value:
         try:
             only_if(len(run) > 1 and (stored or any(map(has_one_use, run))))
             sizes = [size for value in run for size in need(known.sizes(value))]
-            parts.append(
-                build.constant(sizes, INT64) if stored else _gather_sizes(run, [-1], build)
-            )
+            parts += [build.constant(sizes, INT64) if stored else _gather_sizes(run, [-1], build)]
         except Declined:
             parts += run
     only_if(len(parts) < len(node.inputs))

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxcc.frontend.simplify.analysis import Analysis
-from onnxcc.frontend.simplify.builder import (
-    GraphBuilder,
+from onnxcc.frontend.simplify.builder import GraphBuilder
+from onnxcc.frontend.simplify.matching import (
     attribute,
     has_one_use,
     need,
@@ -62,9 +62,8 @@ def cancel_transposes(node: ir.Node, build: GraphBuilder) -> ir.Value:
         only_if(has_one_use(value) and depth < _MAX_DEPTH)
         inputs = [each and permuted(each, depth + 1) for each in inner.inputs]
         if inner.op_type == "Concat":
-            return build.clone(
-                inner, *inputs, axis=order.index(attribute(inner, "axis") % len(order))
-            )
+            axis = order.index(attribute(inner, "axis") % len(order))
+            return build.clone(inner, *inputs, axis=axis)
         return build.clone(inner, *inputs)
 
     only_if(need(node.inputs[0]).producer())

@@ -6,7 +6,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from onnxcc.base.errors import UnsupportedError, quote
@@ -21,24 +21,9 @@ from onnxcc.tools.verify.peers import Run
 from onnxcc.tools.verify.probe import Probe
 
 _TOLERANCE = 1e-3
+# Runtimes round int8 sums differently. Those differences grow from layer to layer until they are as
+# large as the quantization noise itself, so a quantized model is checked by the error's norm.
 _QUANTIZED_TOLERANCE = 0.25
-
-
-@dataclass(frozen=True)
-class Standard:
-    """How near the results must be.
-
-    Runtimes round int8 sums differently. A step here and there grows from layer to layer until it
-    is as large as the noise of quantization itself, so such a model is judged by the error's norm.
-    """
-
-    quantized: bool
-    given: float | None
-
-    @property
-    def tolerance(self) -> float:
-        default = _QUANTIZED_TOLERANCE if self.quantized else _TOLERANCE
-        return default if self.given is None else self.given
 
 
 def check_results(
@@ -47,7 +32,8 @@ def check_results(
     source: Source,
     options: Options,
     data: Sequence[Data],
-    standard: Standard,
+    quantized: bool,
+    tolerance: float | None,
     write: Callable[[Source, Options, Path], object],
 ) -> float:
     """Return the largest error on the first sample, or raise if it is above the tolerance.
@@ -55,6 +41,8 @@ def check_results(
     `write` converts a model in the way that `path` was converted. It is used for copies with more
     outputs, when inner tensors have to be compared.
     """
+    if tolerance is None:
+        tolerance = _QUANTIZED_TOLERANCE if quantized else _TOLERANCE
     native = replace(options, target="host", precision="f32", capacity=None, threads=1)
     model = Model(source, native)
     feed = next(samples(source, native, data, model.inputs))
@@ -70,8 +58,8 @@ def check_results(
             Probe(source, native, Path(folder)),
             converted,
             lambda copy: Model(copy, native.for_prepared()).run,
-            standard.tolerance,
-            by_norm=standard.quantized,
+            tolerance,
+            by_norm=quantized,
         )
         expected = model.run(feed)
         verdict = checker.verdict(feed, _run(engine, Source(source.label, path), feed), expected)
@@ -85,7 +73,7 @@ def check_results(
             lines.append(f"  On equal inputs, tensor {quote(fault.name)} {fault.detail}.")
         lines.append(
             f"  If that is only rounding, give {'other' if data else 'real'} DATA, "
-            f"a --tolerance above {standard.tolerance:g}, or --no-check."
+            f"a --tolerance above {tolerance:g}, or --no-check."
         )
         raise UnsupportedError("\n".join(lines))
     return max((each.error for each in verdict.outputs), default=0.0)

@@ -22,13 +22,14 @@ from onnxcc.frontend.graph.compression import compress_weights
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.simplify import simplify
 from onnxcc.tools.convert import litert, openvino
-from onnxcc.tools.convert.check import Standard, check_results
+from onnxcc.tools.convert.check import check_results
 from onnxcc.tools.convert.litert import delegates
 from onnxcc.tools.convert.precision import refuse_float64
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data
 
 SUFFIXES = {"litert": ".tflite", "openvino": ".xml", "armnn": ".tflite"}
+_QUANTIZING = ("Quantize", "DynamicQuantize", "QLinear")
 
 
 @dataclass
@@ -80,10 +81,11 @@ def convert(
                 graph.save(prepared.model, folder / "rounded.onnx")
                 source = Source(source.label, folder / "rounded.onnx")
                 options = options.for_prepared()
-            standard = Standard(_is_quantized(prepared), tolerance)
+            nodes = prepared.model.graph.all_nodes()
+            quantized = any(node.op_type.startswith(_QUANTIZING) for node in nodes)
             write = partial(convert, format=format, check=False)
             result.error = check_results(
-                result.checked_in, draft, source, options, data, standard, write
+                result.checked_in, draft, source, options, data, quantized, tolerance, write
             )
         for path, target in zip(files, targets):
             with draft.with_suffix(path.suffix).open("rb") as written:
@@ -134,8 +136,3 @@ def _write_tflite(
     counts = dict(Counter(node.op for node in nodes).most_common())
     on_cpu = delegates.cpu_fallbacks(nodes) if format == "litert" else {}
     return Conversion(format, [path], counts, on_cpu)
-
-
-def _is_quantized(prepared: graph.Prepared) -> bool:
-    kinds = {node.op_type for node in prepared.model.graph.all_nodes()}
-    return any(kind.startswith(("Quantize", "DynamicQuantize", "QLinear")) for kind in kinds)

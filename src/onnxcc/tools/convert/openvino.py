@@ -15,8 +15,8 @@ from onnxcc.base.options import Options
 from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
 from onnxcc.target import find_target
-from onnxcc.tools.convert.halving import halved
 from onnxcc.tools.convert.openvino_differences import adapt
+from onnxcc.tools.convert.precision import halved
 from onnxcc.tools.verify.peers import refusals
 
 _NO_OPERATORS = ("Parameter", "Constant", "Result")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import AddDefaultAttributesPass
 
@@ -18,18 +17,16 @@ from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import Registry
 from onnxcc.frontend.simplify.analysis import Analysis
-from onnxcc.frontend.simplify.builder import (
+from onnxcc.frontend.simplify.builder import GraphBuilder, RewriteContext, Rule
+from onnxcc.frontend.simplify.driver import remove_unused
+from onnxcc.frontend.simplify.exactness import must_be_exact
+from onnxcc.frontend.simplify.matching import (
     Declined,
-    GraphBuilder,
-    RewriteContext,
-    Rule,
     attribute,
     need,
     only_if,
     operand,
 )
-from onnxcc.frontend.simplify.driver import remove_unused
-from onnxcc.frontend.simplify.exactness import must_be_exact
 
 _LSTMS = ("LSTM", "DynamicQuantizeLSTM")
 _PEEPHOLES = 7  # the position of that input of an LSTM
@@ -56,8 +53,6 @@ def adapt(prepared: Prepared, registry: Registry) -> None:
                 )
             if node.op_type in ("LSTM", "GRU", "RNN"):
                 _dequantize_weights(node, editor, known)
-            elif node.op_type == "NonMaxSuppression":
-                _raise_threshold(node, editor)
             elif node.op_type in _RULES and not node.domain:
                 with suppress(Declined):
                     RewriteContext(editor, known, frozenset()).apply(_RULES[node.op_type], node)
@@ -89,18 +84,13 @@ def _dequantize_weights(node: ir.Node, editor: Editor, known: Analysis) -> None:
             node.replace_input_with(position, editor.constant("weights", tensor.numpy()))
 
 
-def _raise_threshold(node: ir.Node, editor: Editor) -> None:
+def _raise_threshold(node: ir.Node, build: GraphBuilder) -> ir.Value:
     """OpenVINO suppresses at an overlap equal to the threshold too, and ONNX only above it."""
-
-    def number(value: float) -> ir.Value:
-        return editor.constant("overlap", np.array([value], FLOAT32))
-
-    threshold = operand(node, _OVERLAP) or number(0)
-    scaled = editor.node("Mul", [threshold, number(1 + 2**-23)], "overlap")
-    raised = editor.node("Max", [scaled.outputs[0], number(1e-30)], "overlap")
-    node.prepend([scaled, raised])
-    node.resize_inputs(max(len(node.inputs), _OVERLAP + 1))
-    node.replace_input_with(_OVERLAP, raised.outputs[0])
+    threshold = operand(node, _OVERLAP) or build.constant([0], FLOAT32)
+    scaled = build("Mul", threshold, build.constant([1 + 2**-23], FLOAT32))
+    inputs = [operand(node, position) for position in range(max(len(node.inputs), _OVERLAP + 1))]
+    inputs[_OVERLAP] = build("Max", scaled, build.constant([1e-30], FLOAT32))
+    return build.clone(node, *inputs)
 
 
 def _zero_for_empty_boxes(node: ir.Node, build: GraphBuilder) -> ir.Value:
@@ -135,6 +125,7 @@ def _exact_quotient(node: ir.Node, build: GraphBuilder) -> ir.Value:
 
 
 _RULES: dict[str, Rule] = {
+    "NonMaxSuppression": _raise_threshold,
     "RoiAlign": _zero_for_empty_boxes,
     "Div": _exact_quotient,
     "Mean": _exact_quotient,

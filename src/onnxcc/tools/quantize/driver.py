@@ -9,6 +9,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +38,7 @@ from onnxcc.tools.quantize.results import LayerChoice, Quantization
 from onnxcc.tools.quantize.samples import Samples, progress, run, split_samples
 from onnxcc.tools.quantize.scale_groups import find_groups
 
-_ROUNDING_NOISE = (
-    1e-4  # the most noise that counts as float32's own, however the model magnifies it
-)
+_ROUNDING_NOISE = 1e-4  # the most noise that counts as float32's, however a model magnifies it
 _WARN_BELOW = 15  # dB
 _FLOOR_SAMPLES = 16  # held-out samples kept in memory while searching for --min-snr
 _log = logging.getLogger(__name__)
@@ -77,9 +76,7 @@ def quantize(
         if recipe.all_integer:
             model, accuracy = quantizer.all_integer(evaluation)
         else:
-            model, accuracy = quantizer.mixed(
-                lambda most: given.at(_spread(used, most)), evaluation
-            )
+            model, accuracy = quantizer.mixed(partial(given.spread, used), evaluation)
     products = count_macs(prepared.model, pipeline.registry(options), next(given.at(used)))
     layers = quantizer.precision.report(products, quantizer.writer.int8_outputs)
     graph.save(model, out)
@@ -105,11 +102,8 @@ def _warn_of_floats(model: ir.Model, layers: Sequence[LayerChoice]) -> None:
         _log.warning("The file is not all integer. These stay in float: %s.", listed)
 
 
-def _spread(numbers: Sequence[int], most: int) -> Sequence[int]:
-    return numbers[:: -(-len(numbers) // most)]
-
-
 _SampleSource = Callable[[], Iterable[Sample]]
+_Subsampler = Callable[[int], Iterable[Sample]]
 _Evaluated = tuple[ir.Model, dict[str, float]]
 
 
@@ -179,14 +173,12 @@ class _Quantizer:
             )
         return model, accuracy
 
-    def mixed(
-        self, trial_samples: Callable[[int], Iterable[Sample]], evaluation: _SampleSource
-    ) -> _Evaluated:
-        """Choose the int8 layers. `trial_samples(n)` gives at most n calibration samples."""
+    def mixed(self, spread: _Subsampler, evaluation: _SampleSource) -> _Evaluated:
+        """Choose the int8 layers. `spread(n)` gives at most n calibration samples."""
         precision, floor = self.precision, self._recipe.min_snr
         precision.rule_out(self._asked)
         self._require_int8()
-        samples = list(trial_samples(precision.trial_samples()))
+        samples = list(spread(precision.trial_samples()))
         precision.measure(self._compiler, self._parts, samples)
         if floor is None:
             precision.keep_sensitive()
@@ -197,10 +189,8 @@ class _Quantizer:
             model, accuracy = self._evaluate(self._chosen(), evaluation)
             if min(accuracy.values()) >= floor:
                 return model, accuracy
-            samples, at_least = (
-                list(itertools.islice(evaluation(), _FLOOR_SAMPLES)),
-                2 * at_least or 1,
-            )
+            samples = list(itertools.islice(evaluation(), _FLOOR_SAMPLES))
+            at_least = 2 * at_least or 1
 
     def _chosen(self) -> ir.Model:
         self._require_int8()

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcc.base.dtypes import FLOAT32, INT8, INT32, Array
+from onnxcc.tools.quantize.ranges import MIN_SCALE
 
 WEIGHT_STEPS = 127
 _BIAS_STEPS = 2**30  # leaves the other half of an int32 to the sum of products
-_MIN_SCALE = 1e-18
 _DAMPING = 0.01
 _BLOCK = 32
 
@@ -45,7 +45,7 @@ def round_layer(
     correction removes the mean error that is left.
     """
     scales = np.maximum(np.abs(weights).max(2) / WEIGHT_STEPS, np.abs(bias) / step / _BIAS_STEPS)
-    scales = np.where(scales > 0, np.maximum(scales, _MIN_SCALE), 1).astype(FLOAT32)
+    scales = np.where(scales > 0, np.maximum(scales, MIN_SCALE), 1).astype(FLOAT32)
     exact = weights / scales[..., None]
     if inputs and inputs.covariance is not None:
         codes = _gptq(exact, _damped(inputs.covariance, inputs.count, step))
@@ -53,12 +53,10 @@ def round_layer(
         codes = np.rint(exact)
     sums = bias / scales
     if inputs:
-        sums -= ((codes - exact) @ inputs.mean[..., None] + codes @ inputs.mean_error[..., None])[
-            ..., 0
-        ]
-    return Int8Weights(
-        codes.astype(INT8), scales.ravel(), np.rint(sums / step).astype(INT32).ravel()
-    )
+        bias_error = (codes - exact) @ inputs.mean[..., None] + codes @ inputs.mean_error[..., None]
+        sums -= bias_error[..., 0]
+    int_bias = np.rint(sums / step).astype(INT32).ravel()
+    return Int8Weights(codes.astype(INT8), scales.ravel(), int_bias)
 
 
 def _damped(covariance: Array, count: int, step: float) -> Array:

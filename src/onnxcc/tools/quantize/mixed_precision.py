@@ -101,12 +101,8 @@ class MixedPrecision:
         self._units, steady = self.units(), before_softmax(self._model.graph, parts)
         switched = QdqWriter(self._model, self._plan).switched(self._units)
         self._switched = compiler.compile(switched, (part.tensor for part in (*parts, *steady)))
-        attenuated = [
-            sensitivity.attenuated(sample, number) for number, sample in enumerate(samples)
-        ]
-        self._noises = sensitivity.Trials(
-            self._switched, self._units, steady, attenuated
-        ).each_alone()
+        weaker = [sensitivity.attenuated(sample, number) for number, sample in enumerate(samples)]
+        self._noises = sensitivity.Trials(self._switched, self._units, steady, weaker).each_alone()
         self._costs = {unit: self._cost(unit) for unit in self._units}
 
     def keep_sensitive(self) -> None:
@@ -123,12 +119,10 @@ class MixedPrecision:
         count = max(sensitivity.fewest_to_keep(trials, order, 10 ** (-floor / 10)), at_least)
         self.kept |= dict.fromkeys(order[:count], "needed for --min-snr")
 
-    def report(
-        self, products: Sequence[MacCount], int8_outputs: Collection[str]
-    ) -> list[LayerChoice]:
+    def report(self, macs: Sequence[MacCount], int8_outputs: Collection[str]) -> list[LayerChoice]:
         """A line of the report for each product. `int8_outputs` names others that are int8."""
         layers, found = {layer.node: layer for layer in self._plan.layers}, []
-        for node, count in products:
+        for node, count in macs:
             snr, kept, work = None, None, float(1 if count is None else count)
             if layer := layers.get(node):
                 snr = decibels(self._noises[layer].max()) if layer in self._noises else None

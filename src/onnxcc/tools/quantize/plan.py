@@ -73,9 +73,8 @@ class Plan:
         for name, channels in group.channels.items():
             self.encodings[name] = Encoding(group, grid, equalizer[channels], mean_error[channels])
         if not equalizer.is_neutral:
-            self.scaled |= {
-                x: self.encodings[name].equalizer for name, x in group.producers.items()
-            }
+            for name, layer in group.producers.items():
+                self.scaled[layer] = self.encodings[name].equalizer
 
     def parameters(self, layer: LinearLayer, equalized: bool) -> tuple[Array, Array]:
         """A layer's float weights and bias, for an input that is `equalized` or is not."""

@@ -77,9 +77,7 @@ class QdqWriter:
 
     def _finished(self) -> ir.Model:
         for node in (node for node in self._graph if kind(node) in (*LAYER_TYPES, "ConvTranspose")):
-            if all(
-                value and kind(value.producer()) == "DequantizeLinear" for value in node.inputs[:2]
-            ):
+            if all(x and kind(x.producer()) == "DequantizeLinear" for x in node.inputs[:2]):
                 self.int8_outputs.add(str(node.outputs[0].name))
         for name, restored in self._restored.items():  # The value that is read keeps the name.
             if not ((old := self._values[name]).is_graph_output() or old.is_graph_input()):
@@ -113,9 +111,7 @@ class QdqWriter:
     def _convert(self, units: Collection[Unit]) -> None:
         plan = self._plan
         layers = {layer.product: layer for layer in plan.layers}
-        moves = {
-            n.outputs[0].name for encoding in plan.encodings.values() for n in encoding.group.moves
-        }
+        moves = {n.outputs[0].name for each in plan.encodings.values() for n in each.group.moves}
         for node, name in [(node, node.outputs[0].name) for node in self._graph]:
             if name in layers:
                 self._convert_layer(layers[name], node, layers[name] in units)
@@ -130,16 +126,13 @@ class QdqWriter:
 
     def _convert_layer(self, layer: LinearLayer, node: ir.Node, int8: bool) -> None:
         plan, results = self._plan, []
-        encoding = plan.encodings.get(layer.input)
-        equalized = bool(
-            encoding and encoding.group.producers and not encoding.equalizer.is_neutral
-        )
+        source = plan.encodings.get(layer.input)
+        equalized = bool(source and source.group.producers and not source.equalizer.is_neutral)
         if int8:
             weights, axis = layer.stored(plan.rounded[layer].weights)
             rounded = dataclasses.replace(plan.rounded[layer], weights=weights)
-            parameters = self._parameters(
-                layer.name, rounded, axis, plan.encodings[layer.input].grid
-            )
+            grid = plan.encodings[layer.input].grid
+            parameters = self._parameters(layer.name, rounded, axis, grid)
             results.append(self._layer(layer, node, self._fake_quantized(layer.input), *parameters))
         if layer in self._switches or (not int8 and (equalized or layer in plan.scaled)):
             weights, bias = plan.parameters(layer, equalized)
@@ -219,10 +212,8 @@ class QdqWriter:
     def _restore(self, name: str) -> ir.Value:
         """A tensor after fake quantization, with its equalization undone."""
         if name not in self._restored:
-            equalizer = self._plan.encodings[name].equalizer
-            value = self._affine(
-                name, self._fake_quantized(name), equalizer.factors, equalizer.shifts
-            )
+            equalizer, qdq = self._plan.encodings[name].equalizer, self._fake_quantized(name)
+            value = self._affine(name, qdq, equalizer.factors, equalizer.shifts)
             self._restored[name] = self._either(name, value, self._values[name])
         return self._restored[name]
 
@@ -231,9 +222,8 @@ class QdqWriter:
             if (numbers != neutral).any():
                 axes = len(self._plan.encodings[name].group.readers[0].kernel)
                 array = numbers.astype(FLOAT32).reshape(-1, *[1] * axes)
-                value = self._add(
-                    op_type, [value, self._editor.constant(f"{name}/by", array)], name
-                )
+                operand = self._editor.constant(f"{name}/by", array)
+                value = self._add(op_type, [value, operand], name)
         return value
 
     def _round_constants(self, node: ir.Node) -> None:

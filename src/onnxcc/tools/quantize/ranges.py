@@ -12,7 +12,7 @@ from onnxcc.tools.quantize.recipe import Recipe
 STEPS = 255
 _BINS = 4096
 _SHRINKS = np.geomspace(1, 1 / 32, 48)
-_MIN_SCALE = 1e-18  # Times a weight's scale, it must still be a normal float32.
+MIN_SCALE = 1e-18  # Times a weight's scale, it must still be a normal float32.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Grid:
         if low == high:
             return cls(1.0, 0)
         zero = min(max(round(STEPS * low / (low - high)), low < 0), STEPS - (high > 0))
-        scale = max(-low / max(zero, 1), high / max(STEPS - zero, 1), _MIN_SCALE)
+        scale = max(-low / max(zero, 1), high / max(STEPS - zero, 1), MIN_SCALE)
         return cls(float(np.float32(scale)), int(zero))
 
     def codes(self, values: Array) -> Array:

@@ -16,7 +16,7 @@ from onnxcc.base.arrays import Port, kind_of
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
-from onnxcc.runtime.diagnostics import check_shapes
+from onnxcc.runtime.loading import check_declared
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.data.samples import Data, samples
@@ -64,6 +64,10 @@ class Samples:
         read = itertools.islice(self._read(), max(wanted, default=-1) + 1)
         return (sample for number, sample in enumerate(read) if number in wanted)
 
+    def spread(self, numbers: Sequence[int], most: int) -> Iterator[Sample]:
+        """At most `most` of these samples, evenly spaced."""
+        return self.at(numbers[:: -(-len(numbers) // most)])
+
     def _checked(self) -> Iterator[Sample]:
         for sample in self._read():
             try:
@@ -107,13 +111,7 @@ def _check(sample: Feed, ports: Sequence[Port]) -> None:
             f"input {quote(ports[0].name)} is empty, with the shape {list(arrays[0].shape)}. "
             "Calibration needs real values: leave the sample out."
         )
-    fixed = [
-        [None] * array.ndim
-        if port.shape is None
-        else [size if isinstance(size, int) else None for size in port.shape]
-        for port, array in zip(ports, arrays)
-    ]
-    check_shapes(ports, fixed, arrays)
+    check_declared(ports, arrays)
     for name, array in sample.items():
         if kind_of(array.dtype) == "float" and not (finite := np.isfinite(array)).all():
             place = np.unravel_index(finite.argmin(), array.shape)

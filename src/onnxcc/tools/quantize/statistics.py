@@ -69,9 +69,9 @@ class TensorStatistics:
     def extremes(self) -> tuple[Array, Array]:
         """Each channel's range, and its inner range: without the fold that set each extreme."""
         *others, first = np.sort(list(self._peaks.values()), axis=0) * [[-1.0], [1.0]]
-        return first, others[-1] if others else first - (
-            first - self.pixels.mean(0)
-        ) * _SINGLE_SAMPLE_MARGIN
+        if others:
+            return first, others[-1]
+        return first, first - (first - self.pixels.mean(0)) * _SINGLE_SAMPLE_MARGIN
 
 
 @dataclass(frozen=True)
@@ -106,15 +106,11 @@ class ChannelStats:
             moments = pixels.mean(0, np.float64), pixels.var(0, np.float64)
             parts.append((*moments, ranges, inner_ranges, *outliers))
             start += 0 if as_one else count
-        means, variances, ranges, inner_ranges, *joined = (
-            np.concatenate(x, -1) for x in zip(*parts)
-        )
+        means, variances, ranges, inner, *joined = (np.concatenate(x, -1) for x in zip(*parts))
         if as_one:
             means, variances = means.mean(keepdims=True), variances.mean(keepdims=True)
-            ranges, inner_ranges = (
-                np.array([[x[0].min()], [x[1].max()]]) for x in (ranges, inner_ranges)
-            )
-        return cls(means, variances, ranges, inner_ranges, (joined[0], joined[1], joined[2]))
+            ranges, inner = (np.array([[x[0].min()], [x[1].max()]]) for x in (ranges, inner))
+        return cls(means, variances, ranges, inner, (joined[0], joined[1], joined[2]))
 
 
 class PatchStatistics:

@@ -7,23 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from onnxcc.base.dtypes import (
-    BOOL,
-    FLOAT32,
-    FLOATS,
-    INT32,
-    INT64,
-    UINT32,
-    UINT64,
-    Array,
-    DType,
-    integer_range,
-)
+from onnxcc.base.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, Array, DType, integer_range
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.tools.convert.litert import peephole
-from onnxcc.tools.convert.litert.arrays import broadcast_to, cast, elementwise, reshape
-from onnxcc.tools.convert.litert.network import Node, constant
+from onnxcc.tools.convert.litert.arrays import broadcast_to, cast, elementwise, reshape, with_rank
+from onnxcc.tools.convert.litert.network import Node, compute_type, constant
 
 Operand = Node | float
 
@@ -48,15 +37,6 @@ _ERF_POLYNOMIAL = (
     *(8.97128723e-5, -5.98574053e-6, 1.5896325e-7),
 )
 _ERF_LIMIT = 4.0
-
-
-def compute_type(dtype: DType) -> DType:
-    """The LiteRT type in which values of an ONNX type are computed."""
-    if dtype == UINT64:
-        raise UnsupportedError("computes in uint64, which LiteRT cannot")
-    if dtype in FLOATS:
-        return FLOAT32
-    return BOOL if dtype == BOOL else INT64 if dtype in (INT64, UINT32) else INT32
 
 
 def converted(x: Node, dtype: DType) -> Node:
@@ -120,9 +100,7 @@ def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
             return constant(np.where(mask, a.array, b.array), a.dtype)
         if mask.all() or not mask.any():
             taken = a if mask.all() else b
-            return broadcast_to(
-                reshape(taken, (1,) * (len(shape) - taken.rank) + taken.shape), shape
-            )
+            return broadcast_to(with_rank(taken, len(shape)), shape)
     return _builtin("SELECT_V2", condition, a, b, dtype=a.dtype)
 
 

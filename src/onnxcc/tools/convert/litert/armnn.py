@@ -182,7 +182,7 @@ def adapt_operands(node: Node, _: Counter[Node]) -> Node:
 
 
 def _with_rank(x: Node, rank: int) -> Node:
-    shaped = arrays.reshape(x, (1,) * (rank - x.rank) + x.shape)
+    shaped = arrays.with_rank(x, rank)
     shaped.qparams = x.qparams
     return shaped
 

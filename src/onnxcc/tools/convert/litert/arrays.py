@@ -62,9 +62,13 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         return _moved(x, lambda array: array.reshape(shape))
     if x.op == "RESHAPE":
         return reshape(x.inputs[0], shape)
-    return Node(
-        "RESHAPE", (x, constant(shape)), shape, x.dtype, {"newShape": shape}, qparams=x.qparams
-    )
+    options = {"newShape": shape}
+    return Node("RESHAPE", (x, constant(shape)), shape, x.dtype, options, qparams=x.qparams)
+
+
+def with_rank(x: Node, rank: int) -> Node:
+    """Prepend axes of size 1."""
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
 def transpose(x: Node, order: Sequence[int]) -> Node:

@@ -6,7 +6,6 @@ Nothing is calibrated again: what LiteRT cannot compute with the model's scales 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.fusion import LAYERS
 from onnxcc.tools.convert.litert.labeled import Labeled
 from onnxcc.tools.convert.litert.network import Node, QParams, constant, rewritten, topological
-from onnxcc.tools.convert.litert.values import Values
+from onnxcc.tools.convert.litert.values import Results, Values
 
 # These only move their first input's elements, or add zeros, so they keep its scale.
 _MOVING = (
@@ -51,7 +50,7 @@ def _parameters(call: Call) -> QParams | None:
     return qparams if (qparams.scale > 0).all() else None
 
 
-def dequantize_rule(values: Values, call: Call) -> Sequence[Labeled] | None:
+def dequantize_rule(values: Values, call: Call) -> Results:
     if (qparams := _parameters(call)) is None:
         return None
     if call.result.is_constant:
@@ -83,10 +82,10 @@ def _dequantized(x: Node) -> Node:
 
 def packed(x: Node) -> Node | None:
     """Convert a dequantized constant back to int8, if its scale varies on at most one axis."""
-    if x.array is None or x.dtype != FLOAT32:
+    if x.qparams is None and x.number is not None:  # A scalar is exact with a scale of its own.
+        x = replace(x, qparams=_qparams(abs(x.number) / 127 or 1, 0))
+    if x.qparams is None or x.array is None or x.dtype != FLOAT32:
         return None
-    if x.qparams is None:  # A scalar is exact with a scale of its own.
-        return None if x.number is None else packed(replace(x, qparams=_scalar_qparams(x.number)))
     parts = [np.broadcast_to(part, x.shape) for part in x.qparams]
     varying = [a for a in range(x.rank) if any((p != p.take([0], a)).any() for p in parts)]
     if len(varying) > 1:
@@ -94,10 +93,6 @@ def packed(x: Node) -> Node | None:
     line = tuple(slice(None if axis in varying else 1) for axis in range(x.rank))
     qparams = _qparams(*(part[line] if varying else part.flat[0] for part in parts))
     return constant(np.rint(x.array / qparams.scale) + qparams.zero, INT8, qparams)
-
-
-def _scalar_qparams(number: float) -> QParams:
-    return _qparams(abs(number) / 127 or 1, 0)
 
 
 def pack_weights(outputs: list[Node]) -> list[Node]:
@@ -139,22 +134,20 @@ class QdqFusion:
             parts = [self._computed(part, qparams) for part in x.inputs]
             every = (part or _requantized(real, qparams) for part, real in zip(parts, x.inputs))
             return _like(x, *every, qparams=qparams) if any(parts) else None
-        if x.op in LAYERS:
+        if x.op in LAYERS and x.op != "CONV_3D":
             return self._layer(x, qparams)
         operands = [self._operand(each) if each.dtype == FLOAT32 else each for each in x.inputs]
         if not (inputs := list(filter(None, operands))) or len(inputs) < len(operands):
             return None
-        first = inputs[0].qparams
-        if _is_global_average(x) and not (first and first.equals(qparams)):
+        same = inputs[0].qparams and inputs[0].qparams.equals(qparams)
+        if _is_global_average(x) and not same:
             mean = replace(x, op="MEAN", options={"keepDims": True})  # which can rescale
             return _like(mean, *inputs, constant([1, 2]), qparams=qparams)
         if x.op in _FIXED_QPARAMS:
             fixed = _qparams(*_FIXED_QPARAMS[x.op])
             fine_enough = fixed.scale <= 1.01 * qparams.scale
             return _quantized(_like(x, *inputs, qparams=fixed), qparams) if fine_enough else None
-        if x.op in (*_ANY_QPARAMS, "MEAN") or (
-            x.op in _SAME_QPARAMS and first and first.equals(qparams)
-        ):
+        if x.op in (*_ANY_QPARAMS, "MEAN") or (same and x.op in _SAME_QPARAMS):
             return _like(x, *inputs, qparams=qparams)
         return None
 
@@ -162,11 +155,7 @@ class QdqFusion:
         at = 2 if layer.op == "TRANSPOSE_CONV" else 0
         x, weights = self._exact.get(layer.inputs[at]), packed(layer.inputs[1])
         bias = layer.inputs[-1].array
-        if (
-            not (x and x.qparams and weights and weights.qparams)
-            or bias is None
-            or layer.op == "CONV_3D"
-        ):
+        if not (x and x.qparams and weights and weights.qparams) or bias is None:
             return None
         scale, channels = weights.qparams.scale, 3 if layer.op == "DEPTHWISE_CONV_2D" else 0
         if weights.qparams.zero.any() or (scale.ndim and scale.shape[channels] != scale.size):

@@ -18,9 +18,7 @@ from onnxcc.tools.convert.litert.arithmetic import apply
 from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.labeled import Label, Labeled, common_axes, in_rows
 from onnxcc.tools.convert.litert.network import Node, constant
-from onnxcc.tools.convert.litert.values import Rule, Values
-
-Results = Sequence[Labeled] | None
+from onnxcc.tools.convert.litert.values import Results, Rule, Values
 
 _MAX_COPIES = 8  # of an image in one concatenation
 _DRIFT = 5e-5  # in pixels: how far LiteRT's rounding may move a sampling point
@@ -101,9 +99,8 @@ def _average_pool(values: Values, call: Call) -> Results:
 
     def correction(window: Window) -> Array:
         def counts(padding: bool) -> Array:
-            return np.array(
-                [window.taps(i, padding)[1] for i in range(products.number(window.count))]
-            )
+            outputs = range(products.number(window.count))
+            return np.array([window.taps(i, padding)[1] for i in outputs])
 
         used = counts(False) if same else window.kernel
         return np.asarray(used / counts(bool(call.attributes["count_include_pad"])))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxcc.base.dtypes import INT32, Array, DType
+from onnxcc.base.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT32, UINT64, Array, DType
 from onnxcc.base.errors import UnsupportedError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -79,6 +79,15 @@ class Network(NamedTuple):
 
 
 NodeRewrite: TypeAlias = Callable[[Node, Counter[Node]], Node]
+
+
+def compute_type(dtype: DType) -> DType:
+    """The LiteRT type in which values of an ONNX type are computed."""
+    if dtype == UINT64:
+        raise UnsupportedError("computes in uint64, which LiteRT cannot")
+    if dtype in FLOATS:
+        return FLOAT32
+    return BOOL if dtype == BOOL else INT64 if dtype in (INT64, UINT32) else INT32
 
 
 def check_size(shape: Sequence[int]) -> None:

@@ -6,10 +6,9 @@ import logging
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from onnxcc.base.dtypes import FLOAT16, FLOAT32
-from onnxcc.tools.convert.halving import halved
 from onnxcc.tools.convert.litert import armnn
 from onnxcc.tools.convert.litert.fusion import LAYERS, fuse, join_reshapes
 from onnxcc.tools.convert.litert.int8 import QdqFusion, pack_weights
@@ -22,23 +21,18 @@ from onnxcc.tools.convert.litert.network import (
     rewritten,
     topological,
 )
+from onnxcc.tools.convert.precision import halved
 
 _log = logging.getLogger(__name__)
 
 
-class _Cse:
+def _cse(seen: dict[Hashable, Node], node: Node, _: Counter[Node]) -> Node:
     """Common subexpression elimination, as of the same transpose for two consumers."""
-
-    def __init__(self) -> None:
-        self._seen: dict[Hashable, Node] = {}
-
-    def __call__(self, node: Node, _: Counter[Node]) -> Node:
-        if node.op == "INPUT" or (node.array is not None and node.qparams):
-            return node
-        qparams = node.qparams and tuple(part.item() for part in node.qparams)
-        contents = repr(node.options) if node.array is None else node.array.tobytes()
-        key = (node.op, node.inputs, node.shape, node.dtype, qparams, contents)
-        return self._seen.setdefault(key, node)
+    if node.op == "INPUT" or (node.array is not None and node.qparams):
+        return node
+    qparams = node.qparams and tuple(part.item() for part in node.qparams)
+    contents = repr(node.options) if node.array is None else node.array.tobytes()
+    return seen.setdefault((node.op, node.inputs, node.shape, node.dtype, qparams, contents), node)
 
 
 def _halve(node: Node, _: Counter[Node]) -> Node:
@@ -48,10 +42,11 @@ def _halve(node: Node, _: Counter[Node]) -> Node:
 
 
 def run_passes(network: Network, half_weights: bool, for_armnn: bool) -> Network:
-    changes: list[NodeRewrite] = [_Cse(), fuse, QdqFusion(), join_reshapes, _Cse()]
+    int8: list[NodeRewrite] = [QdqFusion()]
     if for_armnn:
-        changes[2:3] = [armnn.replace_operator, QdqFusion(), armnn.adapt_operands]
-    outputs = reduce(rewritten, changes, network.ends)
+        int8 = [armnn.replace_operator, *int8, armnn.adapt_operands]
+    passes: list[NodeRewrite] = [partial(_cse, {}), fuse, *int8, join_reshapes, partial(_cse, {})]
+    outputs = reduce(rewritten, passes, network.ends)
     layers = [node for node in topological(outputs) if node.op in LAYERS and node.inputs[1].qparams]
     if floating := sum(layer.dtype == FLOAT32 for layer in layers):
         _log.warning(

@@ -57,9 +57,8 @@ def _absorb_producer(form: ClippedAffine) -> ClippedAffine | None:
     else:
         return None
     low, high = max(low, scale * least + shift), min(high, scale * most + shift)
-    return (
-        ClippedAffine(node.inputs[0], scale, shift, low, high) if scale > 0 and low < high else None
-    )
+    increasing = scale > 0 and low < high
+    return ClippedAffine(node.inputs[0], scale, shift, low, high) if increasing else None
 
 
 def _times(x: Node, factor: float) -> Node:

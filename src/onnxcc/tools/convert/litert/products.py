@@ -109,9 +109,7 @@ def as_matmul(
     else:
         transposed = bool(columns) and next(reversed(right.extents)) in depth
         a = left.arranged([(), batch, rows, depth])
-        b = right.arranged(
-            [(), batch, columns, depth] if transposed else [(), batch, depth, columns]
-        )
+        b = right.arranged([(), batch, *((columns, depth) if transposed else (depth, columns))])
         product = partial(_batch_matmul, transposed=transposed)
     if (result := exact_product(product, (a, b), sources, a.shape[-1])) is None:
         return None

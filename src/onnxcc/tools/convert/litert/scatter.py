@@ -9,10 +9,10 @@ from onnxcc.loops.routine import For, Statement, Store
 from onnxcc.loops.scalar import as_dim
 from onnxcc.symbolic import Dim
 from onnxcc.tools.convert.litert import arrays
-from onnxcc.tools.convert.litert.arithmetic import apply, compute_type, where
+from onnxcc.tools.convert.litert.arithmetic import apply, where
 from onnxcc.tools.convert.litert.indexing import position
 from onnxcc.tools.convert.litert.labeled import Label, Labeled, combined
-from onnxcc.tools.convert.litert.network import Node, constant, operator
+from onnxcc.tools.convert.litert.network import Node, compute_type, constant, operator
 from onnxcc.tools.convert.litert.values import Values
 
 _SEGMENTS = {"add": "SUM", "mul": "PROD", "max": "MAX", "min": "MIN"}

@@ -18,9 +18,7 @@ from onnxcc.tools.convert.litert.arithmetic import apply, floor_div, floor_mod, 
 from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.labeled import Labeled, combined, in_rows
 from onnxcc.tools.convert.litert.network import Node, constant, operator, with_second
-from onnxcc.tools.convert.litert.values import Rule, Values
-
-Results = Sequence[Labeled] | None
+from onnxcc.tools.convert.litert.values import Results, Rule, Values
 
 
 def _padded_with(values: Values, x: Tensor, filler: float) -> Labeled:
@@ -66,9 +64,8 @@ def _arg_extreme(values: Values, call: Call) -> Results:
     op, last = "ARG_MAX" if largest else "ARG_MIN", constant([rows.rank - 1])
     places = operator(op, rows, last, shape=rows.shape[:-1], dtype=INT32, outputType="INT32")
     result = Labeled(arrays.cast(places, INT64), others)
-    return [
-        result if given["keepdims"] else result.renamed({a + 1: a for a in range(axis, x.rank)})
-    ]
+    squeezed = result.renamed({a + 1: a for a in range(axis, x.rank)})
+    return [result if given["keepdims"] else squeezed]
 
 
 def _cumulative_sum(values: Values, call: Call) -> Results:

@@ -26,9 +26,9 @@ from onnxcc.loops.scalar import as_dim
 from onnxcc.loops.scope import Block, Check, Define, Origin
 from onnxcc.symbolic import Dim
 from onnxcc.tools.convert.litert import arrays, scatter, selections
-from onnxcc.tools.convert.litert.arithmetic import compute_type, where
+from onnxcc.tools.convert.litert.arithmetic import where
 from onnxcc.tools.convert.litert.labeled import Extents, Labeled, combined, joined
-from onnxcc.tools.convert.litert.network import Network, Node, constant, operator
+from onnxcc.tools.convert.litert.network import Network, Node, compute_type, constant, operator
 from onnxcc.tools.convert.litert.values import Values
 from onnxcc.tools.convert.litert.vectorizer import pointwise
 
@@ -47,9 +47,8 @@ def translate(facts: Facts, values: Values) -> Network:
     for item in (*facts.scope.early, *facts.scope.root.items):
         translator.step(item, None)
     outputs = {name: _output(values, tensor) for name, tensor in facts.outputs}
-    return Network(
-        inputs, outputs, [_assertion(translator.failures)] if translator.failures else []
-    )
+    assertions = [_assertion(translator.failures)] if translator.failures else []
+    return Network(inputs, outputs, assertions)
 
 
 def _assertion(failures: Sequence[Labeled]) -> Node:

@@ -14,15 +14,14 @@ from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.scope import Origin
 from onnxcc.symbolic import Dim, Expr
 from onnxcc.tools.convert.litert import arrays, products
-from onnxcc.tools.convert.litert.arithmetic import compute_type
 from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.labeled import Label, Labeled, joined
-from onnxcc.tools.convert.litert.network import Node, constant
+from onnxcc.tools.convert.litert.network import Node, compute_type, constant
 from onnxcc.tools.convert.litert.sizes import Sizes
 from onnxcc.tools.convert.litert.vectorizer import Vectorizer
 
-# Gives the results of a call, or None to leave them to the operator's definition.
-Rule: TypeAlias = Callable[["Values", Call], Sequence[Labeled] | None]
+Results: TypeAlias = Sequence[Labeled] | None  # None leaves them to the operator's definition.
+Rule: TypeAlias = Callable[["Values", Call], Results]
 
 
 class Values:
@@ -70,9 +69,7 @@ class Values:
 
     def in_layout(self, tensor: Tensor, axes: Sequence[Label] | None = None) -> Node:
         """All the elements, with the axes in the given order or else in the tensor's own."""
-        return self[tensor].in_layout(
-            range(tensor.rank) if axes is None else axes, self.extents(tensor)
-        )
+        return self[tensor].in_layout(axes or range(tensor.rank), self.extents(tensor))
 
     def elements(
         self, extents: Mapping[Label, int] | None = None, exact: bool = False

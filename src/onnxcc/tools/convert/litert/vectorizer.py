@@ -22,7 +22,6 @@ from onnxcc.tools.convert.litert import arrays, products
 from onnxcc.tools.convert.litert.arithmetic import (
     apply,
     clamp,
-    compute_type,
     converted,
     floor_div,
     floor_mod,
@@ -30,7 +29,7 @@ from onnxcc.tools.convert.litert.arithmetic import (
 )
 from onnxcc.tools.convert.litert.indexing import read
 from onnxcc.tools.convert.litert.labeled import Extents, Label, Labeled, combined, common_axes
-from onnxcc.tools.convert.litert.network import Node, constant, operator
+from onnxcc.tools.convert.litert.network import Node, compute_type, constant, operator
 from onnxcc.tools.convert.litert.sizes import Sizes
 
 _OVERFLOWING = ("add", "sub", "mul", "neg")
