@@ -16,11 +16,12 @@ from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.tools.convert.litert import arrays, products
 from onnxcc.tools.convert.litert.arithmetic import apply, erf
+from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.constant_gather import in_three_axes, taken
 from onnxcc.tools.convert.litert.flatbuffer import is_grouped
 from onnxcc.tools.convert.litert.fusion import LAYERS
-from onnxcc.tools.convert.litert.layers import nearest_picks
 from onnxcc.tools.convert.litert.network import Network, Node, QParams, constant, topological
+from onnxcc.tools.convert.litert.values import Results, Rule, Values
 
 _BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
 _SUPPORTED = {
@@ -37,51 +38,22 @@ def _array(x: Node) -> Array:
     return x.array
 
 
-def _along(values: Array, axis: int, rank: int) -> Node:
-    return constant(values.reshape([-1 if a == axis else 1 for a in range(rank)]), FLOAT32)
-
-
 def _gather(node: Node) -> Node:
     x, positions = node.inputs
     return node if positions.array is None else taken(x, node.options["axis"], positions.array)
 
 
-def _bilinear(node: Node) -> Node:
-    """Interpolate explicitly if alignCorners or halfPixelCenters is set.
+def without_sampling_layers(rule: Rule, values: Values, call: Call) -> Results:
+    """Apply a rule, unless it gives a resize or a pad that the parser lacks or misreads.
 
-    The parser ignores them.
+    The operator's definition is then used, whose gathers at constant positions become slices.
     """
-    x, corners = node.inputs[0], node.options["alignCorners"]
-    if not (corners or node.options["halfPixelCenters"]):
-        return node
-    for axis in (1, 2):
-        old, new = x.shape[axis], node.shape[axis]
-        if corners:
-            places = np.arange(new) * (old - 1) / max(new - 1, 1)
-        else:
-            places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
-        below = np.floor(places).astype(INT32)
-        first, second = (taken(x, axis, np.minimum(below + k, old - 1)) for k in (0, 1))
-        if (share := places - below).any():
-            step = apply("mul", apply("sub", second, first), _along(share, axis, x.rank))
-            first = apply("add", first, step)
-        x = first
-    return x
-
-
-def _nearest(node: Node) -> Node:
-    x = node.inputs[0]
-    for axis in (1, 2):
-        picks = nearest_picks(x.shape[axis], node.shape[axis], node.options["halfPixelCenters"])
-        x = taken(x, axis, picks)
-    return x
-
-
-def _mirror_pad(node: Node) -> Node:
-    x = node.inputs[0]
-    for axis, amounts in enumerate(_array(node.inputs[1])):
-        x = taken(x, axis, np.pad(np.arange(x.shape[axis]), amounts, "reflect"))
-    return x
+    results = rule(values, call)
+    for node in topological([result.node for result in results or ()]):
+        ignored = node.options.get("alignCorners") or node.options.get("halfPixelCenters")
+        if ignored or node.op in ("RESIZE_NEAREST_NEIGHBOR", "MIRROR_PAD"):
+            return None
+    return results
 
 
 def _padded_by_constants(node: Node, filler: float) -> Node:
@@ -144,9 +116,6 @@ def _rectified(x: Node, below_zero: Callable[[Node], Node]) -> Node:
 
 _REPLACEMENTS: dict[str, Callable[..., Node]] = {
     "GATHER": lambda node, *_: _gather(node),
-    "RESIZE_BILINEAR": lambda node, *_: _bilinear(node),
-    "RESIZE_NEAREST_NEIGHBOR": lambda node, *_: _nearest(node),
-    "MIRROR_PAD": lambda node, *_: _mirror_pad(node),
     "PADV2": lambda node, x, amounts, filler: _padded_by_constants(node, filler.number),
     "SUM": lambda node, *_: _sum(node),
     "REDUCE_MAX": lambda _, x, axes: _maximum(x, axes.array),

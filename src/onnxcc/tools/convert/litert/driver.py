@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.base.options import Options
 from onnxcc.compiler import pipeline
@@ -14,7 +16,7 @@ from onnxcc.loops.control import Repeat
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Define, Size
 from onnxcc.memory.capacities import read_capacities, sizes_behind
-from onnxcc.tools.convert.litert import int8, layers, selections
+from onnxcc.tools.convert.litert import armnn, int8, layers, selections
 from onnxcc.tools.convert.litert.calls import Recorder
 from onnxcc.tools.convert.litert.network import Network
 from onnxcc.tools.convert.litert.passes import run_passes
@@ -42,7 +44,10 @@ def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Netw
     main = prepared.model.graph
     dividing = (node for node in main.all_nodes() if node.op_type in _MAY_ROUND_MORE)
     exact = {origin_of(node) for node in dividing if must_be_exact(node, main)}
-    values = Values(Sizes(_capacities(facts, options)), recorder.calls, _RULES, exact)
+    rules = dict(_RULES)
+    for name in ("Resize", "Upsample", "Pad") if for_armnn else ():
+        rules[name] = partial(armnn.without_sampling_layers, rules[name])
+    values = Values(Sizes(_capacities(facts, options)), recorder.calls, rules, exact)
     try:
         with facts.scope.active(), facts.scope.nested():
             network = translate(facts, values)

@@ -140,7 +140,7 @@ def _coordinates(new: int, centres: bool) -> Array:
     return np.asarray(np.arange(new) + centres / 2, FLOAT32)
 
 
-def nearest_picks(old: int, new: int, centres: bool) -> Array:
+def _nearest_picks(old: int, new: int, centres: bool) -> Array:
     """The positions that LiteRT's nearest-neighbour resize reads along one axis."""
     places = np.floor(_coordinates(new, centres) * np.float32(old / new))
     return np.asarray(places.clip(0, old - 1), INT32)
@@ -163,7 +163,7 @@ def _nearest(call: Call, image: Node, olds: Sequence[int], news: Sequence[int]) 
         copies = arrays.concatenate([arrays.concatenate([image] * across, 3)] * down, 2)
         return arrays.reshape(copies, (batch, height * down, width * across, channels))
     for centres in (False, True):
-        picks = (nearest_picks(old, new, centres) for old, new in zip(olds, news))
+        picks = (_nearest_picks(old, new, centres) for old, new in zip(olds, news))
         if all(map(np.array_equal, picks, tables)):
             return _resized("RESIZE_NEAREST_NEIGHBOR", image, news, False, centres)
     return None
