@@ -44,7 +44,7 @@ def test_a_flat_area_is_put_on_the_grid():
     np.testing.assert_allclose(grid.rounded(flat), flat, rtol=1e-6)
 
 
-def test_records_and_runners_up_are_by_channel():
+def test_ranges_and_inner_ranges_are_by_channel():
     seen, samples = TensorStatistics(1, 5), floats(5, 2, 3, 7)
     for sample in samples:
         seen.add(sample)

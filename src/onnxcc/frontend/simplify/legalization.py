@@ -103,7 +103,7 @@ def function_body(node: ir.Node, build: GraphBuilder) -> list[ir.Value | None]:
     is_function = functions.is_function(node.domain, node.op_type, build.opset)
     only_if(is_function, "onnxcc knows no other way to write it")
     tensors = [None if v is None else need(build.known.tensor(v)) for v in node.inputs]
-    # Every result is asked for, since a body cannot leave out one in the middle.
+    # Ask for every output, since a function body cannot omit one in the middle.
     results = [ir.Value(name=f"output{position}") for position in range(len(node.outputs))]
     call = ir.Node(node.domain, node.op_type, (), outputs=results)
     try:

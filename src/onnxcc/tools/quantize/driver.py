@@ -53,7 +53,7 @@ def quantize(
     recipe: Recipe,
 ) -> Quantization:
     """Write `out`. Accuracy is judged on `validation`, or else on a part of `data`."""
-    if Path(out).is_dir() or not Path(out).absolute().parent.is_dir():  # before minutes are spent
+    if Path(out).is_dir() or not Path(out).absolute().parent.is_dir():  # fail before calibrating
         raise UsageError(f"cannot write {quote(out)}. Name a file in a folder that exists.")
     prepared, earlier = float_model.load(source, options)
     ports = declared_inputs(prepared)

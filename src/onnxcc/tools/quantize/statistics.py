@@ -11,8 +11,8 @@ import numpy as np
 from onnxcc.base.dtypes import Array
 from onnxcc.tools.quantize.layers import LinearLayer
 
-_KEPT_VALUES = 1 << 18  # of each tensor
-_KEPT_PIXELS = 256  # at least, however many channels there are
+_KEPT_VALUES = 1 << 18  # how many values of each tensor are sampled
+_KEPT_PIXELS = 256  # the fewest pixels to sample, however many channels there are
 _FOLDS = 6  # of the samples, for cross-validation
 _SINGLE_SAMPLE_MARGIN = 0.25  # the share by which a single sample's inner range is narrowed
 _PATCHES = 4096

@@ -78,7 +78,7 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
     moving = [axis for axis in order if x.shape[axis] != 1]
     if moving == sorted(moving):
         return reshape(x, shape)
-    # Axes that stay neighbours have moved by the same distance.
+    # Axes that stay adjacent move by the same distance, and can be merged.
     distances = {axis: moving.index(axis) - place for place, axis in enumerate(sorted(moving))}
     runs = _runs(x.shape, [distances.get(axis) for axis in range(x.rank)])
     x = reshape(x, _merged(x.shape, runs))

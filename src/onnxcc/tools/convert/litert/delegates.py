@@ -79,7 +79,7 @@ def _nnapi_limit(node: Node) -> str | None:
     takers = {INT32: _NNAPI_ON_INT32, BOOL: _NNAPI_ON_BOOL}.get(dtype)
     if takers and node.op not in (*takers, "TRANSPOSE_CONV"):  # whose first input is a shape
         return f"of {dtype}"
-    return _ungrouped(node)  # A grouped CONV_2D is version 6, and it takes up to version 5.
+    return _ungrouped(node)  # A grouped CONV_2D is version 6, and NNAPI takes up to 5.
 
 
 def _ungrouped(node: Node) -> str | None:

@@ -87,10 +87,10 @@ class Labeled:
         return Labeled(arrays.pad(node, padding), self.axes)
 
 
-def common_axes(fields: Sequence[Labeled], more: Sequence[Label] = ()) -> list[Label]:
+def common_axes(inputs: Sequence[Labeled], more: Sequence[Label] = ()) -> list[Label]:
     """A layout for the labels of all operands, and for `more`, that transposes little."""
     lead, *others = sorted(
-        fields, key=lambda f: (f.node.array is not None, -f.node.size, -f.node.depth)
+        inputs, key=lambda f: (f.node.array is not None, -f.node.size, -f.node.depth)
     )
     axes = list(lead.axes)
     for theirs in (*(other.axes for other in others), more):
@@ -105,10 +105,10 @@ def common_axes(fields: Sequence[Labeled], more: Sequence[Label] = ()) -> list[L
     return axes
 
 
-def combined(function: Callable[..., Node], *fields: Labeled) -> Labeled:
+def combined(function: Callable[..., Node], *inputs: Labeled) -> Labeled:
     """Apply an elementwise function."""
-    axes = common_axes(fields)
-    return Labeled(function(*(field.in_layout(axes) for field in fields)), axes)
+    axes = common_axes(inputs)
+    return Labeled(function(*(tensor.in_layout(axes) for tensor in inputs)), axes)
 
 
 def joined(parts: Sequence[Labeled], extents: Sequence[Extents], label: Label) -> Labeled:
@@ -118,7 +118,7 @@ def joined(parts: Sequence[Labeled], extents: Sequence[Extents], label: Label) -
     return Labeled(arrays.concatenate(nodes, axes.index(label)), axes)
 
 
-def in_rows(field: Labeled, extents: Extents, along: Sequence[Label]) -> tuple[Node, list[Label]]:
+def in_rows(tensor: Labeled, extents: Extents, along: Sequence[Label]) -> tuple[Node, list[Label]]:
     """Merge the axes `along` into the last one. Also returns the other axes' labels."""
-    others = [label for label in common_axes([field], list(extents)) if label not in along]
-    return field.arranged([*([label] for label in others), along], extents), others
+    others = [label for label in common_axes([tensor], list(extents)) if label not in along]
+    return tensor.arranged([*([label] for label in others), along], extents), others

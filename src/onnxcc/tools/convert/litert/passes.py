@@ -55,7 +55,7 @@ def run_passes(network: Network, half_weights: bool, for_armnn: bool) -> Network
             "onnxcc quantize --all-integer writes such a model.",
             *(floating, len(layers)),
         )
-    if not for_armnn:  # Its layers take only plain constants for weights.
+    if not for_armnn:  # Arm NN's layers take only plain constants as weights.
         outputs = pack_weights(outputs)
     if half_weights:
         outputs = rewritten(outputs, _halve)

@@ -59,8 +59,8 @@ def _arg_extreme(values: Values, call: Call) -> Results:
     if given["select_last_index"] or values[x].node.dtype not in (FLOAT32, INT32):
         return None
     axis = normalize_axis(given["axis"], x.rank)
-    field = _padded_with(values, x, _worst(values, x, largest))
-    rows, others = in_rows(field, values.extents(x), [axis])
+    tensor = _padded_with(values, x, _worst(values, x, largest))
+    rows, others = in_rows(tensor, values.extents(x), [axis])
     op, last = "ARG_MAX" if largest else "ARG_MIN", constant([rows.rank - 1])
     places = operator(op, rows, last, shape=rows.shape[:-1], dtype=INT32, outputType="INT32")
     result = Labeled(arrays.cast(places, INT64), others)

@@ -80,7 +80,7 @@ def _output(values: Values, tensor: Tensor) -> Node:
     shape = [size if isinstance(size, int) else most for size, most in zip(sizes, node.shape)]
     cut = operator("SLICE", node, constant(np.zeros(node.rank)), true, shape=shape)
     cut.varying = tuple(axis for axis, size in enumerate(sizes) if not isinstance(size, int))
-    # LiteRT's Python binding cannot return the slice itself when it is empty, but can its copy.
+    # LiteRT's Python binding cannot return an empty SLICE result, so a CAST copies it.
     return replace(cut, op="CAST", inputs=(cut,), dtype=tensor.dtype)
 
 

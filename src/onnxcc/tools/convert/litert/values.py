@@ -82,7 +82,7 @@ class Values:
 
     def by_definition(self, tensor: Tensor) -> Labeled:
         if tensor.is_constant and not self._is_dequantized(tensor):
-            array = tensor.numpy()  # An axis that NumPy only repeats is not stored.
+            array = tensor.numpy()  # A broadcast axis (stride 0) is stored only once.
             once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
             return Labeled.plain(constant(once, compute_type(tensor.dtype)))
         if tensor.body is None:
@@ -131,8 +131,8 @@ class Values:
         extents = [self.extents(part) for part in parts]
         shared = {axis: min(each[axis] for each in extents) for axis in extents[0]}
         extents = [shared | {structure.axis: each[structure.axis]} for each in extents]
-        fields = [self[part].fitted(each) for part, each in zip(parts, extents)]
-        return joined(fields, extents, structure.axis)
+        inputs = [self[part].fitted(each) for part, each in zip(parts, extents)]
+        return joined(inputs, extents, structure.axis)
 
     def _convolution(self, tensor: Tensor, structure: Convolution) -> Labeled | None:
         x, weights = structure.input, structure.weights

@@ -55,8 +55,8 @@ def _on_indices(op: str, *operands: Node) -> Node:
     return reduce(partial(apply, op), parts)
 
 
-def pointwise(primitive: str, *fields: Labeled) -> Labeled:
-    return combined(partial(apply, primitive), *fields)
+def pointwise(primitive: str, *inputs: Labeled) -> Labeled:
+    return combined(partial(apply, primitive), *inputs)
 
 
 class Vectorizer:
@@ -112,16 +112,16 @@ class Vectorizer:
     def _atom(self, atom: Atom) -> Labeled:
         if atom not in self._done:
             if isinstance(atom, Apply):
-                field = combined(partial(_on_indices, atom.op), *map(self._exact, atom.args))
+                tensor = combined(partial(_on_indices, atom.op), *map(self._exact, atom.args))
             elif isinstance(atom, Opaque):
                 fits = max(-atom.low, atom.high) <= integer_range(INT32)[1]
                 wanted = INT32 if fits or atom.value.dtype == INT32 else INT64
-                field = self.value(atom.value).map(lambda node: arrays.cast(node, wanted))
+                tensor = self.value(atom.value).map(lambda node: arrays.cast(node, wanted))
             elif atom in self.extents:
-                field = Labeled.iota(atom, self.extents[atom])
+                tensor = Labeled.iota(atom, self.extents[atom])
             else:
-                field = self._sizes.value(atom)
-            self._done[atom] = field
+                tensor = self._sizes.value(atom)
+            self._done[atom] = tensor
         return self._done[atom]
 
     def _compute(self, node: Scalar) -> Labeled:
