@@ -146,8 +146,10 @@ def test_an_if_that_takes_the_wrong_branch_fails(tmp_path):
 @pytest.mark.parametrize("opset", [12, 17])
 def test_verify_looks_into_each_iteration(opset):
     text = f"""g (float[{COUNT}] x, int64 n) => (y) {{
-        y = Loop (n, "") <body = b (int64 i, bool c) => (bool more, float[5] p) {{
+        z = Loop (n, "") <body = b (int64 i, bool c) => (bool more, float[5] p) {{
             more = Identity(c) s = Sigmoid(x) v, j = TopK(s, k) p = Gather(table, j) }}>
+        y = Loop (n, "", z) <body = same_names (int64 i, bool c, float[?, 5] old)
+            => (bool more, float[?, 5] p) {{ more = Identity(c) p = Neg(old) }}>
     }}"""
     model, feed = parse(text, **CONSTANTS), CLOSE | {"n": np.array(3)}
     model.opset_import[0].version = opset

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.frontend.graph.editor import Editor, tensors_by_name
+from onnxcc.frontend.infer.tracer import subgraphs
 
 _AXES_AS_INPUT = 13  # the opset from which Unsqueeze takes its axes as an input
 
@@ -20,8 +21,11 @@ class Unroller:
         self.model = model.clone()
         self._node = dict(zip(model.graph, self.model.graph))[node]
         self._editor = Editor(self.model)
-        self._taken: set[str | None] = {*tensors_by_name(self.model.graph)}
-        self._taken.update(each.name for each in self.model.graph)
+        # A name in the main graph must not appear in another node's subgraph either.
+        own = set(subgraphs(self._node))
+        others = (graph for graph in self.model.graphs() if graph not in own)
+        self._taken = {each.name for each in self.model.graph}
+        self._taken.update(name for graph in others for name in tensors_by_name(graph))
 
     def inline_branch(self, condition: bool) -> None:
         """Replace an If by one of its branches."""
