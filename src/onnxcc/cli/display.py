@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from json import dumps
 from typing import TYPE_CHECKING
 
-import numpy as np
 from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
@@ -118,7 +117,7 @@ def _described(layer: Layer) -> tuple[str, str, str]:
 def arrays(outputs: Mapping[str, Array], number: int) -> None:
     rows = [
         (name, f"{x.dtype}{list(x.shape)}", _values(x))
-        if isinstance(x, np.ndarray)
+        if hasattr(x, "dtype")
         else (name, type(x).__name__, reprlib.repr(x))  # a sequence or a map, from another backend
         for name, x in outputs.items()
     ]
@@ -128,6 +127,8 @@ def arrays(outputs: Mapping[str, Array], number: int) -> None:
 
 
 def _values(array: Array) -> str:
+    import numpy as np  # --help imports this module, and should not wait for NumPy
+
     if array.size <= 8 or array.dtype == object:
         return " ".join(map(str, array.flat[:8])) + (" ..." if array.size > 8 else "")
     values = array.astype(np.float64)
