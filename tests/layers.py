@@ -1,6 +1,7 @@
 """Independent layers side by side in one model, so that one build serves many checks."""
 
 import shutil
+import warnings
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxcc
-from onnxcc.target import find_target, runs_here
+from onnxcc.targets import SEMANTICS, find_target, runs_here
 
 TARGETS = [
     "x86-64-avx512+vbmi+vnni+zen",
@@ -19,7 +20,13 @@ TARGETS = [
     "scalar",
     "aarch64-linux",
     "aarch64-linux+dotprod",
+    "armv7-linux",
 ]
+EMULATORS = {"aarch64": "qemu-aarch64", "armv7l": "qemu-arm"}
+
+
+class InstructionsNotRun(UserWarning):
+    """Has pytest list the tests whose instructions neither this machine nor QEMU can run."""
 
 
 class Layers:
@@ -72,14 +79,22 @@ class Layers:
         return {layer.kernel for layer in onnxcc.inspect(self.model(), **options).schedule}
 
     def run(self, folder, target="host", **options):
-        """In this process if it can be, and else exported and emulated."""
+        """In this process if it can be, and else exported, emulated or in portable form."""
+        isa = find_target(target).isa
         if runs_here(find_target(target)):
             return onnxcc.compile(self.model(), target=target, **options).run(self.feed)
-        if not target.startswith("aarch64") or not shutil.which("qemu-aarch64"):
-            pytest.skip(f"this machine cannot run {target}")
         project = onnxcc.export(self.model(), folder / "c", target=target, check=False, **options)
-        project.make("CC=aarch64-linux-gnu-gcc", "CFLAGS=-O1", "LDFLAGS=-static")
-        return project.run(self.feed, ["qemu-aarch64"])
+        emulator = EMULATORS.get(isa.machine, "")
+        if shutil.which(emulator) and shutil.which(isa.cross_compiler):
+            project.make("CFLAGS=-O1", "LDFLAGS=-static")
+            return project.run(self.feed, [emulator])
+        # The real instructions are compiled. The same kernels then run on the portable helpers.
+        project.build_library().unlink()
+        warnings.warn(f"{target} was compiled, and run in portable form", InstructionsNotRun, 1)
+        if not shutil.which("clang"):
+            pytest.skip(f"{target} was compiled, and running its portable form needs clang")
+        project.make("CC=clang", f"MODEL_FLAGS=-O1 -march=native {' '.join(SEMANTICS)}")
+        return project.run(self.feed, ["env"])
 
 
 def errors(actual, expected):

@@ -5,7 +5,7 @@ from text_models import floats, parse
 from toolchains import classifier, detector
 
 import onnxcc
-from onnxcc.codegen.tables import Tables
+from onnxcc.compiler.codegen.tables import Tables
 
 RELU = parse("g (float[4] x) => (float[4] y) { y = Relu(x) }")
 INDICES = parse("g (float[100] x) => (int64[1, ?] y) { y = NonZero(x) }")
@@ -52,7 +52,7 @@ def test_a_file_is_no_folder(tmp_path):
 
 @pytest.mark.parametrize("place", ["earlier", "new/deep"])
 def test_a_full_disk_leaves_things_as_they_were(place, tmp_path, monkeypatch):
-    def full(self, file):
+    def full(self, file, threads):
         raise OSError(28, "No space left on device")
 
     onnxcc.export(RELU, tmp_path / "earlier", check=False)

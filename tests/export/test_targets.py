@@ -18,7 +18,7 @@ from toolchains import (
 )
 
 import onnxcc
-from onnxcc.target import TARGETS, runs_here
+from onnxcc.targets import TARGETS, runs_here
 
 pytestmark = needs("make")
 SHAPES = [(1, 3, 37, 22), (3, 3, 5, 9)]
@@ -73,6 +73,18 @@ def test_arm64(tmp_path):
     arguments = ("CC=aarch64-linux-gnu-gcc", STRICT, "LDFLAGS=-static", "RUNNER=qemu-aarch64")
     assert project.make(*arguments, "all", "check").endswith("passed\n")
     assert_runs_right(project, model, {"x": floats(*SHAPES[0])}, ["qemu-aarch64"])
+
+
+@needs("arm-linux-gnueabihf-gcc", "qemu-arm")
+def test_armv7(tmp_path):
+    model = classifier()
+    project = onnxcc.export(model, tmp_path, target="armv7-linux")
+    arguments = (STRICT, "LDFLAGS=-static", "RUNNER=qemu-arm")
+    assert project.make(*arguments, "all", "check").endswith("passed\n")
+    assert_runs_right(project, model, {"x": floats(*SHAPES[0])}, ["qemu-arm"])
+    project.build_library()  # by Zig's Clang, which puts all the arithmetic on NEON
+    output_of("arm-linux-gnueabihf-gcc", "-static", "selftest.c", "libmodel.a", "-lm", cwd=tmp_path)
+    assert output_of("qemu-arm", tmp_path / "a.out").endswith("passed\n")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import pytest
 from layers import TARGETS, Layers, errors
 
 import onnxcc
-from onnxcc.target import host
 
 PAIRED = TARGETS[0]
 
@@ -89,7 +88,9 @@ def network(symbolic):
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
-@pytest.mark.parametrize("target", [PAIRED, "x86-64-avx2", "scalar", "aarch64-linux"])
+@pytest.mark.parametrize(
+    "target", [PAIRED, "x86-64-avx2", "scalar", "aarch64-linux", "armv7-linux"]
+)
 def test_kernels_agree_with_the_definitions(target, symbolic, tmp_path):
     net, expected = network(symbolic)
     found = errors(net.run(tmp_path, target), expected)
@@ -105,9 +106,9 @@ def test_other_builds_agree_too(options, tmp_path):
 def test_the_network_reaches_every_kernel():
     kernels = set().union(*(network(s)[0].kernels(target=PAIRED) for s in (False, True)))
     kinds = {(name.split()[0], name.endswith("paired")) for name in kernels}
-    plain = ("pointwise", "matmul", "winograd", "windows", "stem", "depthwise")
+    plain = ("pointwise", "matmul", "winograd", "indirect", "stem", "depthwise")
     assert kinds >= {(name, False) for name in plain}
-    assert kinds >= {(name, True) for name in ("pointwise", "matmul", "winograd", "direct")}
+    assert kinds >= {(name, True) for name in ("pointwise", "matmul", "winograd", "im2col")}
 
 
 def test_taps_that_meet_only_padding_take_no_room():
@@ -162,12 +163,12 @@ def test_a_selection_matrix_selects_exactly(tmp_path):
     np.testing.assert_array_equal(net.run(tmp_path, PAIRED)[name], x[:, ::-1])
 
 
-@pytest.mark.skipif("bf16" not in host().extensions, reason="this processor has no bfloat16")
 def test_bfloat16_is_used_when_asked_for(tmp_path):
-    net, expected = network(True)
-    assert {"pointwise bfloat16", "windows bfloat16"} <= net.kernels(precision="bf16")
-    assert not any("bfloat16" in name for name in net.kernels())
-    assert max(errors(net.run(tmp_path, precision="bf16"), expected).values()) < 1e-2
+    (net, expected), target = network(True), "x86-64-avx512+bf16"
+    kernels = net.kernels(target=target, precision="bf16")
+    assert {"pointwise bfloat16", "indirect bfloat16"} <= kernels
+    assert not any("bfloat16" in name for name in net.kernels(target=target))
+    assert max(errors(net.run(tmp_path, target, precision="bf16"), expected).values()) < 1e-2
 
 
 def test_bfloat16_is_refused_where_there_is_none():

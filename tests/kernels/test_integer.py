@@ -119,5 +119,5 @@ def test_quantized_layers_are_within_one_step(options, tmp_path):
 @pytest.mark.parametrize("network", [exact_sums, quantized_layers])
 def test_products_are_made_of_bytes(network):
     kernels = network()[0].kernels(target=TARGETS[0]) - {"loops", "depthwise"}
-    assert kernels >= {"pointwise uint8", "windows uint8", "matmul uint8"}
+    assert kernels >= {"pointwise uint8", "indirect uint8", "matmul uint8"}
     assert all(name.endswith("uint8") for name in kernels)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from layers import Layers
 
-WIDTHS = ["x86-64-avx512", "x86-64-avx2", "x86-64", "aarch64-linux"]
+WIDTHS = ["x86-64-avx512", "x86-64-avx2", "x86-64", "aarch64-linux", "armv7-linux"]
 
 # Each with its largest error, relative to the result.
 FUNCTIONS = {

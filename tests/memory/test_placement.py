@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_networks import random_network, scheduled
 
-from onnxcc.lower.program import Repeat, buffers_of, walk
-from onnxcc.memory import stacking
-from onnxcc.memory.centring import stretches
-from onnxcc.memory.lifetimes import Lifetime, lifetimes
-from onnxcc.memory.placement import Placement
+from onnxcc.compiler.memory import offsets
+from onnxcc.compiler.memory.liveness import Lifetime, lifetimes, live_bytes
+from onnxcc.compiler.memory.placement import Placement
+from onnxcc.compiler.memory.thread_affinity import stretches
+from onnxcc.compiler.schedule import Repeat, walk
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 lives = st.builds(lambda at, n: Lifetime(at, at + n), st.integers(0, 30), st.integers(0, 45))
@@ -39,8 +39,8 @@ def assert_apart(placement, sizes):
 def test_no_overlap_at_the_planned_sizes_or_at_any_others(crowded, buffers):
     spans, planned, others = ({k: b[field] for k, b in enumerate(buffers)} for field in range(3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stacking, "_EFFORT", -(10**9) if crowded else 2000)
-        placement = Placement(spans, stacking.stack(spans, planned, others), {})
+        patch.setattr(offsets, "_EFFORT", -(10**9) if crowded else 2000)
+        placement = Placement(spans, offsets.stack(spans, planned, others), {})
     for sizes in (planned, others):
         assert_apart(placement, sizes)
         assert placement.lower_bound(sizes) <= placement.height(sizes)
@@ -50,9 +50,9 @@ def test_no_overlap_at_the_planned_sizes_or_at_any_others(crowded, buffers):
 @given(st.lists(lives, max_size=24))
 def test_slots_are_shared_by_turns_and_none_is_spare(found):
     spans = dict(enumerate(found))
-    slots = stacking.take_turns(spans)
+    slots = offsets.colour(spans)
     assert all(slots[one] != slots[other] for one, other in together(spans))
-    assert len(set(slots.values())) == max(stacking.load(spans, dict.fromkeys(spans, 1)))
+    assert len(set(slots.values())) == max(live_bytes(spans, dict.fromkeys(spans, 1)))
 
 
 @seeded
@@ -78,14 +78,14 @@ def test_networks_are_within_a_twentieth_of_their_bound(seed, optimize):
 
 
 def test_what_a_loop_shares_with_the_outside_lives_through_all_of_it():
-    program, _ = scheduled(random_network(0, [1, 3, 200, 24]), "memory")
-    spans, steps = lifetimes(program), list(walk(program.steps))
+    schedule, _ = scheduled(random_network(0, [1, 3, 200, 24]), "memory")
+    spans, steps = lifetimes(schedule), list(walk(schedule.steps))
     shared = []
-    for start, loop in enumerate(steps, 1):
+    for start, loop in enumerate(steps):
         if isinstance(loop, Repeat):
             inside = list(walk(loop.body))
-            outside = {b for step in steps if step not in inside for b in buffers_of(step)}
-            used = {b for step in inside for b in buffers_of(step)} & outside & spans.keys()
+            outside = {b for step in steps if step not in inside for b in schedule.buffers(step)}
+            used = {b for step in inside for b in schedule.buffers(step)} & outside & spans.keys()
             shared += [(spans[buffer], start, start + len(inside)) for buffer in used]
     assert shared
     assert all(span.first <= start and end <= span.last for span, start, end in shared)
@@ -94,5 +94,5 @@ def test_what_a_loop_shares_with_the_outside_lives_through_all_of_it():
 def test_a_stack_is_chosen_that_suits_other_sizes_too():
     spans = dict(enumerate(Lifetime(*span) for span in [(2, 3), (0, 1), (1, 2), (2, 2)]))
     planned, other = dict(enumerate([64, 64, 192, 128])), dict(enumerate([64, 512, 512, 512]))
-    placement = Placement(spans, stacking.stack(spans, planned, other), {})
+    placement = Placement(spans, offsets.stack(spans, planned, other), {})
     assert [placement.height(sizes) for sizes in (planned, other)] == [384, 1088]

@@ -10,7 +10,7 @@ import pytest
 from text_models import parse
 
 import onnxcc
-from onnxcc.codegen.tables import Tables
+from onnxcc.compiler.codegen.tables import Tables
 from onnxcc.runtime import cpus, native, toolchain
 
 MODEL = parse("g (float[4] x) => (y) { y = Add(x, w) }", w=np.arange(4, dtype=np.float32))

@@ -33,11 +33,22 @@ INTEGERS = SIGNED | UNSIGNED
 SUPPORTED = FLOATS | INTEGERS | {BOOL}
 
 _COMPUTED_AS = {BFLOAT16: FLOAT32, FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
+_C_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "uint8_t"}
 
 
 def computed_as(dtype: DType) -> DType:
     """The type in which arithmetic is done. A narrower one is rounded when cast to or stored."""
     return _COMPUTED_AS.get(dtype, dtype)
+
+
+def value_type(dtype: DType) -> str:
+    """The C type of a variable that holds such an element."""
+    return _C_TYPES.get(computed_as(dtype)) or f"{computed_as(dtype)}_t"
+
+
+def storage_type(dtype: DType) -> str:
+    """The C type of such an element in memory."""
+    return "uint16_t" if dtype in (FLOAT16, BFLOAT16) else value_type(dtype)
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
@@ -46,3 +57,18 @@ def integer_range(dtype: DType) -> tuple[int, int]:
         return 0, 1
     count = 1 << (4 if dtype in (INT4, UINT4) else 8 * dtype.itemsize)
     return (-count // 2, count // 2 - 1) if dtype in SIGNED else (0, count - 1)
+
+
+def has_few_bits(weights: Array) -> bool:
+    """Whether weights are integers, or small multiples of one power of two.
+
+    Hand-made filters are, and trained ones are not. Float sums of such weights by masks, counts or
+    pixels are exact, which a graph may rely on, so they must not be scaled or transformed.
+    """
+
+    def test(values: Array) -> bool:
+        with np.errstate(all="ignore"):
+            steps = np.ldexp(values, max(12 - np.frexp(np.abs(values).max(initial=0))[1], 0))
+            return bool((steps == np.rint(steps)).all())
+
+    return test(weights.flat[:64]) and test(weights)  # the first few nearly always tell

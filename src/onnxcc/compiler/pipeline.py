@@ -20,13 +20,13 @@ from onnxcc.base.errors import ModelError, UnsupportedError, quote, reporting_la
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
-from onnxcc.codegen import Generated, generate
+from onnxcc.compiler.codegen import Generated, generate
+from onnxcc.compiler.memory.placement import Placement, place
+from onnxcc.compiler.passes import build_schedule
+from onnxcc.compiler.schedule import Chooser, Schedule
 from onnxcc.frontend import graph
 from onnxcc.frontend.infer import Facts, infer
-from onnxcc.lower import Program
-from onnxcc.memory import Placement, place
-from onnxcc.streaming import lower_for_memory, lower_for_speed
-from onnxcc.target import find_target
+from onnxcc.targets import find_target
 
 
 @contextmanager
@@ -76,13 +76,15 @@ def trace(
     return facts
 
 
-def schedule(facts: Facts, options: Options) -> tuple[Program, Placement]:
+def schedule(
+    facts: Facts, options: Options, choose: Chooser | None = None
+) -> tuple[Schedule, Placement]:
     """Choose kernels and their order, and place the buffers. This uses up the facts."""
     if facts.error:
         raise facts.error
     target = find_target(options.target, options.optimize, options.precision)
-    program = (lower_for_memory if target.lean else lower_for_speed)(facts, target)
-    return program, place(program, options.capacity)
+    result = build_schedule(facts, target, choose)
+    return result, place(result, options.capacity)
 
 
 def refuse_python_calls(facts: Facts) -> None:
@@ -96,8 +98,13 @@ def refuse_python_calls(facts: Facts) -> None:
 
 
 def translate(
-    facts: Facts, options: Options, name: str = "model", rank: int = 0, values: int = 0
+    facts: Facts,
+    options: Options,
+    name: str = "model",
+    rank: int = 0,
+    values: int = 0,
+    choose: Chooser | None = None,
 ) -> Generated:
-    """Schedule the model and write its C. The last three arguments are those of `generate`."""
+    """Schedule the model and write its C. `name`, `rank` and `values` are as in `generate`."""
     refuse_python_calls(facts)
-    return generate(*schedule(facts, options), name, rank, values)
+    return generate(*schedule(facts, options, choose), name, rank, values)

@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import INT64, DType
+from onnxcc.base.dtypes import INT64, DType, storage_type
 from onnxcc.base.errors import UsageError, quote
-from onnxcc.emit.ctext import storage_type
 from onnxcc.frontend.infer import Facts
 from onnxcc.loops import Routine, Tensor, require, to_size
-from onnxcc.loops.control import Assign
+from onnxcc.loops.control import Assign, items_of
 from onnxcc.loops.routine import Argument, Invoke
 from onnxcc.loops.scope import Origin, current_scope
-from onnxcc.lower.blocks import items_of
 from onnxcc.symbolic import Dim, Expr, equal
 
 

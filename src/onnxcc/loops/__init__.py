@@ -16,7 +16,7 @@ from onnxcc.loops.routine import Local, Routine
 from onnxcc.loops.scalar import Operand, Scalar, apply, bitcast, cast, const, fold, where
 from onnxcc.loops.scope import choose, holds, require, require_equal
 from onnxcc.loops.sizes import to_size
-from onnxcc.loops.structures import Concatenation, Convolution, Product
+from onnxcc.loops.structures import Concatenation, Convolution, Product, Window
 from onnxcc.loops.tensor import Index, NeedsValue, Shape, Tensor
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Scalar",
     "Shape",
     "Tensor",
+    "Window",
     "apply",
     "bitcast",
     "branch",

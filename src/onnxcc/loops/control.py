@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxcc import symbolic
@@ -53,6 +53,19 @@ class Repeat:
     trips: Dim | None
     condition: Scalar | None
     body: Block
+
+
+def blocks_of(item: object) -> tuple[Block, ...]:
+    if isinstance(item, Branch):
+        return item.arms
+    return (item.body,) if isinstance(item, Repeat) else ()
+
+
+def items_of(block: Block) -> Iterator[object]:
+    for item in block.items:
+        yield item
+        for inner in blocks_of(item):
+            yield from items_of(inner)
 
 
 def _late_size(name: str, limit: Dim, nominal: int) -> Size:

@@ -1,7 +1,7 @@
 """The scalar operations that every operator is built from, each with its meaning in NumPy and C.
 
 In a template, {0} and {1} are operands, {f} is libm's suffix, {T} the C type, {U} an unsigned type
-in which arithmetic wraps, and {bits} the width. Helpers such as `vexp` are in `emit.prelude`.
+in which arithmetic wraps, and {bits} the width. `$name` calls one of the compiler's helpers.
 """
 
 from __future__ import annotations
@@ -61,14 +61,14 @@ def _bitwise(numpy: Callable[..., Any], sign: str) -> Primitive:
 def _extreme(numpy: Callable[..., Any], name: str, sign: str) -> Primitive:
     real = f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
     integer = f"{{0}} {sign} {{1}} ? {{0}} : {{1}}"
-    lanes = f"vpick({{0}} {sign} {{1}}, {{0}}, {{1}})"
-    return Primitive(numpy, real, integer, f"v{name}({{0}}, {{1}})", lanes)
+    lanes = f"$vpick({{0}} {sign} {{1}}, {{0}}, {{1}})"
+    return Primitive(numpy, real, integer, f"$v{name}({{0}}, {{1}})", lanes)
 
 
 def _libm(
     name: str, numpy: Callable[..., Any], vector: str | None = None, cost: int = 40
 ) -> Primitive:
-    return Primitive(numpy, f"{name}{{f}}({{0}})", vector=vector and f"{vector}({{0}})", cost=cost)
+    return Primitive(numpy, f"{name}{{f}}({{0}})", vector=vector and f"${vector}({{0}})", cost=cost)
 
 
 _IN_WIDTH = "({U}){1} < {bits}"
@@ -81,7 +81,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "div": Primitive(
         _divide,
         "{0} / {1}",
-        "({T})divide({0}, {1})",
+        "({T})$divide({0}, {1})",
         "{0} / {1}",
         unsigned="{1} ? {0} / {1} : 0",
         cost=3,
@@ -93,11 +93,15 @@ PRIMITIVES: dict[str, Primitive] = {
         unsigned="{1} ? {0} % {1} : 0",
         cost=20,
     ),
-    "pow": Primitive(_power, "pow{f}({0}, {1})", "({T})power({0}, {1})", "vpow({0}, {1})", cost=40),
+    "pow": Primitive(
+        _power, "pow{f}({0}, {1})", "({T})$power({0}, {1})", "$vpow({0}, {1})", cost=40
+    ),
     "neg": Primitive(np.negative, "-{0}", "({T})-({U}){0}", "-{0}"),
     "abs": Primitive(
-        np.abs, "fabs{f}({0})", "{0} < 0 ? ({T})-({U}){0} : {0}", "vabs({0})", unsigned="{0}"
+        np.abs, "fabs{f}({0})", "{0} < 0 ? ({T})-({U}){0} : {0}", "$vabs({0})", unsigned="{0}"
     ),
+    # The value itself, which the C compiler must round and not fuse into a later addition.
+    "rounded": Primitive(np.positive, "$rounded_{T}({0})", vector="$vrounded({0})", cost=0),
     "min": _extreme(np.minimum, "min", "<"),
     "max": _extreme(np.maximum, "max", ">"),
     "lt": _comparison(np.less, "<"),
@@ -126,7 +130,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "gate": Primitive(
         lambda a, b: a / (1 + np.exp(-b)),
         "{0} / (1 + exp{f}(-{1}))",
-        vector="vgate({0}, {1})",
+        vector="$vgate({0}, {1})",
         cost=14,
     ),
     **{name: _libm(name, getattr(np, name)) for name in ("log1p", "tan", "sinh", "cosh")},

@@ -163,14 +163,17 @@ class Routine:
         with self._inside(When(condition, repeat=True)):
             yield
 
-    def statements(self) -> Iterator[Set | Store | For | When]:
-        """Those that evaluate an expression, each before those inside it."""
+    def all_statements(self) -> Iterator[Statement]:
+        """Each before those inside it."""
         pending = list(reversed(self.body))
         while pending:
-            if not isinstance(statement := pending.pop(), Invoke):
-                yield statement
+            yield (statement := pending.pop())
             if isinstance(statement, For | When):
                 pending.extend(reversed(statement.body))
+
+    def statements(self) -> Iterator[Set | Store | For | When]:
+        """Those that evaluate an expression."""
+        return (each for each in self.all_statements() if not isinstance(each, Invoke))
 
 
 def _varies(extent: Scalar) -> bool:

@@ -6,10 +6,40 @@ no generator claims it and which the generators are tested against.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxcc.loops.tensor import Tensor
-from onnxcc.symbolic import Dim
+from onnxcc.symbolic import Dim, ceil_div, maximum, minimum
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window along one axis of length `size`, which has `count` positions.
+
+    `before` and `after` are the padding at each end.
+    """
+
+    size: Dim
+    kernel: int
+    stride: int
+    dilation: int
+    before: Dim
+    after: Dim
+    count: Dim
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def source(self, position: Dim, tap: Dim = 0) -> Dim:
+        return position * self.stride + tap * self.dilation - self.before
+
+    def taps(self, position: Dim, padding: bool = False) -> tuple[Dim, Dim]:
+        """The first tap that lies in the input, or in its padding too, and how many do."""
+        start = self.source(position, 0)
+        first = 0 if padding else maximum(ceil_div(-start, self.dilation), 0)
+        end = self.size + (self.after if padding else 0)
+        return first, minimum(ceil_div(end - start, self.dilation), self.kernel) - first
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +51,14 @@ class Convolution:
 
     input: Tensor
     weights: Tensor
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    pads: tuple[Dim, ...]  # before each spatial axis
+    windows: tuple[Window, ...]  # for each spatial axis
     groups: int
     zero: int = 0
+
+    def windows_of(self, result: Tensor) -> list[Window]:
+        """With the simplest expressions for their lengths, which the two tensors have by now."""
+        axes = zip(self.windows, self.input.shape[2:], result.shape[2:])
+        return [replace(window, size=size, count=count) for window, size, count in axes]
 
 
 @dataclass(frozen=True, eq=False)

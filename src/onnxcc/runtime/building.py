@@ -12,8 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import BinaryIO, cast
 
 from onnxcc import custom
 from onnxcc.base import limits
@@ -21,15 +19,17 @@ from onnxcc.base.errors import UsageError, printable
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
-from onnxcc.codegen import Generated, support
 from onnxcc.compiler import pipeline
+from onnxcc.compiler.codegen import Generated, support
+from onnxcc.compiler.codegen.tables import weight_pieces
+from onnxcc.compiler.schedule import Chooser
 from onnxcc.frontend.infer import Specialize
 from onnxcc.runtime import describing
+from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.describing import port as port
 from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
 from onnxcc.runtime.toolchain import build_library, preprocessed
-from onnxcc.runtime.units import units
 
 _GLUE = Path(__file__).with_name("glue")
 
@@ -74,14 +74,16 @@ class Draft:
         total = hashlib.sha256(self.manifest.text().encode())
         if self.generated:
             total.update((self.generated.header + self.generated.source).encode())
-            self.generated.tables.write_weights(cast(BinaryIO, SimpleNamespace(write=total.update)))
+            for buffer in self.generated.tables.weights:
+                for piece in weight_pieces(buffer):
+                    total.update(piece)
             if any("#" in call.source for call in self.c_calls):
                 total.update(self._preprocessed(self.generated).encode())
         return total.hexdigest()
 
     def _preprocessed(self, generated: Generated) -> str:
         with tempfile.TemporaryDirectory() as name:
-            folder, cpu = Path(name), generated.tables.program.target.cpu
+            folder, cpu = Path(name), generated.tables.schedule.target.isa.cpu
             (source,) = self._write_sources(generated, folder)
             try:
                 return preprocessed(source, cpu)
@@ -98,17 +100,20 @@ class Draft:
     def _write_sources(self, generated: Generated, folder: Path) -> list[Path]:
         (folder / "model.h").write_text(generated.header, "utf-8")
         # A user's C may define what two units cannot both have.
-        texts = [generated.source] if self.c_calls else units(generated.kernels, generated.driver)
+        texts = generated.units(1 if self.c_calls else available_cpus())
         sources = [folder / f"model{k or ''}.c" for k in range(len(texts))]
         for path, text in zip(sources, texts):
             path.write_text(text, "utf-8")
         return sources
 
     def _build(self, generated: Generated, folder: Path) -> None:
-        cpu, sources = generated.tables.program.target.cpu, self._write_sources(generated, folder)
-        with ThreadPoolExecutor(1) as beside, (folder / WEIGHTS).open("wb") as weights:
+        cpu, sources = (
+            generated.tables.schedule.target.isa.cpu,
+            self._write_sources(generated, folder),
+        )
+        with ThreadPoolExecutor(1) as beside:
             compiled = beside.submit(build_library, sources, folder / LIBRARY, cpu)
-            generated.tables.write_weights(weights)
+            generated.tables.write_weights(folder / WEIGHTS, available_cpus())
             if compiled.exception():
                 self._blame(folder / "operator.c", cpu)
             compiled.result()
@@ -123,7 +128,10 @@ class Draft:
                 raise UsageError(f"{call.origin} has C source on which {error}") from None
 
 
-def draft(source: Source, options: Options, variant: Variant) -> Draft:
+def draft(
+    source: Source, options: Options, variant: Variant, choose: Chooser | None = None
+) -> Draft:
+    """`choose` overrules the choice of kernels, for tests and benchmarks."""
     with progress("Compiling", source), pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
         # Before the weights are read, so that a change while they are makes the entry stale.
@@ -134,7 +142,9 @@ def draft(source: Source, options: Options, variant: Variant) -> Draft:
             result = Draft(source, describing.unfinished(prepared, facts.error))
         else:
             c_calls, python_calls = custom.c_calls(facts), custom.connect(facts)
-            generated = pipeline.translate(facts, options, "model", limits.MAX_RANK, FAULT_VALUES)
+            generated = pipeline.translate(
+                facts, options, "model", limits.MAX_RANK, FAULT_VALUES, choose
+            )
             manifest = describing.finished(prepared, facts, generated)
             result = Draft(source, manifest, generated, c_calls, python_calls)
         result.manifest.external = external

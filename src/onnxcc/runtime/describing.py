@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.base.arrays import Port
-from onnxcc.codegen import Generated
+from onnxcc.compiler.codegen import Generated
+from onnxcc.compiler.schedule import buffers_read
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, Specialize
 from onnxcc.frontend.ops.arguments import dtype_of
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Check, Define
-from onnxcc.lower.program import buffers_of
 from onnxcc.runtime.manifest import Declared, Layer, Manifest, Requirement
 from onnxcc.symbolic import Atom
 
@@ -92,10 +92,10 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
         size: {(positions[name], axis)} for size, (name, axis) in facts.sizes.items()
     }
     deciding: set[int] = set()
-    for item in generated.tables.program.early:
+    for item in generated.tables.schedule.planning:
         if isinstance(item, Define):
             axes[item.size] = {pair for leaf in item.value.leaves for pair in axes.get(leaf, ())}
-            deciding.update(buffer.position for buffer in buffers_of(item))
+            deciding.update(buffer.position for buffer in buffers_read(item.value))
 
     def requirement(check: Check) -> Requirement:
         pairs = {pair for leaf in symbolic.leaves(check.condition) for pair in axes.get(leaf, ())}

@@ -18,7 +18,7 @@ from onnxcc.runtime.executable import Executable
 from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.native import Library
-from onnxcc.target import Target
+from onnxcc.targets import Target
 
 if TYPE_CHECKING:
     from onnxcc.base.arrays import Port

@@ -26,7 +26,7 @@ from onnxcc.runtime.file_hashes import changed, with_hash
 from onnxcc.runtime.loading import check_declared, load
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.state import Stateful
-from onnxcc.target import find_target, runs_here
+from onnxcc.targets import find_target, runs_here
 
 if TYPE_CHECKING:
     from onnxcc.runtime.partitioned import PartitionedModel

@@ -17,7 +17,7 @@ from pathlib import Path
 from onnxcc.base.errors import UsageError, lack_of_memory, quote
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.processes import run_program
-from onnxcc.target import SEMANTICS, Target
+from onnxcc.targets import SEMANTICS, Target
 
 _NATIVE = ("cc", "-target", "native-linux-gnu")
 _IN_PROCESS = (*_NATIVE, "-O2", "-g0", "-w", "-DONNXCC_ROOMY", "-fPIC", *SEMANTICS)
@@ -76,10 +76,16 @@ def _zig_in(folder: Path) -> Iterator[_Zig]:
 
 
 def _options_for(target: Target) -> list[str]:
-    # Zig has no C library for a bare machine. The headers of any with the same ABI will do.
-    triple = f"{target.machine or 'native'}-{'linux-musleabihf' if target.bare else 'linux-gnu'}"
-    options = ["cc", "-target", triple, f"-mcpu={target.cpu}", "-O2", "-g0", "-fno-stack-protector"]
-    return [*options, *(_BARE if target.bare else ["-fPIC"]), *SEMANTICS]
+    options = [
+        "cc",
+        "-target",
+        target.isa.triple,
+        f"-mcpu={target.isa.cpu}",
+        "-O2",
+        "-g0",
+        "-fno-stack-protector",
+    ]
+    return [*options, *(_BARE if target.isa.bare else ["-fPIC"]), *SEMANTICS]
 
 
 def build_library(sources: Sequence[Path], library: Path, cpu: str = "baseline") -> None:

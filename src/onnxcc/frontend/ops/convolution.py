@@ -10,13 +10,14 @@ from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.ops.arguments import expect_rank, one_of
 from onnxcc.frontend.ops.movement import inside, with_size
 from onnxcc.frontend.ops.registry import op
-from onnxcc.frontend.ops.windows import Ints, Window, per_axis, split_padding, windows
+from onnxcc.frontend.ops.windows import Ints, per_axis, split_padding, windows
 from onnxcc.loops import (
     Convolution,
     Index,
     NeedsValue,
     Scalar,
     Tensor,
+    Window,
     flatten_index,
     fold,
     require,
@@ -64,11 +65,8 @@ def convolved(
 
         return fold("add", w.shape[1:], term)
 
-    strides, dilations, pads = zip(*((g.stride, g.dilation, g.before) for g in geometry))
     shape = (x.shape[0], filters, *(window.count for window in geometry))
-    return Tensor(
-        shape, w.dtype, element, Convolution(x, w, strides, dilations, pads, groups, zero)
-    )
+    return Tensor(shape, w.dtype, element, Convolution(x, w, tuple(geometry), groups, zero))
 
 
 def biased(y: Tensor, bias: Tensor | None) -> Tensor:

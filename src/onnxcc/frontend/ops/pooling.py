@@ -8,8 +8,18 @@ from onnxcc.base.dtypes import INT64, computed_as
 from onnxcc.frontend.ops.arguments import expect_rank
 from onnxcc.frontend.ops.reduction import averaged, lp_norm, reduced
 from onnxcc.frontend.ops.registry import op
-from onnxcc.frontend.ops.windows import Ints, Window, windows
-from onnxcc.loops import Index, Scalar, Tensor, cast, flatten_index, fold, unflatten_index, where
+from onnxcc.frontend.ops.windows import Ints, windows
+from onnxcc.loops import (
+    Index,
+    Scalar,
+    Tensor,
+    Window,
+    cast,
+    flatten_index,
+    fold,
+    unflatten_index,
+    where,
+)
 from onnxcc.symbolic import product
 
 

@@ -3,38 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_length, one_of
-from onnxcc.loops import require
+from onnxcc.loops import Window, require
 from onnxcc.loops.scope import require_unless_waived
 from onnxcc.symbolic import Dim, all_of, ceil_div, maximum, minimum
 
 Ints = Sequence[int] | None
-
-
-@dataclass(frozen=True)
-class Window:
-    """A window along one axis of length `size`, which has `count` positions."""
-
-    size: Dim
-    kernel: int
-    stride: int
-    dilation: int
-    before: Dim
-    after: Dim
-    count: Dim
-
-    def source(self, position: Dim, tap: Dim) -> Dim:
-        return position * self.stride + tap * self.dilation - self.before
-
-    def taps(self, position: Dim, padding: bool = False) -> tuple[Dim, Dim]:
-        """The first tap that lies in the input, or in its padding too, and how many do."""
-        start = self.source(position, 0)
-        first = 0 if padding else maximum(ceil_div(-start, self.dilation), 0)
-        end = self.size + (self.after if padding else 0)
-        return first, minimum(ceil_div(end - start, self.dilation), self.kernel) - first
 
 
 def per_axis(values: Ints, name: str, rank: int, least: int) -> list[int]:

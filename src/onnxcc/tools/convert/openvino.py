@@ -14,7 +14,7 @@ from onnxcc.base.extras import import_openvino, require_extra
 from onnxcc.base.options import Options
 from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
-from onnxcc.target import find_target
+from onnxcc.targets import find_target
 from onnxcc.tools.convert.openvino_differences import adapt
 from onnxcc.tools.convert.precision import halved
 from onnxcc.tools.verify.peers import refusals
@@ -41,7 +41,7 @@ def write(prepared: graph.Prepared, options: Options, path: Path) -> dict[str, i
                 node.set_attribute("stable", True)  # Of equal elements, ONNX takes the first.
         transformations.apply_moc_transformations(model, False)  # Model Optimizer's clean-up
         target = find_target(options.target)
-        if target.machine == "x86_64" and "vnni" not in target.extensions:
+        if target.isa.machine == "x86_64" and "+vnni" not in target.name:
             _round_in_float(openvino.opset13, model)
         kinds = Counter(node.get_type_name() for node in model.get_ops())
         if options.half_weights():

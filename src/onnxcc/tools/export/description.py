@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from onnxcc import symbolic
 from onnxcc.base import dtypes
-from onnxcc.base.dtypes import DType
-from onnxcc.emit.ctext import identifier, storage_type
+from onnxcc.base.dtypes import DType, storage_type
+from onnxcc.compiler.codegen.text import identifier
+from onnxcc.compiler.memory.capacities import sizes_behind
+from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Check, Size, is_early
-from onnxcc.lower import Program
-from onnxcc.memory.capacities import sizes_behind
 
 _LONGEST = 160  # characters of a requirement that are worth reading
 
@@ -54,10 +54,10 @@ def symbols(tensors: Iterable[Tensor], more: Iterable[Size]) -> list[Size]:
     return sorted(sizes, key=lambda size: size.serial)
 
 
-def requirements(program: Program) -> list[str]:
+def requirements(schedule: Schedule) -> list[str]:
     """What planning checks, each with the expressions that stand in its message."""
     lines = []
-    for check in program.early:
+    for check in schedule.planning:
         if isinstance(check, Check) and check.origin.op_type != "input" and not check.choice:
             line = f"{check.origin} {check.message.format(*map(symbolic.show, check.values))}"
             lines.append(line if len(line) <= _LONGEST else f"{line[:_LONGEST]}...")

@@ -17,14 +17,15 @@ from onnxcc.base.errors import InputError, UsageError, printable, quote
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
-from onnxcc.codegen import Generated
 from onnxcc.compiler import pipeline
-from onnxcc.emit.ctext import comment, string
-from onnxcc.emit.function import ALIGNMENT
+from onnxcc.compiler.codegen import Generated
+from onnxcc.compiler.codegen.text import comment, string
+from onnxcc.compiler.ir.buffers import ALIGNMENT
+from onnxcc.compiler.memory.capacities import counts
 from onnxcc.frontend.infer import Facts
-from onnxcc.memory.capacities import counts
+from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.describing import port
-from onnxcc.target import SEMANTICS, find_target
+from onnxcc.targets import SEMANTICS, find_target
 from onnxcc.tools.export import description, sizing
 from onnxcc.tools.export.folder import drafting
 from onnxcc.tools.export.naming import project_name
@@ -76,14 +77,14 @@ def export_c(
         project_name(source, name),
         find_target(options.target, precision=options.precision),
     )
-    threads = options.threads or (1 if target.bare else _THREADS)
+    threads = options.threads or (1 if target.isa.bare else _THREADS)
     with drafting(Path(folder)) as draft:
         facts, vector = _traced(source, options, feed, check)
         with pipeline.compiling(source):
             generated = pipeline.translate(facts, options, name)
         tables = generated.tables
         ceiling = sizing.ceiling(facts, tables, threads)
-        if target.bare and ceiling.arena_bytes is None:
+        if target.isa.bare and ceiling.arena_bytes is None:
             raise UsageError(
                 f"{quote(source.label)} has no bound on its memory that suits {target.name}.\n"
                 f"  To give it one, {ceiling.remedy}."
@@ -98,8 +99,7 @@ def export_c(
             *ceiling,
         )
         project.save()
-        with (draft / f"{name}_weights.bin").open("wb") as weights:
-            tables.write_weights(weights)
+        tables.write_weights(draft / f"{name}_weights.bin", available_cpus())
         if vector:
             (draft / "test_vector.bin").write_bytes(pack(vector, generated.lengths["rank"]))
         _write_texts(project, facts, generated, threads, vector)
@@ -154,9 +154,9 @@ def _write_texts(
     project: Project, facts: Facts, generated: Generated, threads: int, vector: Vector | None
 ) -> None:
     name, folder = project.name, project.folder
-    program, placement = generated.tables.program, generated.tables.placement
-    target, tensors = program.target, [*facts.inputs.values(), *dict(facts.outputs).values()]
-    pool, check = bool(target.machine) and not target.bare, vector is not None
+    schedule, placement = generated.tables.schedule, generated.tables.placement
+    target, tensors = schedule.target, [*facts.inputs.values(), *dict(facts.outputs).values()]
+    pool, check = bool(target.isa.machine) and not target.isa.bare, vector is not None
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("onnxcc.tools.export"),
         undefined=jinja2.StrictUndefined,
@@ -172,12 +172,12 @@ def _write_texts(
         name=name,
         NAME=name.upper(),
         target=target,
-        flags=(*SEMANTICS, *target.flags),
+        flags=(*SEMANTICS, *target.isa.flags),
         inputs=description.entries(facts.inputs.items()),
         outputs=description.entries(facts.outputs),
-        symbols=description.symbols(tensors, counts(program, placement.slots)),
+        symbols=description.symbols(tensors, counts(schedule, placement.slots)),
         capacities=placement.capacities,
-        requirements=description.requirements(program),
+        requirements=description.requirements(schedule),
         cases=description.cases(generated.tables.checks),
         no_bound=limits.MAX_SIZE,
         alignment=ALIGNMENT,
@@ -191,7 +191,7 @@ def _write_texts(
         arena_for_data=ARENA_FOR_DATA,
     )
     files = ["README.md", "Makefile", "CMakeLists.txt", "example.c", "npy.c", "npy.h", "ports.h"]
-    files += ["selftest.c"] * check + ["board.c", "board.ld"] * target.bare
+    files += ["selftest.c"] * check + ["board.c", "board.ld"] * target.isa.bare
     texts = {file: templates.get_template(f"{file}.in").render() for file in files}
     texts[f"{name}_weights.c"] = templates.get_template("weights.c.in").render()
     texts[f"{name}.h"] = generated.header_with(templates.get_template("details.h.in").render())

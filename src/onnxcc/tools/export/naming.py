@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.base.sources import Source
-from onnxcc.emit.ctext import identifier
+from onnxcc.compiler.codegen.text import identifier
 
 # The project's other files, and the headers and libraries that a file of this name would hide.
 _TAKEN = re.compile(

@@ -18,7 +18,7 @@ from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.runtime.processes import run_program
 from onnxcc.runtime.toolchain import build_archive
-from onnxcc.target import find_target, runs_here
+from onnxcc.targets import find_target, runs_here
 
 _DESCRIPTION = "project.json"
 _REFUSED = 1  # the example's exit status when the model or the files are at fault

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from onnxcc import symbolic
 from onnxcc.base import limits
 from onnxcc.base.errors import quote
-from onnxcc.codegen.tables import Tables
+from onnxcc.compiler.codegen.tables import Tables
+from onnxcc.compiler.memory.bounds import most_arena_bytes
+from onnxcc.compiler.memory.capacities import counts, sizes_behind
+from onnxcc.compiler.schedule import buffers_read
 from onnxcc.frontend.infer import Facts
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Define, Size
-from onnxcc.lower.program import buffers_of
-from onnxcc.memory.capacities import counts, sizes_behind
-from onnxcc.memory.ceilings import most_arena_bytes
 from onnxcc.symbolic import Atom, Dim, Symbol
 
 _TRIALS = 1 << 22
@@ -49,24 +49,24 @@ def _computed_ranges(facts: Facts) -> dict[Atom, Dim]:
 
 def ceiling(facts: Facts, tables: Tables, threads: int) -> Ceiling:
     placement, narrowed = tables.placement, _computed_ranges(facts)
-    fixed = narrowed | {tables.program.threads: threads}
+    fixed = narrowed | {tables.schedule.threads: threads}
     most = sum(most_arena_bytes(placement, tables.slack, fixed))
     sizes = sizes_behind(dim for buffer in placement.spans for dim in buffer.shape)
     free = {s for s in sizes if _is_free(s) and s not in narrowed and s not in placement.capacities}
     # A size that is free may yet not matter, as in `min(count, 100)`.
-    doubtful = free or tables.program.target.bare
+    doubtful = free or tables.schedule.target.isa.bare
     if most <= (_PLAUSIBLE if doubtful else limits.MAX_TENSOR_BYTES):
         return Ceiling(most)
     return Ceiling(None, _remedy(facts, tables, free))
 
 
 def _remedy(facts: Facts, tables: Tables, free: set[Size]) -> str:
-    program, placement = tables.program, tables.placement
+    schedule, placement = tables.schedule, tables.placement
     entries: dict[str, str] = {}
-    for item in reversed(program.early):
+    for item in reversed(schedule.planning):
         if isinstance(item, Define) and item.size in free:
             free |= set(filter(_is_free, sizes_behind(leaf.expr for leaf in item.value.leaves)))
-            entries |= {buffer.name: "->VALUE" for buffer in buffers_of(item)}
+            entries |= {buffer.name: "->VALUE" for buffer in buffers_read(item.value)}
     for name, shape in facts.declared.items():
         if free & sizes_behind(shape):
             axes = (
@@ -77,7 +77,7 @@ def _remedy(facts: Facts, tables: Tables, free: set[Size]) -> str:
     if entries:
         listed = ",".join(name + entries[name] for name in facts.inputs if name in entries)
         return f"bound or freeze the inputs with --input {quote(listed)}"
-    if late := [s for s in counts(program, placement.slots) if s not in placement.capacities]:
+    if late := [s for s in counts(schedule, placement.slots) if s not in placement.capacities]:
         listed = ",".join(f"{size.name}=MAX" for size in [s for s in late if s in free] or late)
         return f"bound the sizes that hang on data with --capacity {listed}"
     return "give smaller sizes with --input"

@@ -14,12 +14,12 @@ from onnxcc.base.dtypes import INT8, UINT8, Array
 from onnxcc.base.errors import InputError
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
-from onnxcc.codegen.tables import Tables
+from onnxcc.compiler.codegen.tables import Tables
+from onnxcc.compiler.memory.bounds import most_arena_bytes
 from onnxcc.frontend.infer import Facts, solving
 from onnxcc.loops import Tensor
+from onnxcc.loops.control import items_of
 from onnxcc.loops.structures import Quantized
-from onnxcc.lower.blocks import items_of
-from onnxcc.memory.ceilings import most_arena_bytes
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.random import random_feed
 
@@ -102,7 +102,7 @@ def arena_bytes(vector: Vector, facts: Facts, tables: Tables) -> int:
     feed = dict(zip(facts.inputs, vector.inputs))
     sizes = solving.Sizes({s: feed[name].shape[at] for s, (name, at) in facts.sizes.items()}, feed)
     sizes.follow(facts.scope.early)
-    fixed = sizes.values | {tables.program.threads: 1}
+    fixed = sizes.values | {tables.schedule.threads: 1}
     planned, late = most_arena_bytes(tables.placement, tables.slack, fixed)
     return planned + min(late, ARENA_FOR_DATA)
 

@@ -12,8 +12,8 @@ from onnxcc.base import limits
 from onnxcc.base.errors import Error, InputError, UnsupportedError
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
-from onnxcc.codegen import Generated
 from onnxcc.compiler import pipeline
+from onnxcc.compiler.codegen import Generated
 from onnxcc.frontend.infer import Facts, Specialize
 from onnxcc.frontend.infer.solving import Sizes
 from onnxcc.frontend.infer.tracer import live_nodes, origin_of, subgraphs
@@ -21,7 +21,7 @@ from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Size
 from onnxcc.runtime.model import Model, suggesting_backends
 from onnxcc.symbolic import Atom, Dim
-from onnxcc.target import find_target
+from onnxcc.targets import find_target
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
 from onnxcc.tools.data.shapes import declared_inputs, trace_at_bounds, trace_for
@@ -117,7 +117,7 @@ def _generated(facts: Facts, options: Options) -> Generated:
 
 def _compile(report: Report, facts: Facts, sizes: Sizes, options: Options) -> None:
     generated = _generated(facts, options)
-    sizes.values[generated.tables.program.threads] = options.threads or 1
+    sizes.values[generated.tables.schedule.threads] = options.threads or 1
     report.schedule = schedule.layers(generated, sizes)
     report.code_bytes = code_bytes(generated)
     report.memory = schedule.memory(generated, sizes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from pathlib import Path
 
-from onnxcc.codegen import Generated
+from onnxcc.compiler.codegen import Generated
 from onnxcc.runtime import cache
 from onnxcc.runtime.toolchain import object_code
 
@@ -14,7 +14,7 @@ _ALLOCATED = 2  # SHF_ALLOC: the section is part of the program's image
 
 def code_bytes(generated: Generated) -> int:
     """The bytes of machine code and its tables, without the weights and the C library."""
-    name, target = generated.tables.name, generated.tables.program.target
+    name, target = generated.tables.name, generated.tables.schedule.target
 
     def build(folder: Path) -> None:
         (folder / f"{name}.h").write_text(generated.header, "utf-8")

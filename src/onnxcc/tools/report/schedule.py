@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxcc import symbolic
-from onnxcc.codegen import Generated
-from onnxcc.emit import Buffer
+from onnxcc.compiler.codegen import Generated
+from onnxcc.compiler.ir.buffers import Buffer, aligned
+from onnxcc.compiler.memory.bounds import at_worst
+from onnxcc.compiler.schedule import Branch, Call, Repeat, Step, walk
 from onnxcc.frontend.infer.solving import Sizes
-from onnxcc.lower.program import Branch, Call, Repeat, Step, walk
-from onnxcc.memory.ceilings import at_worst
-from onnxcc.memory.placement import aligned
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Memory:
 
 
 def layers(generated: Generated, sizes: Sizes) -> list[Layer]:
-    runs = dict(_runs(generated.tables.program.steps, sizes, 1))
+    runs = dict(_runs(generated.tables.schedule.steps, sizes, 1))
     return [
         Layer(c.origin.name, c.origin.op_type, c.kind, c.summary, runs[c] * sizes.typical(c.flops))
         for c in generated.calls
@@ -77,7 +76,7 @@ def _runs(steps: Sequence[Step], sizes: Sizes, times: int) -> Iterator[tuple[Cal
 
 def memory(generated: Generated, sizes: Sizes) -> Memory:
     tables = generated.tables
-    placement, program = tables.placement, tables.program
+    placement, schedule = tables.placement, tables.schedule
 
     def bytes_of(buffer: Buffer) -> int:
         return sizes.typical(symbolic.product(buffer.shape)) * buffer.dtype.itemsize
@@ -85,7 +84,7 @@ def memory(generated: Generated, sizes: Sizes) -> Memory:
     planned = {buffer: bytes_of(buffer) for buffer in placement.below}
     arena = placement.height(planned) + tables.slack
     # Lifetimes count every step from 1, and the schedule lists only the calls, from 0.
-    calls = [0, *itertools.accumulate(isinstance(step, Call) for step in walk(program.steps))]
+    calls = [0, *itertools.accumulate(isinstance(step, Call) for step in walk(schedule.steps))]
 
     def span(first: int, last: int) -> tuple[int, int]:
         end = max(calls[min(last, len(calls) - 1)] - 1, 0)
@@ -100,8 +99,8 @@ def memory(generated: Generated, sizes: Sizes) -> Memory:
         arena_at_most=arena + late + tables.slack * bool(placement.slots),
         lower_bound=placement.lower_bound(planned),
         weights=tables.weight_bytes,
-        inputs=sum(map(bytes_of, program.inputs)),
-        outputs=sum(map(bytes_of, program.outputs)),
+        inputs=sum(map(bytes_of, schedule.inputs)),
+        outputs=sum(map(bytes_of, schedule.outputs)),
         regions=[
             Region(buffer.name, offset, planned[buffer], *span(*placement.spans[buffer]))
             for buffer, offset in placement.offsets(planned).items()

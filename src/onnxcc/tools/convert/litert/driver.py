@@ -7,6 +7,7 @@ from functools import partial
 from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.base.options import Options
 from onnxcc.compiler import pipeline
+from onnxcc.compiler.memory.capacities import read_capacities, sizes_behind
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, infer
 from onnxcc.frontend.infer.tracer import origin_of
@@ -15,7 +16,6 @@ from onnxcc.loops import Tensor
 from onnxcc.loops.control import Repeat
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Define, Size
-from onnxcc.memory.capacities import read_capacities, sizes_behind
 from onnxcc.tools.convert.litert import armnn, int8, layers, selections
 from onnxcc.tools.convert.litert.calls import Recorder
 from onnxcc.tools.convert.litert.network import Network

@@ -8,8 +8,8 @@ from functools import reduce
 import numpy as np
 
 from onnxcc.base.dtypes import FLOAT32, FLOATS, INT32, Array
-from onnxcc.frontend.ops.windows import Window, windows
-from onnxcc.loops import Tensor, normalize_axis
+from onnxcc.frontend.ops.windows import windows
+from onnxcc.loops import Tensor, Window, normalize_axis
 from onnxcc.loops.evaluate import evaluate
 from onnxcc.loops.scalar import from_dim
 from onnxcc.loops.scope import Scope

@@ -8,8 +8,8 @@ from functools import partial, reduce
 import numpy as np
 
 from onnxcc.base.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, integer_range
-from onnxcc.frontend.ops.windows import Window, split_padding
-from onnxcc.loops import Scalar, Tensor
+from onnxcc.frontend.ops.windows import split_padding
+from onnxcc.loops import Scalar, Tensor, Window
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import apply, floor_div, floor_mod
 from onnxcc.tools.convert.litert.labeled import Extents, Label, Labeled

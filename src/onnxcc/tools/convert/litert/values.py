@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 from onnxcc.base.dtypes import FLOAT64, INTEGERS
 from onnxcc.base.errors import UnsupportedError
-from onnxcc.frontend.ops.windows import Window
-from onnxcc.loops import Concatenation, Convolution, Tensor
+from onnxcc.loops import Concatenation, Convolution, Tensor, Window
 from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.scope import Origin
 from onnxcc.symbolic import Dim, Expr
@@ -141,10 +140,16 @@ class Values:
             return None
         sizes, kernel, counts = map(self.extents, (x, weights, tensor))
         geometry = [
-            Window(sizes[a], kernel[a], stride, dilation, self.sizes.simplified(pad), 0, counts[a])
-            for a, stride, dilation, pad in zip(
-                range(2, x.rank), structure.strides, structure.dilations, structure.pads
+            Window(
+                sizes[a],
+                kernel[a],
+                w.stride,
+                w.dilation,
+                self.sizes.simplified(w.before),
+                0,
+                counts[a],
             )
+            for a, w in enumerate(structure.windows, 2)
         ]
         axes = products.channels_last(x.rank)
         spatial = [axis for axis in self[x].extents if axis not in (0, 1)]

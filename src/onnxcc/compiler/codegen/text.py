@@ -1,0 +1,43 @@
+"""Spelling in C: literals, comments and identifiers."""
+
+from __future__ import annotations
+
+import math
+import re
+from string import ascii_letters, digits
+
+import numpy as np
+
+from onnxcc.base import dtypes
+from onnxcc.base.dtypes import DType
+
+_PLAIN = frozenset(f"{ascii_letters}{digits}_ .,:;/()[]{{}}<>=+-".encode())
+
+
+def literal(value: float, dtype: DType = dtypes.INT64) -> str:
+    if dtype not in dtypes.FLOATS:
+        if value == -(2**63):
+            return "INT64_MIN"
+        wide = f"{int(value)}{'u' if dtype in dtypes.UNSIGNED else ''}ll"
+        text = str(int(value)) if abs(value) < 2**31 else wide
+    elif not math.isfinite(value):
+        text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    else:
+        text = repr(float(value)) if dtype == dtypes.FLOAT64 else f"{np.float32(value)!s}f"
+    return f"({text})" if text[0] == "-" else text
+
+
+def comment(text: str) -> str:
+    """A comment that no text can end, splice or nest."""
+    plain = re.sub(r"[^ -~]|[?\\]|(?<=/)\*|\*(?=/)", "_", text)
+    return f"/* {plain} */"
+
+
+def string(text: str | bytes) -> str:
+    data = text.encode() if isinstance(text, str) else text
+    return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in data) + '"'
+
+
+def identifier(text: str) -> str:
+    """Letters, digits and underscores only; the caller adds a prefix that makes it unique."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[-40:].lstrip("_")

@@ -1,0 +1,184 @@
+"""Lists the kernels that can compute a tensor, each with every tile that is worth trying."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType, has_few_bits
+from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
+from onnxcc.compiler.kernels.depthwise import Depthwise
+from onnxcc.compiler.kernels.direct import (
+    FEW_CHANNELS,
+    Im2col,
+    IndirectConvolution,
+    StemConvolution,
+)
+from onnxcc.compiler.kernels.kernel import Kernel
+from onnxcc.compiler.kernels.matmul import PackedMatMul, RuntimeMatMul
+from onnxcc.compiler.kernels.microkernel_spec import MicroKernelSpec
+from onnxcc.compiler.kernels.packing import Panels
+from onnxcc.compiler.kernels.paired import PairedSpec
+from onnxcc.compiler.kernels.problems import Conv2d, MatMul, channels_last
+from onnxcc.compiler.kernels.winograd import Winograd
+from onnxcc.compiler.kernels.winograd_tiling import tiles
+from onnxcc.loops import Convolution, Product, Tensor, Window
+from onnxcc.symbolic import Dim
+from onnxcc.targets import Target
+
+_WIDEST = 32  # filters that the kernels write out tap by tap
+_STRAY_ZEROS = 2**-12  # the share of trained weights that may be zero by chance
+_UNKNOWN_PANEL = 32  # columns at most, where the last panel of a free size may be mostly padding
+
+
+class _Weights:
+    """Which arithmetic some weights of [outputs, inputs, ...] allow.
+
+    Winograd's transforms and paired products round differently from the plain sum, and mix the
+    errors of inputs that a zero weight is there to keep apart.
+    """
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def fit(self, low: float, high: float) -> bool:
+        return bool(self._array.min() >= low and self._array.max() <= high)
+
+    @cached_property
+    def transformable(self) -> bool:
+        """Whether they can be added up and squared, and have no exact sums to keep."""
+        return self.fit(-(2.0**50), 2.0**50) and not has_few_bits(self._array)
+
+    @cached_property
+    def _zeros(self) -> tuple[float, float]:
+        """The share of zero weights, and of inputs that an output ignores, among those in use."""
+        nonzero = self._array != 0
+        if np.count_nonzero(nonzero) >= (1 - _STRAY_ZEROS) * nonzero.size:
+            return 0, 0
+        reads = nonzero.any(tuple(range(2, nonzero.ndim)))
+        pairs = max(reads.any(0).sum() * reads.any(1).sum(), 1)
+        return 1 - nonzero.sum() * reads.size / (pairs * nonzero.size), 1 - reads.sum() / pairs
+
+    @property
+    def dense(self) -> bool:
+        return self._zeros[0] <= _STRAY_ZEROS
+
+    @property
+    def mixes_channels(self) -> bool:
+        """Whether an outlier in any input shows in most outputs, where Winograd looks for it."""
+        return self._zeros[1] < 0.4
+
+
+def candidates(tensor: Tensor, target: Target, cached: bool, exact: bool) -> list[Kernel]:
+    """None leaves the tensor to its plain definition.
+
+    `cached` is as in `Conv2d`. With `exact`, the graph can tell a zero from a near miss.
+    """
+    form = tensor.structure
+    if not isinstance(form, Product | Convolution) or tensor.is_constant or 0 in tensor.shape:
+        return []
+    source = form.left if isinstance(form, Product) else form.input
+    if (source.dtype, tensor.dtype) not in ((FLOAT32, FLOAT32), (UINT8, INT32), (INT8, INT32)):
+        return []
+    if isinstance(form, Product):
+        return _for_product(form, target)
+    return (
+        list(_for_convolution(tensor, form, target, cached, exact)) if form.weights.foldable else []
+    )
+
+
+def _specs(target: Target, source: DType, weights: _Weights) -> list[MicroKernelSpec]:
+    forms = target.isa.multiplies
+    if source != FLOAT32:
+        return [MicroKernelSpec(target, forms["int8"], source)] if weights.fit(-128, 127) else []
+    found = [
+        MicroKernelSpec(target, forms[name], source)
+        for name in sorted({"f32", target.precision}, reverse=True)
+    ]
+    if "paired" in forms and not target.saves_memory and weights.transformable and weights.dense:
+        found.append(PairedSpec(target, forms["paired"], source))
+    return found
+
+
+def _panels(
+    spec: MicroKernelSpec, columns: Dim, uniform: bool = False, tallest: int = Addressing.tallest
+) -> list[Panels]:
+    """One for each width, but for those that are wider than all the columns."""
+    lanes = spec.target.lanes
+    if not isinstance(columns, int):
+        return [Panels(spec, columns, min(spec.widths[0], _UNKNOWN_PANEL // lanes), uniform)]
+    needed = max(-(-columns // lanes), min(spec.widths))
+    widths = dict.fromkeys(min(vectors, needed) for vectors in spec.widths)
+    return [Panels(spec, columns, vectors, uniform, tallest) for vectors in widths]
+
+
+def _packed(problem: MatMul, target: Target, weights: _Weights) -> list[Kernel]:
+    specs = _specs(target, problem.source, weights)
+    return [
+        PackedMatMul(problem, each) for spec in specs for each in _panels(spec, problem.columns)
+    ]
+
+
+def _for_product(form: Product, target: Target) -> list[Kernel]:
+    left, right = form.left, form.right
+    sizes = (left.shape, tuple(range(left.rank)), right.shape[-1], left.dtype, form.zero)
+    if left.shape[-1] == 0:
+        return []
+    if right.foldable and right.rank == 2:
+        return _packed(MatMul(*sizes, weights=right.numpy()), target, _Weights(right.numpy().T))
+    problem = MatMul(*sizes, batched=right.rank - 2)
+    if 1 in (problem.columns, problem.rows) or left.dtype != FLOAT32:
+        return []  # packing would cost as much as the product
+    spec = MicroKernelSpec(target, target.isa.multiplies["f32"], FLOAT32)
+    return [RuntimeMatMul(problem, each) for each in _panels(spec, problem.columns, uniform=True)]
+
+
+def _for_convolution(
+    tensor: Tensor, form: Convolution, target: Target, cached: bool, exact: bool
+) -> Iterator[Kernel]:
+    x, array = form.input, form.weights.numpy()
+    weights, (filters, channels) = _Weights(array), array.shape[:2]
+    single = all((w.kernel, w.stride, w.before) == (1, 1, 0) for w in form.windows)
+    if single and form.groups == 1 and x.shape[2:] == tensor.shape[2:]:
+        matrix = array.reshape(filters, channels).T
+        problem = MatMul(
+            x.shape, channels_last(x.rank), filters, x.dtype, form.zero, weights=matrix
+        )
+        yield from _packed(problem, target, weights)
+        return
+    if tensor.rank > 4:
+        return
+    *_, down, across = Window(1, 1, 1, 1, 0, 0, 1), *form.windows_of(tensor)
+    filters //= form.groups
+    array = array.reshape(form.groups, filters, channels, down.kernel, across.kernel)
+    sizes = (tensor.rank, tensor.shape[0], down, across, form.groups, channels, filters)
+    conv = Conv2d(*sizes, x.dtype, form.zero, cached, array.transpose(0, 3, 4, 2, 1))
+    if conv.groups > 1 and filters == channels == 1:
+        # Integer sums must stay within the 24 bits of the floats in which they are made.
+        fits = x.dtype == FLOAT32 or 255 * int(abs(array).sum((3, 4)).max()) < 2**24
+        if fits and 2 * conv.groups >= target.lanes and across.kernel <= 4 * _WIDEST:
+            yield from Depthwise.candidates(conv, target)
+        return
+    specs = _specs(target, x.dtype, weights)
+    for spec in specs:
+        yield from (Im2col(conv, each) for each in _panels(spec, filters))
+        if not target.saves_memory and not spec.balances:
+            yield from (IndirectConvolution(conv, each) for each in _panels(spec, filters))
+        if (
+            not spec.stages(1)
+            and channels <= FEW_CHANNELS
+            and across.kernel <= _WIDEST
+            and x.dtype == FLOAT32
+        ):
+            yield from (
+                StemConvolution(conv, p)
+                for p in _panels(spec, filters, tallest=Overlapping.tallest)
+            )
+    if x.dtype != FLOAT32 or target.saves_memory or channels <= FEW_CHANNELS or conv.taps == 1:
+        return
+    if weights.transformable and (weights.dense if exact else weights.mixes_channels):
+        for spec in (spec for spec in specs if spec.left == FLOAT32):
+            for panels in _panels(spec, filters):
+                yield from (Winograd(conv, panels, *tile) for tile in tiles(conv))

@@ -1,0 +1,112 @@
+"""Shortens the arithmetic between quantized tensors, keeping each result within one step.
+
+A costly function from one byte to another becomes a table. A division by a scale becomes a factor,
+which sinks to where a kernel can fold it into its own, and the clamps on the way merge into one.
+Floats that do not come from integers are quantized exactly as ONNX says.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8
+from onnxcc.compiler.schedule import Schedule
+from onnxcc.loops import Scalar, apply
+from onnxcc.loops.evaluate import evaluate
+from onnxcc.loops.rewrite import Rewriter, children, cost, nodes
+from onnxcc.loops.scalar import Counter, from_dim
+
+_BYTES = (INT8, UINT8)
+
+
+def shorten_requantization(schedule: Schedule) -> None:
+    for step in filter(None, schedule.stored.values()):
+        if any(node.op == "round" for node in nodes(step.value)):
+            step.value = _Sink({})(_Tabulate(schedule.target.isa.lookup_cost)(step.value))
+
+
+class _Tabulate(Rewriter):
+    def __init__(self, least_cost: float) -> None:
+        super().__init__({})
+        self._least_cost = least_cost
+
+    def rebuild(self, node: Scalar) -> Scalar:
+        key = _only_byte(node) if node.op == "cast" and node.dtype in _BYTES else None
+        if key is not None:
+            byte, function = Counter(256).expr, Rewriter({})
+            function.replace(key, from_dim(byte).cast(key.dtype))
+            if cost(body := function(node)) >= self._least_cost:
+                entries = evaluate(body, (byte,), (256,)).tobytes()
+                return Scalar("lookup", node.dtype, (self(key),), detail=entries)
+        return super().rebuild(node)
+
+
+def _only_byte(root: Scalar) -> Scalar | None:
+    """The deepest node of eight bits through which alone the root depends on anything."""
+
+    def is_only(key: Scalar) -> bool:
+        seen, pending = {key}, [root]
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                if node.dims or node.op in ("load", "local"):
+                    return False
+                pending += children(node)
+        return True
+
+    keys = [n for n in nodes(root) if n is not root and n.dtype in _BYTES and n.op != "const"]
+    return min(filter(is_only, keys), key=lambda key: key.weight, default=None)
+
+
+def _with_constant(node: Scalar, *ops: str) -> tuple[Scalar, float] | None:
+    """The other operand and the constant of a node that applies one of some primitives to one."""
+    node = node.args[0] if node.op == "rounded" else node
+    if node.op in ops and node.args[1].op == "const" and math.isfinite(node.args[1].detail):
+        return node.args[0], node.args[1].detail
+    return None
+
+
+def _unclamped(node: Scalar) -> tuple[Scalar, float, float]:
+    low, high = -math.inf, math.inf
+    while found := _with_constant(node, "min", "max"):
+        bound = min(max(found[1], low), high)
+        low, high = (bound, high) if node.op == "max" else (low, bound)
+        node = found[0]
+    return node, low, high
+
+
+def _times(node: Scalar, factor: float) -> Scalar:
+    """The factor is positive."""
+    if found := _with_constant(node, "min", "max"):
+        return apply(node.op, _times(found[0], factor), found[1] * factor)
+    if found := _with_constant(node, "mul"):
+        return found[0] * (found[1] * factor)
+    if node.op == "add" and any(_with_constant(arg, "mul") for arg in node.args):
+        return _times(node.args[0], factor) + _times(node.args[1], factor)
+    return node * factor
+
+
+class _Sink(Rewriter):
+    def rebuild(self, node: Scalar) -> Scalar:
+        node = super().rebuild(node)
+        if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != FLOAT32:
+            return node
+        moved, low, high = _unclamped(node.args[0])
+        rounded, zero = _with_constant(moved, "add") or (moved, 0)
+        if rounded.op != "round" or not all(float(x).is_integer() for x in (zero, low, high)):
+            return node
+        steps = rounded.args[0]
+        varying = (
+            x
+            for x in nodes(steps)
+            if x.op == "local" or (x.op == "load" and not x.detail.is_constant)
+        )
+        from_integers = any(x.dtype in INTEGERS for x in varying)
+        if from_integers and (found := _with_constant(steps, "div")) and 1e-20 < found[1] < 1e20:
+            steps = _times(found[0], 1 / found[1])
+        steps, *inner = _unclamped(steps)
+        least, most = np.clip(np.rint(inner), low - zero, high - zero).tolist()
+        nearest = apply("round", apply("min", apply("max", steps, least), most))
+        return (nearest.cast(INT32) + int(zero)).cast(node.dtype)

@@ -1,0 +1,1 @@
+"""Streaming, for `--optimize memory`: runs of layers advance together, a band of rows at a time."""

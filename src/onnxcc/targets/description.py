@@ -1,0 +1,177 @@
+"""The records that describe a machine: its instruction set, and the costs of its core.
+
+Element types are given by their names, so that a cached start imports no package for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+KB = 1024
+
+Goal: TypeAlias = Literal["speed", "memory"]
+Precision: TypeAlias = Literal["f32", "bf16"]
+
+
+class Intrinsic(NamedTuple):
+    """A faster body for one of the portable C helpers, used where a preprocessor test holds.
+
+    `$name` in the body calls another helper. A body that is costly to write can be a function.
+    """
+
+    condition: str
+    body: str | Callable[[], str]
+
+
+Intrinsics: TypeAlias = Mapping[str, tuple[Intrinsic, ...]]  # by helper, the best first
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """One way for a GEMM micro-kernel to multiply and accumulate.
+
+    Operands are read a 32-bit word at a time. A word holds one float32, or the two or four narrow
+    values that one instruction multiplies and adds up. In `step`, {0} is the vector of sums, {1}
+    a vector of weights and {2} the first element of the word to broadcast.
+    """
+
+    left: str | None  # of the activations; None takes signed and unsigned bytes as they come
+    right: str  # of the weights
+    step: str
+    instructions: float = 1  # for each word, in units of one float multiply-add
+    paired: bool = False  # by Winograd's inner product, which has a micro-kernel of its own
+
+
+def dot_product(left: str | None, right: str, instructions: float = 1) -> Multiply:
+    """The form that calls the helper `vdot_LEFT`."""
+    return Multiply(left, right, "$vdot_{left}({0}, $vword(&{2}), {1})", instructions)
+
+
+# The forms that any instruction set has, by what they are for.
+PORTABLE_MULTIPLIES = {
+    "f32": Multiply("float32", "float32", "{0} + {1} * {2}"),
+    "int8": dot_product(None, "int8", instructions=4),
+}
+
+# The C vector types, each with the type of its elements and its share of a register. The narrow
+# ones hold as many elements as `vf` does.
+VECTOR_TYPES = {
+    "vf": ("float", 1),
+    "vi": ("int32_t", 1),
+    "vu": ("uint32_t", 1),
+    **{f"v{u}int{bits}": (f"{u}int{bits}_t", bits / 32) for u in ("", "u") for bits in (8, 16)},
+}
+
+
+@dataclass(frozen=True)
+class Extension:
+    """What may follow an instruction set's name after a plus."""
+
+    cpuinfo: str  # its word in /proc/cpuinfo
+    feature: str = ""  # under LLVM's name; without one it only tunes, and the code runs anywhere
+    flag: str = ""
+    multiplies: Mapping[str, Multiply] = field(default_factory=dict)
+    lookup_cost: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InstructionSet:
+    name: str
+    machine: str  # as `platform.machine()` spells it; empty where the code runs anywhere
+    vector_bytes: int  # 4 where there are no vectors
+    registers: int  # vector registers, or else floating-point ones
+    triple: str = "native-linux-gnu"  # for `zig cc -target`
+    cpu: str = "baseline"  # for `zig cc -mcpu`
+    flags: tuple[str, ...] = ()  # for GCC and Clang
+    cross_compiler: str = ""  # GCC's name on another kind of machine
+    features: tuple[str, ...] = ()  # what the processor must have, under NumPy's names
+    bare: bool = False  # there is no operating system, and so no threads and no heap
+    vector_types: Mapping[str, tuple[str, float]] = field(default_factory=VECTOR_TYPES.copy)
+    multiplies: Mapping[str, Multiply] = field(default_factory=PORTABLE_MULTIPLIES.copy)
+    intrinsics: Intrinsics = field(default_factory=dict)
+    lookup_cost: float = 12  # operations that take as long as a vector's lookups in a byte table
+    extensions: Mapping[str, Extension] = field(default_factory=dict)
+
+    def extended(self, names: frozenset[str]) -> InstructionSet:
+        result = self
+        for name in sorted(names):
+            extension = self.extensions[name]
+            result = replace(
+                result,
+                name=f"{result.name}+{name}",
+                cpu=f"{result.cpu}+{extension.feature}" if extension.feature else result.cpu,
+                flags=(*result.flags, *extension.flag.split()),
+                multiplies={**result.multiplies, **extension.multiplies},
+                lookup_cost=extension.lookup_cost or result.lookup_cost,
+            )
+        return result
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Core:
+    """What the cost models know of a processor core. Sizes are in bytes, and times in cycles."""
+
+    l1: int = 32 * KB
+    l2: int = 512 * KB
+    l3: int = 16 * KB * KB
+    line: int = 64
+    cached: bool = True  # if not, data is neither blocked, padded nor prefetched for a cache
+    multiplies_per_cycle: float = 2  # vector multiply-adds
+    loads_per_cycle: float = 2
+    multiply_latency: float = 4
+    # Bytes a cycle, from the last-level cache and from memory while multiplying, and at best.
+    l3_bandwidth: float = 16
+    memory_bandwidth: float = 10
+    peak_bandwidth: float = 24
+    # The least work for each thread that pays for waking it, and for using one that is awake.
+    wake_cycles: int = 12_000
+    share_cycles: int = 2_000
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A machine, and what to optimise for on it."""
+
+    isa: InstructionSet
+    core: Core
+    optimize: Goal = "speed"
+    precision: Precision = "f32"
+
+    @property
+    def name(self) -> str:
+        return self.isa.name
+
+    @property
+    def lanes(self) -> int:
+        """The float32 values in a vector."""
+        return self.isa.vector_bytes // 4
+
+    @property
+    def saves_memory(self) -> bool:
+        """Whether small weights and a small arena count for more than speed."""
+        return self.optimize == "memory"
+
+    @property
+    def blocking_bytes(self) -> int:
+        """The cache that kernels size their blocks for. Larger blocks take more scratch."""
+        return min(self.core.l1, self.core.l2) if self.saves_memory else self.core.l2
+
+
+def given(condition: str, **bodies: str) -> Intrinsics:
+    """Intrinsics that share one preprocessor test."""
+    return {name: (Intrinsic(condition, body),) for name, body in bodies.items()}
+
+
+def opaque(condition: str, constraint: str) -> tuple[Intrinsic, ...]:
+    """The body of a helper that returns `x` from a register, hiding where it came from."""
+    return (Intrinsic(condition, f'__asm__("" : "+{constraint}"(x));\nreturn x;'),)
+
+
+def by_lane(pattern: str, lanes: int) -> str:
+    """A C initializer list in which {0} is each lane's number."""
+    return "{" + ", ".join(map(pattern.format, range(lanes))) + "}"
