@@ -99,11 +99,13 @@ def inspect(
     mermaid: Output | None = None,
     time: bool = False,
     shapes_only: bool = False,
+    code_size: bool = False,
     **options: Any,
 ) -> Report:
     """A model's shapes, requirements, coverage, work and memory, even if it does not compile.
 
     `html` and `mermaid` are files to write. With `time` the model is run, and each step is timed.
+    With `code_size` the C is compiled and measured now, and otherwise when `code_bytes` is read.
 
         report = onnxcc.inspect("detector.onnx", input_shape="[1,3,320,320]")
         print(report.memory.arena, report.why("boxes"))
@@ -113,13 +115,14 @@ def inspect(
         from onnxcc.tools.inspect.html import page
         from onnxcc.tools.report import inspection
 
-    if time and shapes_only:
-        raise UsageError("--time runs the model, which --shapes_only rules out. Give only one.")
+    if shapes_only and (time or code_size):
+        flag = "--time runs" if time else "--code_size compiles"
+        raise UsageError(f"{flag} the model, which --shapes_only rules out. Give only one.")
     source, settings = _resolved(model, options, data)
     if html and mermaid and os.path.realpath(html) == os.path.realpath(mermaid):
         raise UsageError(f"--html and --mermaid both name {quote(html)}. Give each its own file.")
     with _protecting_inputs(source, settings, data, html, mermaid):
-        report = inspection.inspect(source, settings, data, shapes_only)
+        report = inspection.inspect(source, settings, data, shapes_only, code_size)
         if time and not report.problem:
             inspection.add_times(report, source, settings, data, SECONDS)
         for path, text in ((html, page), (mermaid, diagram.mermaid)):

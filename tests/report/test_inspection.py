@@ -6,6 +6,7 @@ import pytest
 from text_models import floats, parse
 
 import onnxcc
+from onnxcc.backends import Backend
 from onnxcc.custom import Operators, Result, call_c
 
 PYRAMID = parse(
@@ -22,6 +23,14 @@ PYRAMID = parse(
 ODD = parse("g (float[n] x) => (float[] y) { a = Abs(x)  [mine] b = local.Odd(a)  y = Neg(b) }")
 
 
+class OnlyDet(Backend):
+    def refusal(self, node):
+        return None if node.op_type == "Det" else "it has only Det"
+
+    def compile(self, model, threads):
+        return dict
+
+
 def test_figures_are_for_the_upper_bounds():
     report = onnxcc.inspect(PYRAMID, input="x[1,4,2..20,8]")
     assert (report.coverage, report.parameters) == (100, 144 + 16 + 4)
@@ -29,6 +38,17 @@ def test_figures_are_for_the_upper_bounds():
     assert (report.memory.inputs, report.memory.outputs) == (4 * 4 * 20 * 8, 4 * 2 * 20 * 8)
     assert [node.status for node in report.nodes] == ["compiles"] * 4 + ["dead"]
     assert report.code_bytes > 0
+
+
+def test_the_c_compiler_runs_only_for_the_code_size(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    report = onnxcc.inspect(PYRAMID, html=tmp_path / "page.html")
+    mixed = parse("g (float[2, 2] x) => (y) { a = Abs(x)  y = Det(a) }")
+    parts = onnxcc.inspect(mixed, backends=[OnlyDet(), "native"])
+    assert [piece.backend for piece in parts.pieces] == ["native", "OnlyDet"] and not parts.problem
+    assert report.as_json()["code_bytes"] is None and not (tmp_path / "onnxcc").exists()
+    assert report.code_bytes == onnxcc.inspect(PYRAMID, code_size=True).as_json()["code_bytes"] > 0
+    assert onnxcc.inspect(mixed, target="cortex-m7").as_json()["code_bytes"] > 0
 
 
 def test_the_arena_picture_has_no_overlap_and_fits_the_schedule():

@@ -49,16 +49,24 @@ def inspect(
     why: Annotated[tuple[str, ...], Parameter(help="Explain this tensor's sizes.")] = (),
     tensors: Annotated[bool, Parameter(help="List every tensor's type and shape.")] = False,
     schedule: Annotated[bool, Parameter(help="List the steps of a run.")] = False,
-    shapes_only: Annotated[bool, Parameter(help="Do not compile. This is quicker.")] = False,
+    code_size: Annotated[bool, Parameter(help="Compile the C, and give its size.")] = False,
+    shapes_only: Annotated[bool, Parameter(help="Only infer shapes. This is quicker.")] = False,
     options: Settings = _DEFAULTS,
 ) -> None:
     """Show a model's shapes, requirements, coverage, work, schedule and memory.
 
     $ onnxcc inspect model.onnx --input_shape "[1,3,320,320]" --html report.html
     """
-    quick = shapes_only or (bool(why) and not (json or html or time))
+    quick = shapes_only or (bool(why) and not (json or html or time or code_size))
     report = api.inspect(
-        model, *data, html=html, mermaid=mermaid, time=time, shapes_only=quick, **vars(options)
+        model,
+        *data,
+        html=html,
+        mermaid=mermaid,
+        time=time,
+        shapes_only=quick,
+        code_size=code_size,
+        **vars(options),
     )
     reasons = {name: report.why(name) for name in why}
     if json:

@@ -20,13 +20,13 @@ from onnxcc.tools.units import byte_count, byte_size, counted, duration, operati
 if TYPE_CHECKING:
     from onnxcc.base.dtypes import Array
     from onnxcc.frontend.ops.catalog import Entry
+    from onnxcc.runtime.manifest import Layer
     from onnxcc.tools.bench.benchmark import Benchmark
     from onnxcc.tools.convert import Conversion
     from onnxcc.tools.editing import Simplification
     from onnxcc.tools.export import Project
     from onnxcc.tools.inspect.report import Report
     from onnxcc.tools.quantize.results import Quantization
-    from onnxcc.tools.report.schedule import Layer
     from onnxcc.tools.verify.verification import Verification
 
 _LISTED = 12  # rows shown of a long list

@@ -23,7 +23,7 @@ from onnxcc.symbolic import Dim, Expr, equal
 
 
 class Result(NamedTuple):
-    """The shape and type of an output. For a NumPy operator, None is a size that the run tells."""
+    """The shape and type of an output. For a NumPy operator, None is a data-dependent size."""
 
     shape: Sequence[Dim | None]
     dtype: Any
@@ -36,7 +36,7 @@ class CCall:
     prototype: str
 
     def alone(self) -> str:
-        """The user's part of the generated file, as a file of its own."""
+        """The user's part of the generated C, as a translation unit of its own."""
         headers = "".join(f"#include <{name}.h>\n" for name in ("math", "stdint", "string"))
         return f"{headers}#line 1\n{self.source}\n{self.prototype}"
 
@@ -95,7 +95,7 @@ def invoke(
 
 
 def _argument(value: object) -> tuple[Argument, str]:
-    """An argument as a routine takes it, and its type in C."""
+    """Convert an argument for a routine, and give its type in C."""
     if isinstance(value, Tensor):
         return dense(value), f"const {storage_type(value.dtype)} *"
     if isinstance(value, Integral | Expr):

@@ -26,7 +26,6 @@ from onnxcc.compiler.schedule import Chooser
 from onnxcc.frontend.infer import Specialize
 from onnxcc.runtime import describing
 from onnxcc.runtime.cpus import available_cpus
-from onnxcc.runtime.describing import port as port
 from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
 from onnxcc.runtime.toolchain import build_library, preprocessed
@@ -45,7 +44,7 @@ def build_glue(folder: Path) -> None:
 
 @contextmanager
 def progress(doing: str, source: Source) -> Iterator[None]:
-    """On a terminal, show what is under way until it ends."""
+    """Show a spinner during the block, if stderr is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield
         return
@@ -61,7 +60,7 @@ def progress(doing: str, source: Source) -> Iterator[None]:
 
 @dataclass
 class Draft:
-    """A model that has been through the compiler, and not yet through the C compiler."""
+    """A model's generated C and weights, before the C compiler has run."""
 
     source: Source
     manifest: Manifest
@@ -134,7 +133,7 @@ def draft(
     """`choose` overrules the choice of kernels, for tests and benchmarks."""
     with progress("Compiling", source), pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
-        # Before the weights are read, so that a change while they are makes the entry stale.
+        # Taken before the weights are read, so that a change during the read makes the entry stale.
         home = source.path.parent if source.path else Path()
         external = {os.path.relpath(p, home): file_version(p) for p in prepared.external_files}
         facts = pipeline.trace(prepared, options, variant)

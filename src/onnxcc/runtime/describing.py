@@ -1,4 +1,4 @@
-"""Writes down in a manifest what the compiler found, so that a cached start needs no compiler."""
+"""Builds the manifest from the compiler's results, so that a cached start needs no compiler."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _from_file(model: ir.Model, inputs: list[Port], outputs: Sequence[Tensor | N
 
 
 def stated(value: ir.Value) -> Port:
-    """A value as the model has it. What is no tensor of numbers is an object to NumPy."""
+    """A value's type and shape as the model declares them. A non-tensor has dtype `object`."""
     name, _, shape = declaration(value)
     if not isinstance(value.type, ir.TensorType):
         return Port(name, np.dtype(object), None)
@@ -70,7 +70,7 @@ def stated(value: ir.Value) -> Port:
 
 
 def declared(model: ir.Model) -> Manifest:
-    """From the types and shapes that are written in the model."""
+    """A manifest from only the types and shapes that the model declares."""
     graph = model.graph
     manifest = _from_file(model, list(map(stated, graph.inputs)), [None] * len(graph.outputs))
     manifest.outputs = list(map(stated, graph.outputs))
@@ -78,7 +78,7 @@ def declared(model: ir.Model) -> Manifest:
 
 
 def unfinished(prepared: Prepared, wanted: Specialize) -> Manifest:
-    """For a model that compiles only once its inputs have been seen."""
+    """The manifest of a model that can be compiled only once its inputs are known."""
     for value in prepared.model.graph.inputs:
         dtype_of(value.dtype or 0)  # refuses what no build could take
     return dataclasses.replace(declared(prepared.model), outputs=[], needs=wanted.needs)
@@ -110,8 +110,7 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
     manifest.deciding = sorted(deciding)
     manifest.requirements = [requirement(check) for check in generated.tables.checks]
     manifest.layers = [
-        Layer(c.origin.name, c.origin.op_type, c.kind, c.summary, symbolic.show(c.flops))
-        for c in generated.calls
+        Layer(c.origin.name, c.origin.op_type, c.kind, c.summary) for c in generated.calls
     ]
     manifest.plan_words = generated.plan_words
     manifest.draws_random = generated.tables.draws_random

@@ -66,6 +66,12 @@ def check_shapes(
         )
 
 
+def check_declared(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
+    """Like `check_shapes`, with the fixed sizes taken from the ports."""
+    shapes = (("?",) * x.ndim if p.shape is None else p.shape for p, x in zip(ports, arrays))
+    check_shapes(ports, [[n if isinstance(n, int) else None for n in s] for s in shapes], arrays)
+
+
 def refusal(library: Library, fault: Fault, arrays: Sequence[Array]) -> InputError:
     """The error for a failed check in the generated code."""
     search, ports = _Search(library, arrays), library.manifest.inputs

@@ -1,4 +1,4 @@
-"""Takes one build of a model from the cache, making it first if need be."""
+"""Loads one build of a model from the cache, compiling it first on a miss."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
 from onnxcc.runtime import cache
-from onnxcc.runtime.diagnostics import check_shapes
 from onnxcc.runtime.executable import Executable
 from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import Manifest
@@ -21,8 +20,6 @@ from onnxcc.runtime.native import Library
 from onnxcc.targets import Target
 
 if TYPE_CHECKING:
-    from onnxcc.base.arrays import Port
-    from onnxcc.base.dtypes import Array
     from onnxcc.custom import PythonCall
     from onnxcc.runtime.building import Draft
 
@@ -30,7 +27,7 @@ if TYPE_CHECKING:
 def load(
     source: Source, options: Options, variant: Variant, target: Target, threads: int
 ) -> Executable | Manifest:
-    """A manifest alone says what more must be known before there can be a library."""
+    """Gives only a manifest if the build needs the rank, shape or value of an input."""
     home = source.path.parent if source.path else Path()
 
     def draft() -> Draft:
@@ -49,7 +46,7 @@ def load(
     write: Callable[[Path], None] = build
     calls: Sequence[PythonCall] = ()
     if options.plugin:
-        # What a user's code does may hang on anything, so the key is what came of it.
+        # A plug-in can depend on anything, so the cache key is the generated code itself.
         made = draft()
         key, write, calls = made.fingerprint(), made.write, made.python_calls
     else:
@@ -74,14 +71,3 @@ def load(
             raise UsageError(
                 f"cannot load the code for {quote(source.label)}: {printable(str(error))}. {remedy}"
             ) from error
-
-
-def check_declared(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
-    """Refuse arrays whose rank or fixed sizes are not those of the ports."""
-    fixed = [
-        [None] * array.ndim
-        if port.shape is None
-        else [size if isinstance(size, int) else None for size in port.shape]
-        for port, array in zip(ports, arrays)
-    ]
-    check_shapes(ports, fixed, arrays)

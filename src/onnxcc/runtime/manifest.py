@@ -24,14 +24,16 @@ class Requirement(NamedTuple):
     choice: str | None
 
 
-class Layer(NamedTuple):
-    """A step of the run. `flops` is an expression in the inputs' symbols."""
+@dataclass(frozen=True)
+class Layer:
+    """A step of the schedule. Reports add its time, and its FLOPs by the plain definition."""
 
     name: str
     op_type: str
     kernel: str
     summary: str
-    flops: str
+    flops: int = 0
+    seconds: float | None = None
 
 
 class Declared(NamedTuple):
@@ -71,12 +73,12 @@ class Manifest:
             "inputs": _port,
             "outputs": _port,
             "requirements": Requirement,
-            "layers": Layer,
             "declared_inputs": Declared,
             "declared_outputs": Declared,
         }
         for name, reader in readers.items():
             fields[name] = [reader(*entry) for entry in fields[name]]
+        fields["layers"] = [Layer(**entry) for entry in fields["layers"]]
         return Manifest(**fields)
 
 

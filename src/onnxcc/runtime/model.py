@@ -23,7 +23,7 @@ from onnxcc.runtime import diagnostics
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
 from onnxcc.runtime.file_hashes import changed, with_hash
-from onnxcc.runtime.loading import check_declared, load
+from onnxcc.runtime.loading import load
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.state import Stateful
 from onnxcc.targets import find_target, runs_here
@@ -196,7 +196,9 @@ class Model:
                 raise changed(name)
 
     def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:
-        check_declared(manifest.inputs, arrays)  # a build for the given shape would accept any
+        diagnostics.check_declared(
+            manifest.inputs, arrays
+        )  # a build for the given shape would accept any
         feed = {port.name: array for port, array in zip(manifest.inputs, arrays)}
         return variant.specialized(manifest.needs, feed)
 

@@ -23,7 +23,7 @@ from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.runtime import describing
-from onnxcc.runtime.loading import check_declared
+from onnxcc.runtime.diagnostics import check_declared
 from onnxcc.runtime.manifest import Layer
 
 
@@ -53,7 +53,7 @@ class PartitionedModel:
             self._steps = [self._step(number, piece) for number, piece in enumerate(pieces, 1)]
         self.manifest = describing.declared(prepared.model)
         self.manifest.layers = [
-            Layer(f"piece {number}", "", piece.name, _summary(piece), "0")
+            Layer(f"piece {number}", "", piece.name, _summary(piece))
             for number, piece in enumerate(pieces, 1)
         ]
         self.inputs, self._bounds = self.manifest.inputs, prepared.bounds

@@ -11,19 +11,16 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from onnxcc.base.errors import UnsupportedError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
+from onnxcc.runtime.manifest import Layer
 from onnxcc.runtime.model import Model
 from onnxcc.tools.bench.worker import Worker
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
 from onnxcc.tools.verify.compare import compare
-
-if TYPE_CHECKING:
-    from onnxcc.tools.report.schedule import Layer
 
 _PEERS = ("onnxruntime", "openvino", "litert")
 _ROUNDS = 5

@@ -17,8 +17,8 @@ from onnxcc.base.variant import Variant
 from onnxcc.compiler import pipeline
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, Specialize, solving
-from onnxcc.frontend.ops.arguments import dtype_of
 from onnxcc.loops.scope import Check
+from onnxcc.runtime.describing import stated
 
 _SEARCH = 1 << 14  # how far on either side to look for a valid size
 
@@ -30,16 +30,7 @@ class Traced(NamedTuple):
 
 def declared_inputs(prepared: Prepared) -> list[Port]:
     """The inputs' types and shapes as declared by the file and the options."""
-    return [
-        Port(
-            value.name or "",
-            dtype_of(value.dtype or 0),
-            None
-            if value.shape is None
-            else tuple(n if isinstance(n, int) else n.value or "?" for n in value.shape),
-        )
-        for value in prepared.model.graph.inputs
-    ]
+    return [stated(value) for value in prepared.model.graph.inputs]
 
 
 def trace_at_bounds(prepared: Prepared, options: Options) -> Traced:

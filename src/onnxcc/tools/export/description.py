@@ -1,4 +1,4 @@
-"""What a project's header and README say about the model."""
+"""The facts about a model that the templates of a project's header and README print."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Check, Size, is_early
 
-_LONGEST = 160  # characters of a requirement that are worth reading
+_LONGEST = 160  # characters of a requirement that are printed
 
 
 class Entry(NamedTuple):
-    """An input or an output. `label` is its name in C. If it is `late`, a run gives its shape."""
+    """An input or output. `label` is its name in C. `late` means a data-dependent shape."""
 
     name: str
     label: str
@@ -49,13 +49,13 @@ def entries(tensors: Iterable[tuple[str, Tensor]]) -> list[Entry]:
 
 
 def symbols(tensors: Iterable[Tensor], more: Iterable[Size]) -> list[Size]:
-    """The sizes that a reader meets in the tensors' shapes, and `more`, oldest first."""
+    """The symbols in the tensors' shapes, and `more`, in order of creation."""
     sizes = sizes_behind(dim for tensor in tensors for dim in tensor.shape) | set(more)
     return sorted(sizes, key=lambda size: size.serial)
 
 
 def requirements(schedule: Schedule) -> list[str]:
-    """What planning checks, each with the expressions that stand in its message."""
+    """The plan-time checks, each as its message with the symbolic sizes filled in."""
     lines = []
     for check in schedule.planning:
         if isinstance(check, Check) and check.origin.op_type != "input" and not check.choice:
@@ -65,7 +65,7 @@ def requirements(schedule: Schedule) -> list[str]:
 
 
 def cases(checks: Iterable[Check]) -> list[str]:
-    """What was assumed in order to compile. In process, the other case is compiled on demand."""
+    """The assumptions that were compiled in. In process, violating one causes a recompile."""
     return list(
         dict.fromkeys(f"{check.origin} {check.message}" for check in checks if check.choice)
     )

@@ -1,4 +1,4 @@
-"""From a model to the files of a C project."""
+"""Exports a model as the files of a standalone C project."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from onnxcc.tools.export.vector import (
     random_inputs,
 )
 
-_THREADS = 4  # the most that the compile-time maximum of the arena allows for, unless told
+_THREADS = 4  # the default thread count that the arena's compile-time bound allows for
 
 
 def export_c(
@@ -111,7 +111,7 @@ def export_c(
 def _traced(
     source: Source, options: Options, feed: Mapping[str, Any] | None, check: bool
 ) -> tuple[Facts, Vector | None]:
-    """Where a rank hangs on the inputs, a project holds one case: the one that they take."""
+    """Infer shapes and make the test vector. If a rank depends on the inputs, use the vector's."""
 
     def trace(variant: Variant) -> Facts:
         with pipeline.compiling(source):
@@ -146,7 +146,7 @@ def _random_vector(source: Source, options: Options, facts: Facts) -> Vector:
 
 
 def _code(text: object) -> str:
-    """Text for Markdown, as code that nothing in it can end."""
+    """Text as a Markdown code span, escaped so that nothing in it can end the span."""
     return "`" + printable(str(text)).replace("`", "'").replace("|", "\\|") + "`"
 
 

@@ -1,4 +1,4 @@
-"""Puts an export's files in place together, over nothing but those of an earlier export."""
+"""Writes an export's folder atomically, overwriting only the files of an earlier export."""
 
 from __future__ import annotations
 

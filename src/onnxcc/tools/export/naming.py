@@ -1,4 +1,4 @@
-"""The name that a project's files, functions and macros start with."""
+"""Chooses and validates the prefix of a project's files, functions and macros."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TAKEN = re.compile(
 
 
 def project_name(source: Source, name: str | None) -> str:
-    """The user's name if it will do in C, or else one made from the model's file."""
+    """The user's name if it is valid in C, or by default one derived from the model's file."""
     if name is None:
         stem = identifier(PurePath(source.label).stem).lower() if source.path else ""
         plain = stem[:1].isalpha() and not _TAKEN.fullmatch(stem)

@@ -44,7 +44,7 @@ def _succeeded(done: subprocess.CompletedProcess[str]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Project:
-    """Where the sizes have no bound, `max_arena_bytes` is None and `remedy` says what to do."""
+    """If the arena has no bound, `max_arena_bytes` is None and `remedy` says how to give it one."""
 
     folder: Path
     name: str

@@ -1,4 +1,4 @@
-"""The most memory that a project can need, or the options that would bound it."""
+"""Computes an upper bound on a project's arena, or suggests the options that would bound it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _is_free(size: Symbol) -> bool:
 
 
 def _computed_ranges(facts: Facts) -> dict[Atom, Dim]:
-    """Narrower stand-ins for sizes such as `floor(0.7 * height)`, found by trying every height."""
+    """Tighter ranges for sizes such as `floor(0.7 * height)`, found by trying every height."""
     narrowed: dict[Atom, Dim] = {}
     for item in facts.scope.early:
         if isinstance(item, Define) and not list(loads(item.value)):
@@ -53,7 +53,7 @@ def ceiling(facts: Facts, tables: Tables, threads: int) -> Ceiling:
     most = sum(most_arena_bytes(placement, tables.slack, fixed))
     sizes = sizes_behind(dim for buffer in placement.spans for dim in buffer.shape)
     free = {s for s in sizes if _is_free(s) and s not in narrowed and s not in placement.capacities}
-    # A size that is free may yet not matter, as in `min(count, 100)`.
+    # An unbounded size may still not matter, as in `min(count, 100)`.
     doubtful = free or tables.schedule.target.isa.bare
     if most <= (_PLAUSIBLE if doubtful else limits.MAX_TENSOR_BYTES):
         return Ceiling(most)

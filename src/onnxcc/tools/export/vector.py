@@ -1,4 +1,4 @@
-"""The test vector: inputs, and what the model gives for them in this process."""
+"""The self-test's test vector: inputs, and the model's outputs for them in this process."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ from onnxcc.runtime.model import Model
 from onnxcc.tools.data.random import random_feed
 
 _TOLERANCE = 1e-3
-# A last bit of difference can make a narrow value round the other way, and the step then spreads.
+# For int8 and bfloat16, where a last bit can flip a rounding and the error then spreads.
 _NARROW_TOLERANCE = 5e-2
-ARENA_FOR_DATA = 256 << 20  # the most that the programs set aside for sizes that hang on data
-_TRIALS = 3  # runs on nudged inputs, which show the near ties
-_MOST_SETTINGS = 8  # elements of an input that may hold sizes or thresholds
-_MODEST = 64  # a free size, so that the vector stays small and a slow device is soon done
+ARENA_FOR_DATA = 256 << 20  # the most that the programs reserve for data-dependent sizes
+_TRIALS = 3  # runs on perturbed inputs, which reveal near ties
+_MOST_SETTINGS = 8  # an input this small may hold sizes or thresholds
+_MODEST = 64  # the value of a dynamic size, which keeps the self-test small and quick
 
 
 class Vector(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
-    flipped: frozenset[str]  # the assumptions that these inputs need to be made the other way
+    flipped: frozenset[str]  # the assumptions that these inputs need inverted
     narrow: bool
     tied: frozenset[int] = frozenset()  # the outputs that a near tie can change
 
@@ -45,7 +45,7 @@ class Vector(NamedTuple):
 
 
 def random_inputs(facts: Facts) -> dict[str, Array]:
-    """Seeded values, of modest sizes that the model takes. Call this before lowering."""
+    """Seeded values, at small sizes that the model accepts. Call this before lowering."""
     wanted = {at: int(max(min(s.nominal, _MODEST), s.low)) for s, at in facts.sizes.items()}
     sizes = solving.choose(facts, wanted)
     ports = [
@@ -56,7 +56,7 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
 
 
 def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]) -> Vector:
-    """Call this before lowering."""
+    """Run the model on `feed`, and find which outputs are near ties. Call this before lowering."""
     native = replace(options, target="host", precision="f32", threads=1, seed=0)
     model = Model(source, native)
     build, outputs = model.execute(feed)
@@ -65,14 +65,14 @@ def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[st
     tied, generator = set[int](), np.random.default_rng(0)
     for _ in range(_TRIALS):
         inputs = (_nudged(array, vector.tolerance / 10, generator) for array in vector.inputs)
-        with suppress(InputError):  # A new model starts its random numbers again.
+        with suppress(InputError):  # A new model restarts its random numbers.
             _, others = Model(source, native).execute(dict(zip(facts.inputs, inputs)))
             tied |= {k for k, x in enumerate(others) if _differs(x, outputs[k], vector.tolerance)}
     return vector._replace(tied=frozenset(tied))
 
 
 def _nudged(array: Array, share: float, generator: np.random.Generator) -> Array:
-    """With noise that stands for another processor's rounding. Sizes and settings stay."""
+    """Add noise that simulates another processor's rounding. Small inputs are left alone."""
     if array.size <= _MOST_SETTINGS:
         return array
     noise = generator.uniform(-1, 1, array.shape)
@@ -98,7 +98,7 @@ def _rounds_narrowly(facts: Facts, options: Options) -> bool:
 
 
 def arena_bytes(vector: Vector, facts: Facts, tables: Tables) -> int:
-    """What the exported code, which this processor may not run, will plan for the inputs."""
+    """The arena that the exported code will need for these inputs, computed without running it."""
     feed = dict(zip(facts.inputs, vector.inputs))
     sizes = solving.Sizes({s: feed[name].shape[at] for s, (name, at) in facts.sizes.items()}, feed)
     sizes.follow(facts.scope.early)

@@ -10,10 +10,13 @@ from onnxcc import backends
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
+from onnxcc.base.variant import Variant
 from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer.tracer import origin_of
+from onnxcc.runtime.building import draft
 from onnxcc.runtime.describing import stated
 from onnxcc.runtime.model import Model
+from onnxcc.runtime.partitioned import PartitionedModel
 from onnxcc.tools.inspect.report import NodeFact, PartitionFact, Report, TensorFact
 
 
@@ -26,19 +29,27 @@ def add_partitions(report: Report, source: Source, options: Options, shapes_only
             PartitionFact(backends.NATIVE, names, [x.name for x in report.outputs], {})
         ]
         return
-    report.problem, report.schedule, report.memory, report.code_bytes = None, [], None, None
+    report.problem = report.memory = report.measure_code = report.measured_code_bytes = None
+    report.schedule = []
     try:
         with pipeline.compiling():
             prepared = pipeline.prepare(source, options)
             pieces = backends.partition(prepared, pipeline.registry(options), choices)
-        _note(report, prepared.model.graph, pieces)
+        _record(report, prepared.model.graph, pieces)
         if not shapes_only:
-            Model(source, options)
+            PartitionedModel(source, options, choices, 1, _translate_only)
     except UnsupportedError as error:
         report.problem = str(error)
 
 
-def _note(report: Report, graph: ir.Graph, pieces: list[backends.Partition]) -> None:
+def _translate_only(source: Source, options: Options) -> backends.Run:
+    """Check that a native partition compiles. Only a user's C needs the C compiler for that."""
+    if draft(source, options, Variant()).c_calls:
+        Model(source, options)
+    return dict  # never run
+
+
+def _record(report: Report, graph: ir.Graph, pieces: list[backends.Partition]) -> None:
     report.pieces = [
         PartitionFact(
             piece.name,
@@ -64,12 +75,11 @@ def _note(report: Report, graph: ir.Graph, pieces: list[backends.Partition]) -> 
 
     report.nodes = list(map(placed, report.nodes))
     for value in (value for node in graph for value in node.outputs if value.shape is not None):
-        report.tensors.setdefault(str(value.name), _fact(value))
+        report.tensors.setdefault(str(value.name), TensorFact.of(stated(value)))
     known = {each.name: each for each in report.inputs} | report.tensors
-    report.inputs = [known.get(str(value.name)) or _fact(value) for value in graph.inputs]
-    report.outputs = [known.get(str(value.name)) or _fact(value) for value in graph.outputs]
-
-
-def _fact(value: ir.Value) -> TensorFact:
-    name, dtype, shape = stated(value)
-    return TensorFact(name, dtype.name, ["..."] if shape is None else list(shape))
+    report.inputs = [
+        known.get(str(value.name)) or TensorFact.of(stated(value)) for value in graph.inputs
+    ]
+    report.outputs = [
+        known.get(str(value.name)) or TensorFact.of(stated(value)) for value in graph.outputs
+    ]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from onnxcc.runtime.manifest import Layer
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.report.schedule import Layer
 from onnxcc.tools.timer import repeated
 
 _MOST_RUNS = 1000  # timings kept, which bounds the memory for a tiny model
@@ -29,6 +30,6 @@ def timed(planned: Sequence[Layer], model: Model, feed: Feed, seconds: float) ->
     # Match by name, since the data may have selected another build variant than the planned one.
     flops = {(layer.name, layer.kernel): layer.flops for layer in planned}
     return [
-        Layer(s.name, s.op_type, s.kernel, s.summary, flops.get((s.name, s.kernel), 0), float(time))
+        replace(s, flops=flops.get((s.name, s.kernel), 0), seconds=float(time))
         for s, time in zip(steps, np.median(runs[1:], axis=0))
     ]

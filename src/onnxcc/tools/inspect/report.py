@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from onnxcc.base.arrays import Port
 from onnxcc.base.errors import UsageError, nearest, quote
+from onnxcc.runtime.manifest import Layer
 from onnxcc.tools.inspect.provenance import Reason, chain
 from onnxcc.tools.inspect.requirements import Requirement
-from onnxcc.tools.report.schedule import Layer, Memory
+from onnxcc.tools.report.schedule import Memory
 
 Status: TypeAlias = Literal["compiles", "delegated", "unsupported", "fails", "unchecked", "dead"]
 
@@ -22,6 +25,11 @@ class TensorFact:
     name: str
     dtype: str
     shape: list[int | str]
+
+    @staticmethod
+    def of(port: Port) -> TensorFact:
+        shape = ["..."] if port.shape is None else port.shape
+        return TensorFact(port.name, port.dtype.name, list(shape))
 
     def type_text(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -83,8 +91,16 @@ class Report:
     problem: str | None = None
     schedule: list[Layer] = field(default_factory=list)
     memory: Memory | None = None
-    code_bytes: int | None = None
     pieces: list[PartitionFact] = field(default_factory=list)  # only with --backends
+    measure_code: Callable[[], int] | None = field(default=None, repr=False, compare=False)
+    measured_code_bytes: int | None = None
+
+    @property
+    def code_bytes(self) -> int | None:
+        """The size of the machine code. Reading it runs the C compiler, unless that has run."""
+        if self.measured_code_bytes is None and self.measure_code:
+            self.measured_code_bytes = self.measure_code()
+        return self.measured_code_bytes
 
     @property
     def flops(self) -> int | None:
@@ -118,8 +134,9 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         """What `onnxcc inspect --json` prints."""
-        fields = dataclasses.asdict(dataclasses.replace(self, reasons={}))
-        del fields["reasons"]
+        fields = dataclasses.asdict(dataclasses.replace(self, reasons={}, measure_code=None))
+        del fields["reasons"], fields["measure_code"]
+        fields["code_bytes"] = fields.pop("measured_code_bytes")
         for tensor in fields["tensors"].values():
             del tensor["name"]
         return fields | {"flops": self.flops, "coverage": self.coverage}

@@ -42,8 +42,8 @@ def headlines(report: Report) -> Iterator[tuple[str, str]]:
     yield "Arena", arena
     yield "Caller's arrays", f"{byte_size(memory.inputs)} in, {byte_size(memory.outputs)} out"
     yield "Weights", byte_count(memory.weights)
-    if report.code_bytes is not None:
-        yield "Code", byte_count(report.code_bytes)
+    if report.measured_code_bytes is not None:
+        yield "Code", byte_count(report.measured_code_bytes)
 
 
 def ports(tensors: Iterable[TensorFact]) -> list[tuple[str, str]]:

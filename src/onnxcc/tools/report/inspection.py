@@ -1,8 +1,9 @@
-"""Takes a model through the compiler's stages, as far as it goes, and notes what each finds."""
+"""Runs the compiler's stages on a model, as far as they succeed, and builds the report."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
@@ -17,10 +18,11 @@ from onnxcc.compiler.codegen import Generated
 from onnxcc.frontend.infer import Facts, Specialize
 from onnxcc.frontend.infer.solving import Sizes
 from onnxcc.frontend.infer.tracer import live_nodes, origin_of, subgraphs
-from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Size
+from onnxcc.runtime.describing import port
+from onnxcc.runtime.manifest import Layer
 from onnxcc.runtime.model import Model, suggesting_backends
-from onnxcc.symbolic import Atom, Dim
+from onnxcc.symbolic import Atom
 from onnxcc.targets import find_target
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
@@ -34,7 +36,9 @@ from onnxcc.tools.report import schedule
 from onnxcc.tools.report.machine_code import code_bytes
 
 
-def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only: bool) -> Report:
+def inspect(
+    source: Source, options: Options, data: Sequence[Data], shapes_only: bool, code_size: bool
+) -> Report:
     target = find_target(options.target)
     with pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
@@ -56,9 +60,9 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
             model=source.label,
             target=target.name,
             opset=prepared.model.opset_imports.get(""),
-            inputs=[_tensor(*pair) for pair in facts.inputs.items()],
-            outputs=[_tensor(*pair) for pair in outputs],
-            tensors={name: _tensor(name, x) for name, x in facts.tensors.items()},
+            inputs=[TensorFact.of(port(*pair)) for pair in facts.inputs.items()],
+            outputs=[TensorFact.of(port(*pair)) for pair in outputs],
+            tensors={name: TensorFact.of(port(name, x)) for name, x in facts.tensors.items()},
             symbols=_symbols(facts, sizes),
             requirements=requirements(facts),
             nodes=list(_nodes(graph, facts)),
@@ -68,10 +72,11 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
         )
         if not (facts.error or shapes_only):
             try:
-                _compile(report, facts, sizes, options)
+                _compile(report, facts, sizes, options, code_size or target.isa.bare)
             except Error as error:
                 report.problem = str(error)
-    if not report.memory and (shapes_only or not _blamed(report.nodes)):
+    blamed = any(node.status in ("unsupported", "fails") for node in report.nodes)
+    if not report.memory and (shapes_only or not blamed):
         report.nodes = [
             dataclasses.replace(node, status="unchecked") if node.status == "compiles" else node
             for node in report.nodes
@@ -86,26 +91,22 @@ def inspect(source: Source, options: Options, data: Sequence[Data], shapes_only:
 def add_times(
     report: Report, source: Source, options: Options, data: Sequence[Data], seconds: float
 ) -> None:
-    """Run the model at the report's sizes, and note each step's time in the schedule."""
+    """Run the model at the report's sizes, and record each step's time in the schedule."""
     model = Model(source, options)
     values = {name: each.value for name, each in report.symbols.items() if each.value is not None}
     ports = [
-        port._replace(shape=tuple(values.get(str(size), size) for size in fact.shape))
-        for port, fact in zip(model.inputs, report.inputs)
+        each._replace(shape=tuple(values.get(str(size), size) for size in fact.shape))
+        for each, fact in zip(model.inputs, report.inputs)
     ]
     feed = next(samples(source, options, data, model.inputs if data else ports))
     report.schedule = timed(report.schedule, model, feed, seconds)
 
 
-def _blamed(nodes: Sequence[NodeFact]) -> bool:
-    return any(node.status in ("unsupported", "fails") for node in nodes)
-
-
-def planned_layers(source: Source, options: Options, feed: Feed) -> list[schedule.Layer]:
-    """The schedule alone, with each layer's work on these inputs."""
+def planned_layers(source: Source, options: Options, feed: Feed) -> list[Layer]:
+    """Only the schedule, with each layer's FLOPs for these inputs."""
     with pipeline.compiling(source):
         facts, sizes = trace_for(pipeline.prepare(source, options), options, feed)
-        if facts.error and options.backends != NATIVE:  # it runs in pieces
+        if facts.error and options.backends != NATIVE:  # it runs as partitions
             return []
         return schedule.layers(_generated(facts, options), sizes)
 
@@ -115,20 +116,17 @@ def _generated(facts: Facts, options: Options) -> Generated:
     return pipeline.translate(facts, options)
 
 
-def _compile(report: Report, facts: Facts, sizes: Sizes, options: Options) -> None:
+def _compile(report: Report, facts: Facts, sizes: Sizes, options: Options, measure: bool) -> None:
+    """Add the schedule and memory. The C compiler runs only to `measure`, or to check users' C."""
+    measure = measure or bool(custom.c_calls(facts))
     generated = _generated(facts, options)
     sizes.values[generated.tables.schedule.threads] = options.threads or 1
     report.schedule = schedule.layers(generated, sizes)
-    report.code_bytes = code_bytes(generated)
+    name, target = generated.tables.name, generated.tables.schedule.target
+    measure_code = functools.partial(code_bytes, name, generated.header, generated.source, target)
+    report.measured_code_bytes = measure_code() if measure else None
+    report.measure_code = measure_code
     report.memory = schedule.memory(generated, sizes)
-
-
-def _written(dim: Dim) -> int | str:
-    return dim if isinstance(dim, int) else symbolic.show(dim)
-
-
-def _tensor(name: str, tensor: Tensor) -> TensorFact:
-    return TensorFact(name, tensor.dtype.name, list(map(_written, tensor.shape)))
 
 
 def _symbols(facts: Facts, sizes: Sizes) -> dict[str, SymbolFact]:
@@ -138,7 +136,7 @@ def _symbols(facts: Facts, sizes: Sizes) -> dict[str, SymbolFact]:
     while pending:
         if isinstance(size := pending.pop(), Size) and size not in found:
             limit = size.limit if size.limit is not None else limits.MAX_SIZE
-            bound = int(min(limit, size.high)) if isinstance(limit, int) else _written(limit)
+            bound = int(min(limit, size.high)) if isinstance(limit, int) else symbolic.show(limit)
             found[size] = SymbolFact(size.meaning, int(size.low), bound, sizes.values.get(size))
             pending += symbolic.leaves(limit)
     return {size.name: found[size] for size in sorted(found, key=lambda size: size.serial)}
@@ -178,7 +176,7 @@ def _nodes(graph: ir.Graph, facts: Facts) -> Iterator[NodeFact]:
 
 
 def _parameters(model: ir.Model) -> int:
-    """The elements of stored tensors, but for those of the wide integers that hold shapes."""
+    """The number of elements in stored tensors, except int64 ones, which hold shapes."""
     stored = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
     stored += [
         attribute.as_tensor()

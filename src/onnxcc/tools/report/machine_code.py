@@ -1,27 +1,26 @@
-"""The size of a model's code, found by putting it through the C compiler for its target."""
+"""Measures a model's code size by compiling its C for the target."""
 
 from __future__ import annotations
 
 import struct
 from pathlib import Path
 
-from onnxcc.compiler.codegen import Generated
 from onnxcc.runtime import cache
 from onnxcc.runtime.toolchain import object_code
+from onnxcc.targets import Target
 
 _ALLOCATED = 2  # SHF_ALLOC: the section is part of the program's image
 
 
-def code_bytes(generated: Generated) -> int:
+def code_bytes(name: str, header: str, source: str, target: Target) -> int:
     """The bytes of machine code and its tables, without the weights and the C library."""
-    name, target = generated.tables.name, generated.tables.schedule.target
 
     def build(folder: Path) -> None:
-        (folder / f"{name}.h").write_text(generated.header, "utf-8")
-        (folder / "code.c").write_text(generated.source, "utf-8")
+        (folder / f"{name}.h").write_text(header, "utf-8")
+        (folder / "code.c").write_text(source, "utf-8")
         (folder / "code.o").write_bytes(object_code(target, folder / "code.c"))
 
-    key = f"{generated.header}{generated.source} {target} {cache.toolchain_fingerprint()}"
+    key = f"{header}{source} {target} {cache.toolchain_fingerprint()}"
     with cache.entry(key, build) as folder:
         return _image_bytes((folder / "code.o").read_bytes())
 

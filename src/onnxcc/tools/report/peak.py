@@ -1,4 +1,4 @@
-"""The most arithmetic that one core of this machine does in a second."""
+"""Measures the peak floating-point throughput of one core of this machine."""
 
 from __future__ import annotations
 

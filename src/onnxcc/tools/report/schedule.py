@@ -1,4 +1,4 @@
-"""A compiled model's steps and memory at one set of sizes."""
+"""A compiled model's schedule and memory plan, evaluated at concrete sizes."""
 
 from __future__ import annotations
 
@@ -12,23 +12,12 @@ from onnxcc.compiler.ir.buffers import Buffer, aligned
 from onnxcc.compiler.memory.bounds import at_worst
 from onnxcc.compiler.schedule import Branch, Call, Repeat, Step, walk
 from onnxcc.frontend.infer.solving import Sizes
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A step of the run. `flops` counts as the plain definition would, for a whole run."""
-
-    name: str
-    op_type: str
-    kernel: str
-    summary: str
-    flops: int
-    seconds: float | None = None
+from onnxcc.runtime.manifest import Layer
 
 
 @dataclass(frozen=True)
 class Region:
-    """A buffer's place in the arena, and the first and last step that need it."""
+    """A buffer's place in the arena, and its lifetime as the first and last step that use it."""
 
     name: str
     offset: int
@@ -39,7 +28,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes. Buffers that the data sizes come on top of `arena`, up to `arena_at_most`."""
+    """Sizes in bytes. Buffers of data-dependent size can raise `arena` to `arena_at_most`."""
 
     arena: int
     arena_at_most: int
@@ -59,7 +48,7 @@ def layers(generated: Generated, sizes: Sizes) -> list[Layer]:
 
 
 def _runs(steps: Sequence[Step], sizes: Sizes, times: int) -> Iterator[tuple[Call, int]]:
-    """How often each call runs. Where only the data can tell, that counts as once."""
+    """How often each call runs. A data-dependent loop or branch counts as running once."""
     for step in steps:
         match step:
             case Call():
