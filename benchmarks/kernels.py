@@ -17,7 +17,7 @@ import numpy as np
 from onnxcc import Options
 from onnxcc.base import sources
 from onnxcc.base.variant import Variant
-from onnxcc.runtime import building
+from onnxcc.runtime import builder
 from onnxcc.runtime.executable import Executable
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.native import Library
@@ -37,7 +37,7 @@ def build(path, rank):
         return ranked[rank if rank < len(ranked) else 0]
 
     with tempfile.TemporaryDirectory() as name:
-        building.draft(sources.resolve(path), Options(), Variant(), choose).write(Path(name))
+        builder.draft(sources.resolve(path), Options(), Variant(), choose).write(Path(name))
         return Executable(Library(Path(name), Manifest.load(Path(name))), 1), chosen
 
 

@@ -20,7 +20,7 @@ from random_graphs import RUNS, Graph, packed
 from random_layers import RULES
 
 import onnxcc
-from onnxcc.runtime import building, native, toolchain
+from onnxcc.runtime import builder, native, toolchain
 
 PACK = 25  # graphs to a model; they share an opset
 _OPSETS = (13, 18, 11, 21, 17, 9, 19, 12, 22, 10, 14, 20)
@@ -118,7 +118,7 @@ def main(search, description):
         _preload_sanitizers()
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         if arguments.sanitize:
-            building.build_library, native.allocate = _build_sanitized, _allocate
+            builder.build_library, native.allocate = _build_sanitized, _allocate
         elif arguments.quick:
             toolchain._IN_PROCESS += ("-O0", "-fno-sanitize=all")
         sys.exit(search(arguments) > 0)

@@ -111,9 +111,8 @@ def inspect(
         print(report.memory.arena, report.why("boxes"))
     """
     with startup.importing():
-        from onnxcc.tools.inspect import diagram
+        from onnxcc.tools.inspect import diagram, inspection
         from onnxcc.tools.inspect.html import page
-        from onnxcc.tools.report import inspection
 
     if shapes_only and (time or code_size):
         flag = "--time runs" if time else "--code_size compiles"

@@ -10,7 +10,7 @@ import onnx
 from onnx.backend import base
 
 import onnxcc
-import onnxcc.runtime.building  # loaded now, so that a runner that forks for each test does it once
+import onnxcc.runtime.builder  # loaded now, so that a runner that forks for each test does it once
 from onnxcc.base.errors import InputError
 from onnxcc.runtime.model import Model
 

@@ -174,7 +174,7 @@ class InferenceSession:
         if not self.model.optional:
             return []
         from onnxcc.compiler import pipeline
-        from onnxcc.runtime.describing import declaration
+        from onnxcc.runtime.manifest_builder import declaration
 
         defaults = pipeline.prepare(self._source, self._options).defaults
         return [_argument(declaration(v)) for v in defaults if v.name in self.model.optional]

@@ -1,6 +1,6 @@
 import pytest
 
-from onnxcc.runtime import building, native
+from onnxcc.runtime import builder, native
 
 
 @pytest.fixture
@@ -8,11 +8,11 @@ def compiles(monkeypatch, tmp_path):
     """The models that the C compiler is run on, starting from an empty cache."""
     native.glue()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    built, build = [], building.build_library
+    built, build = [], builder.build_library
 
     def counted(sources, *arguments):
         built.append(sources)
         return build(sources, *arguments)
 
-    monkeypatch.setattr(building, "build_library", counted)
+    monkeypatch.setattr(builder, "build_library", counted)
     return built

@@ -23,7 +23,7 @@ from onnxcc.runtime import diagnostics
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
 from onnxcc.runtime.file_hashes import changed, with_hash
-from onnxcc.runtime.loading import load
+from onnxcc.runtime.loader import load
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.state import Stateful
 from onnxcc.targets import find_target, runs_here

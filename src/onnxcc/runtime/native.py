@@ -63,7 +63,7 @@ class Session(ctypes.Structure):
 @cache
 def glue() -> ctypes.PyDLL:
     def build(folder: Path) -> None:
-        from onnxcc.runtime.building import build_glue
+        from onnxcc.runtime.builder import build_glue
 
         build_glue(folder)
 

@@ -22,7 +22,7 @@ from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer.tracer import origin_of
-from onnxcc.runtime import describing
+from onnxcc.runtime import manifest_builder
 from onnxcc.runtime.diagnostics import check_declared
 from onnxcc.runtime.manifest import Layer
 
@@ -51,7 +51,7 @@ class PartitionedModel:
             prepared = pipeline.prepare(source, options)
             pieces = partition(prepared, pipeline.registry(options), choices)
             self._steps = [self._step(number, piece) for number, piece in enumerate(pieces, 1)]
-        self.manifest = describing.declared(prepared.model)
+        self.manifest = manifest_builder.declared(prepared.model)
         self.manifest.layers = [
             Layer(f"piece {number}", "", piece.name, _summary(piece))
             for number, piece in enumerate(pieces, 1)

@@ -107,9 +107,9 @@ def bench(
         difference = _difference(outputs["onnxcc"], outputs[engine])
         result.engines[engine] = Timing(statistics.median(times), max(peaks), difference)
     if layers:
+        from onnxcc.tools.bench.peak import peak_flops
+        from onnxcc.tools.inspect.inspection import planned_layers
         from onnxcc.tools.inspect.profiler import timed
-        from onnxcc.tools.report.inspection import planned_layers
-        from onnxcc.tools.report.peak import peak_flops
 
         result.layers = timed(planned_layers(source, options, feed), model, feed, seconds)
         result.core_peak_flops = peak_flops()

@@ -18,7 +18,7 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, Specialize, solving
 from onnxcc.loops.scope import Check
-from onnxcc.runtime.describing import stated
+from onnxcc.runtime.manifest_builder import stated
 
 _SEARCH = 1 << 14  # how far on either side to look for a valid size
 

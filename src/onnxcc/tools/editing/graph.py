@@ -33,7 +33,7 @@ from onnxcc.frontend.simplify.annotation import write_shapes
 from onnxcc.frontend.simplify.builder import redirect
 from onnxcc.frontend.simplify.driver import remove_unused
 from onnxcc.loops import Tensor
-from onnxcc.runtime.describing import port, stated
+from onnxcc.runtime.manifest_builder import port, stated
 from onnxcc.tools.editing import outliner, patterns
 from onnxcc.tools.editing.patterns import Condition, Match, Pattern
 

@@ -13,8 +13,8 @@ from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
 from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer.tracer import origin_of
-from onnxcc.runtime.building import draft
-from onnxcc.runtime.describing import stated
+from onnxcc.runtime.builder import draft
+from onnxcc.runtime.manifest_builder import stated
 from onnxcc.runtime.model import Model
 from onnxcc.runtime.partitioned import PartitionedModel
 from onnxcc.tools.inspect.report import NodeFact, PartitionFact, Report, TensorFact

@@ -13,7 +13,7 @@ from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.runtime.manifest import Layer
 from onnxcc.tools.inspect.provenance import Reason, chain
 from onnxcc.tools.inspect.requirements import Requirement
-from onnxcc.tools.report.schedule import Memory
+from onnxcc.tools.inspect.schedule import Memory
 
 Status: TypeAlias = Literal["compiles", "delegated", "unsupported", "fails", "unchecked", "dead"]
 

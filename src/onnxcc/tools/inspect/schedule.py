@@ -79,13 +79,13 @@ def memory(generated: Generated, sizes: Sizes) -> Memory:
         end = max(calls[min(last, len(calls) - 1)] - 1, 0)
         return min(calls[max(first - 1, 0)], end), end
 
-    late = sum(
+    data_dependent = sum(
         max(aligned(bytes_of(at_worst(buffer, placement.capacities))) for buffer in buffers)
         for buffers in placement.sharing()
     )
     return Memory(
         arena=arena,
-        arena_at_most=arena + late + tables.slack * bool(placement.slots),
+        arena_at_most=arena + data_dependent + (tables.slack if placement.slots else 0),
         lower_bound=placement.lower_bound(planned),
         weights=tables.weight_bytes,
         inputs=sum(map(bytes_of, schedule.inputs)),

@@ -24,7 +24,7 @@ from onnxcc.compiler.codegen import Generated, support
 from onnxcc.compiler.codegen.tables import weight_pieces
 from onnxcc.compiler.schedule import Chooser
 from onnxcc.frontend.infer import Specialize
-from onnxcc.runtime import describing
+from onnxcc.runtime import manifest_builder
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, MANIFEST, WEIGHTS, Manifest
@@ -138,13 +138,13 @@ def draft(
         external = {os.path.relpath(p, home): file_version(p) for p in prepared.external_files}
         facts = pipeline.trace(prepared, options, variant)
         if isinstance(facts.error, Specialize):
-            result = Draft(source, describing.unfinished(prepared, facts.error))
+            result = Draft(source, manifest_builder.unfinished(prepared, facts.error))
         else:
             c_calls, python_calls = custom.c_calls(facts), custom.connect(facts)
             generated = pipeline.translate(
                 facts, options, "model", limits.MAX_RANK, FAULT_VALUES, choose
             )
-            manifest = describing.finished(prepared, facts, generated)
+            manifest = manifest_builder.finished(prepared, facts, generated)
             result = Draft(source, manifest, generated, c_calls, python_calls)
         result.manifest.external = external
     return result

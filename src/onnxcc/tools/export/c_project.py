@@ -24,15 +24,15 @@ from onnxcc.compiler.ir.buffers import ALIGNMENT
 from onnxcc.compiler.memory.capacities import counts
 from onnxcc.frontend.infer import Facts
 from onnxcc.runtime.cpus import available_cpus
-from onnxcc.runtime.describing import port
+from onnxcc.runtime.manifest_builder import port
 from onnxcc.targets import SEMANTICS, find_target
-from onnxcc.tools.export import description, sizing
+from onnxcc.tools.export import arena_bound, template_data
 from onnxcc.tools.export.folder import drafting
-from onnxcc.tools.export.naming import project_name
+from onnxcc.tools.export.names import project_name
 from onnxcc.tools.export.project import Project
-from onnxcc.tools.export.vector import (
+from onnxcc.tools.export.selftest import (
     ARENA_FOR_DATA,
-    Vector,
+    SelfTestVector,
     arena_bytes,
     make_vector,
     pack,
@@ -83,7 +83,7 @@ def export_c(
         with pipeline.compiling(source):
             generated = pipeline.translate(facts, options, name)
         tables = generated.tables
-        ceiling = sizing.ceiling(facts, tables, threads)
+        ceiling = arena_bound.ceiling(facts, tables, threads)
         if target.isa.bare and ceiling.arena_bytes is None:
             raise UsageError(
                 f"{quote(source.label)} has no bound on its memory that suits {target.name}.\n"
@@ -110,7 +110,7 @@ def export_c(
 
 def _traced(
     source: Source, options: Options, feed: Mapping[str, Any] | None, check: bool
-) -> tuple[Facts, Vector | None]:
+) -> tuple[Facts, SelfTestVector | None]:
     """Infer shapes and make the test vector. If a rank depends on the inputs, use the vector's."""
 
     def trace(variant: Variant) -> Facts:
@@ -133,7 +133,7 @@ def _traced(
     return facts, vector if check else None
 
 
-def _random_vector(source: Source, options: Options, facts: Facts) -> Vector:
+def _random_vector(source: Source, options: Options, facts: Facts) -> SelfTestVector:
     with pipeline.compiling(source):
         feed = random_inputs(facts)
     try:
@@ -151,7 +151,11 @@ def _code(text: object) -> str:
 
 
 def _write_texts(
-    project: Project, facts: Facts, generated: Generated, threads: int, vector: Vector | None
+    project: Project,
+    facts: Facts,
+    generated: Generated,
+    threads: int,
+    vector: SelfTestVector | None,
 ) -> None:
     name, folder = project.name, project.folder
     schedule, placement = generated.tables.schedule, generated.tables.placement
@@ -173,12 +177,12 @@ def _write_texts(
         NAME=name.upper(),
         target=target,
         flags=(*SEMANTICS, *target.isa.flags),
-        inputs=description.entries(facts.inputs.items()),
-        outputs=description.entries(facts.outputs),
-        symbols=description.symbols(tensors, counts(schedule, placement.slots)),
+        inputs=template_data.entries(facts.inputs.items()),
+        outputs=template_data.entries(facts.outputs),
+        symbols=template_data.symbols(tensors, counts(schedule, placement.slots)),
         capacities=placement.capacities,
-        requirements=description.requirements(schedule),
-        cases=description.cases(generated.tables.checks),
+        requirements=template_data.requirements(schedule),
+        cases=template_data.cases(generated.tables.checks),
         no_bound=limits.MAX_SIZE,
         alignment=ALIGNMENT,
         rank=generated.lengths["rank"],

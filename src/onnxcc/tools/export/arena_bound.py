@@ -22,7 +22,7 @@ _TRIALS = 1 << 22
 _PLAUSIBLE = limits.MAX_SIZE // 8  # bytes: more than any microcontroller has
 
 
-class Ceiling(NamedTuple):
+class ArenaBound(NamedTuple):
     """The largest arena that a plan can ask for, or else the options that would bound it."""
 
     arena_bytes: int | None
@@ -47,7 +47,7 @@ def _computed_ranges(facts: Facts) -> dict[Atom, Dim]:
     return narrowed
 
 
-def ceiling(facts: Facts, tables: Tables, threads: int) -> Ceiling:
+def ceiling(facts: Facts, tables: Tables, threads: int) -> ArenaBound:
     placement, narrowed = tables.placement, _computed_ranges(facts)
     fixed = narrowed | {tables.schedule.threads: threads}
     most = sum(most_arena_bytes(placement, tables.slack, fixed))
@@ -56,8 +56,8 @@ def ceiling(facts: Facts, tables: Tables, threads: int) -> Ceiling:
     # An unbounded size may still not matter, as in `min(count, 100)`.
     doubtful = free or tables.schedule.target.isa.bare
     if most <= (_PLAUSIBLE if doubtful else limits.MAX_TENSOR_BYTES):
-        return Ceiling(most)
-    return Ceiling(None, _remedy(facts, tables, free))
+        return ArenaBound(most)
+    return ArenaBound(None, _remedy(facts, tables, free))
 
 
 def _remedy(facts: Facts, tables: Tables, free: set[Size]) -> str:
@@ -77,9 +77,14 @@ def _remedy(facts: Facts, tables: Tables, free: set[Size]) -> str:
     if entries:
         listed = ",".join(name + entries[name] for name in facts.inputs if name in entries)
         return f"bound or freeze the inputs with --input {quote(listed)}"
-    if late := [s for s in counts(schedule, placement.slots) if s not in placement.capacities]:
-        listed = ",".join(f"{size.name}=MAX" for size in [s for s in late if s in free] or late)
-        return f"bound the sizes that hang on data with --capacity {listed}"
+    if data_dependent := [
+        s for s in counts(schedule, placement.slots) if s not in placement.capacities
+    ]:
+        listed = ",".join(
+            f"{size.name}=MAX"
+            for size in [s for s in data_dependent if s in free] or data_dependent
+        )
+        return f"bound the sizes that depend on data with --capacity {listed}"
     return "give smaller sizes with --input"
 
 

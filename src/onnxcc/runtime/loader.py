@@ -21,7 +21,7 @@ from onnxcc.targets import Target
 
 if TYPE_CHECKING:
     from onnxcc.custom import PythonCall
-    from onnxcc.runtime.building import Draft
+    from onnxcc.runtime.builder import Draft
 
 
 def load(
@@ -32,9 +32,9 @@ def load(
 
     def draft() -> Draft:
         with startup.importing():
-            from onnxcc.runtime import building
+            from onnxcc.runtime import builder
 
-        return building.draft(source, options, variant)
+        return builder.draft(source, options, variant)
 
     def build(folder: Path) -> None:
         draft().write(folder)

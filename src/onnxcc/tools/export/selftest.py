@@ -32,7 +32,7 @@ _MOST_SETTINGS = 8  # an input this small may hold sizes or thresholds
 _MODEST = 64  # the value of a dynamic size, which keeps the self-test small and quick
 
 
-class Vector(NamedTuple):
+class SelfTestVector(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
     flipped: frozenset[str]  # the assumptions that these inputs need inverted
@@ -55,23 +55,25 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
     return random_feed(ports)
 
 
-def make_vector(source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]) -> Vector:
+def make_vector(
+    source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]
+) -> SelfTestVector:
     """Run the model on `feed`, and find which outputs are near ties. Call this before lowering."""
     native = replace(options, target="host", precision="f32", threads=1, seed=0)
     model = Model(source, native)
     build, outputs = model.execute(feed)
     flipped = frozenset(build.manifest.flipped)
-    vector = Vector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))
+    vector = SelfTestVector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))
     tied, generator = set[int](), np.random.default_rng(0)
     for _ in range(_TRIALS):
-        inputs = (_nudged(array, vector.tolerance / 10, generator) for array in vector.inputs)
+        inputs = (_perturbed(array, vector.tolerance / 10, generator) for array in vector.inputs)
         with suppress(InputError):  # A new model restarts its random numbers.
             _, others = Model(source, native).execute(dict(zip(facts.inputs, inputs)))
             tied |= {k for k, x in enumerate(others) if _differs(x, outputs[k], vector.tolerance)}
     return vector._replace(tied=frozenset(tied))
 
 
-def _nudged(array: Array, share: float, generator: np.random.Generator) -> Array:
+def _perturbed(array: Array, share: float, generator: np.random.Generator) -> Array:
     """Add noise that simulates another processor's rounding. Small inputs are left alone."""
     if array.size <= _MOST_SETTINGS:
         return array
@@ -97,17 +99,17 @@ def _rounds_narrowly(facts: Facts, options: Options) -> bool:
     return options.precision != "f32" or any(isinstance(t.structure, Quantized) for t in computed)
 
 
-def arena_bytes(vector: Vector, facts: Facts, tables: Tables) -> int:
+def arena_bytes(vector: SelfTestVector, facts: Facts, tables: Tables) -> int:
     """The arena that the exported code will need for these inputs, computed without running it."""
     feed = dict(zip(facts.inputs, vector.inputs))
     sizes = solving.Sizes({s: feed[name].shape[at] for s, (name, at) in facts.sizes.items()}, feed)
     sizes.follow(facts.scope.early)
     fixed = sizes.values | {tables.schedule.threads: 1}
-    planned, late = most_arena_bytes(tables.placement, tables.slack, fixed)
-    return planned + min(late, ARENA_FOR_DATA)
+    planned, data_dependent = most_arena_bytes(tables.placement, tables.slack, fixed)
+    return planned + min(data_dependent, ARENA_FOR_DATA)
 
 
-def pack(vector: Vector, rank: int) -> bytes:
+def pack(vector: SelfTestVector, rank: int) -> bytes:
     """For each tensor, its shape as `rank` 64-bit sizes and then its data, padded to 8 bytes."""
     parts = []
     for array in (*vector.inputs, *vector.outputs):

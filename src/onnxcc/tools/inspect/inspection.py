@@ -19,21 +19,21 @@ from onnxcc.frontend.infer import Facts, Specialize
 from onnxcc.frontend.infer.solving import Sizes
 from onnxcc.frontend.infer.tracer import live_nodes, origin_of, subgraphs
 from onnxcc.loops.scope import Size
-from onnxcc.runtime.describing import port
 from onnxcc.runtime.manifest import Layer
+from onnxcc.runtime.manifest_builder import port
 from onnxcc.runtime.model import Model, suggesting_backends
 from onnxcc.symbolic import Atom
 from onnxcc.targets import find_target
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
 from onnxcc.tools.data.shapes import declared_inputs, trace_at_bounds, trace_for
+from onnxcc.tools.inspect import schedule
+from onnxcc.tools.inspect.code_size import code_bytes
 from onnxcc.tools.inspect.partitions import add_partitions
 from onnxcc.tools.inspect.profiler import timed
 from onnxcc.tools.inspect.provenance import reasons
 from onnxcc.tools.inspect.report import NodeFact, Report, Status, SymbolFact, TensorFact
 from onnxcc.tools.inspect.requirements import in_words, requirements
-from onnxcc.tools.report import schedule
-from onnxcc.tools.report.machine_code import code_bytes
 
 
 def inspect(

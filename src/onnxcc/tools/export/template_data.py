@@ -18,7 +18,7 @@ _LONGEST = 160  # characters of a requirement that are printed
 
 
 class Entry(NamedTuple):
-    """An input or output. `label` is its name in C. `late` means a data-dependent shape."""
+    """An input or output. `label` is its name in C."""
 
     name: str
     label: str
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     element: str
     rank: int
     shape: str
-    late: bool
+    data_dependent: bool  # whether only a run gives its shape
 
     @property
     def code(self) -> str:
@@ -42,9 +42,12 @@ def entries(tensors: Iterable[tuple[str, Tensor]]) -> list[Entry]:
         label = identifier(name).upper() or str(position)
         while label in found:
             label = f"{label}_{position}"
-        shape, late = symbolic.show_shape(tensor.shape), not all(map(is_early, tensor.shape))
+        shape, data_dependent = (
+            symbolic.show_shape(tensor.shape),
+            not all(map(is_early, tensor.shape)),
+        )
         element = storage_type(tensor.dtype)
-        found[label] = Entry(name, label, tensor.dtype, element, tensor.rank, shape, late)
+        found[label] = Entry(name, label, tensor.dtype, element, tensor.rank, shape, data_dependent)
     return list(found.values())
 
 
