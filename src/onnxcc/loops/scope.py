@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from onnxcc.base.errors import ModelError, UnsupportedError, quote
 from onnxcc.loops.equalities import Equalities
 from onnxcc.loops.scalar import Scalar
 from onnxcc.symbolic import Apply, Dim, Expr, Symbol
-
-if TYPE_CHECKING:
-    from onnxcc.loops.tensor import Tensor
 
 _SCAN = 512  # how many values to try in looking for the least size that meets a requirement
 _DEEPEST_BOUND = 16  # a longer chain of sizes that bound each other is cut by a constant bound
@@ -110,7 +107,7 @@ class Scope:
         self.flipped = flipped
         self.cautious = False
         self.choices: list[str] = []
-        self.random: Tensor | None = None  # the seed and the run's number, if a node reads them
+        self.random: Any = None  # the Tensor of the seed and the run's number, if a node reads it
         # For each loop, the state sizes that vary, and the loops that may stop before their trip
         # count. An inner loop is traced repeatedly, and these save finding that out each time.
         self.varying: dict[tuple[Origin, bool], set[tuple[int, int]]] = {}
