@@ -71,4 +71,5 @@ def has_few_bits(weights: Array) -> bool:
             steps = np.ldexp(values, max(12 - np.frexp(np.abs(values).max(initial=0))[1], 0))
             return bool((steps == np.rint(steps)).all())
 
-    return test(weights.flat[:64]) and test(weights)  # the first few nearly always tell
+    # A sample nearly always tells. It is spread out: quantized weights share a scale locally.
+    return test(weights.flat[:: weights.size // 256 + 1]) and test(weights)

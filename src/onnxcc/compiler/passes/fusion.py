@@ -151,7 +151,7 @@ class _Fuser:
         elif tensor not in self._schedule.kernels:
             # A 16-bit float may keep more digits only while that cannot be told.
             narrow = tensor.dtype in FLOATS and computed_as(tensor.dtype) != tensor.dtype
-            told = len(sites) > 1 or tensor in self._schedule.exact
+            told = sum(r.paths for r in sites.values()) > 1 or tensor in self._schedule.exact
             self._schedule.inlined[tensor] = (
                 narrow and told and tensor.body.op not in ("load", "cast")
             )
