@@ -3,6 +3,7 @@
 python tests/fuzz.py 0 20000              # these seeds
 python tests/fuzz.py 0 20000 --quick      # with the C unoptimised, in a quarter of the time
 python tests/fuzz.py 0 500 --sanitize     # with the address and undefined-behaviour sanitizers
+python tests/fuzz.py 0 500 --exact        # graphs in which the last bit of a float matters
 python tests/fuzz.py 137 138 --show       # one graph, as text
 """
 
@@ -16,6 +17,7 @@ import tempfile
 
 import numpy as np
 import onnx
+import random_exactness
 from random_graphs import RUNS, Graph, packed
 from random_layers import RULES
 
@@ -26,8 +28,11 @@ PACK = 25  # graphs to a model; they share an opset
 _OPSETS = (13, 18, 11, 21, 17, 9, 19, 12, 22, 10, 14, 20)
 
 
-def graph_of(seed):
-    graph = Graph(seed, _OPSETS[seed // PACK % len(_OPSETS)])
+def graph_of(seed, exact=False):
+    opset = _OPSETS[seed // PACK % len(_OPSETS)]
+    if exact:
+        return random_exactness.graph_of(seed, opset)
+    graph = Graph(seed, opset)
     graph.grow(RULES, graph.start(), graph.between(1, 5))
     graph.finish()
     return graph
@@ -92,7 +97,7 @@ def search(arguments):
     first, end, failed, nodes = arguments.first, arguments.end, 0, 0
     for start in range(first // PACK * PACK, end, PACK):
         seeds = range(max(start, first), min(start + PACK, end))
-        graphs = [graph_of(seed) for seed in seeds]
+        graphs = [graph_of(seed, arguments.exact) for seed in seeds]
         if arguments.show:
             print(onnx.printer.to_text(packed(graphs)))
         nodes += sum(len(graph.nodes) for graph in graphs)
@@ -104,14 +109,14 @@ def search(arguments):
     return failed
 
 
-def main(search, description):
+def main(search, description, *flags):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
     parser.add_argument("--target", default="host")
-    for flag in ("--quick", "--sanitize", "--show"):
+    for flag in ("--quick", "--sanitize", "--show", *flags):
         parser.add_argument(flag, action="store_true")
     arguments = parser.parse_args()
     if arguments.sanitize and "libasan" not in os.environ.get("LD_PRELOAD", ""):
@@ -125,4 +130,4 @@ def main(search, description):
 
 
 if __name__ == "__main__":
-    main(search, __doc__)
+    main(search, __doc__, "--exact")

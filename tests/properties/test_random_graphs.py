@@ -15,6 +15,11 @@ def test_random_graphs_agree_with_onnxruntime(first):
     assert fuzz.faults(graphs, threads=2) == {}
 
 
+def test_graphs_in_which_the_last_bit_matters_agree_exactly():
+    graphs = [fuzz.graph_of(seed, exact=True) for seed in range(fuzz.PACK)]
+    assert fuzz.faults(graphs, threads=2) == {}
+
+
 def test_a_wrong_result_is_noticed():
     graph = fuzz.graph_of(0)
     graph.outputs[0].arrays[0] = graph.outputs[0].arrays[0] + 1
