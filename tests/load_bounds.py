@@ -10,7 +10,7 @@ from onnxcc import symbolic
 from onnxcc.loops import Routine, Tensor
 from onnxcc.loops.control import Assign, Branch, Repeat
 from onnxcc.loops.evaluate import _Evaluator, _grid
-from onnxcc.loops.rewrite import children, nodes
+from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.routine import For, Store, When
 from onnxcc.loops.scalar import from_dim
 from onnxcc.loops.scope import Check, Define
@@ -30,7 +30,7 @@ def faults(facts, feed):
         tensor._array = feed[name]
     try:
         with np.errstate(all="ignore"):
-            run.follow([*facts.scope.early, *facts.scope.root.items])
+            run.follow([*facts.scope.plan, *facts.scope.root.items])
     except NotRun:
         if not run.found:
             raise
@@ -154,7 +154,7 @@ class _Run:
             self.visit(node.args[0], inner, origin)
         elif node.op == "load":
             self.access(node.detail, node.dims, place, origin)
-        for child in children(node)[len(node.args) if node.op in ("guard", "reduce") else 0 :]:
+        for child in node.children[len(node.args) if node.op in ("guard", "reduce") else 0 :]:
             self.visit(child, place, origin)
 
     def access(self, tensor, index, place, origin):

@@ -43,7 +43,7 @@ def length(g, x, axis=None):
 
 
 def formula(g, x):
-    """A vector of one small integer that hangs on sizes, in the ways that exporters write."""
+    """A vector of one small integer that depends on sizes, in the ways that exporters write."""
     size = length(g, x)
     for _ in range(g.between(0, 2)):
         if g.chance(0.25):
@@ -59,7 +59,7 @@ def formula(g, x):
 
 
 def integers(g, x, values):
-    """A vector that is constant, given as an input, or has an entry that hangs on sizes."""
+    """A vector that is constant, given as an input, or has an entry that depends on sizes."""
     if g.chance(0.6) or not values:
         return values
     if g.chance(0.25):

@@ -53,7 +53,7 @@ def classifier(shape="n, 3, h, w"):
 
 
 def detector():
-    """Several inputs, a count that hangs on the data, a branch, a loop and a state to feed back."""
+    """Several inputs, a data-dependent count, a branch, a loop and a state to feed back."""
     return parse(
         """g (float[1, n, 4] boxes, float[1, 1, n] scores, float[2] state)
                 => (int64[?, 3] kept, float[2] next) {

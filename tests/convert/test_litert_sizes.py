@@ -1,4 +1,4 @@
-"""Counts that hang on data, control flow, and seeded random graphs in LiteRT."""
+"""Counts that depend on data, control flow, and seeded random graphs in LiteRT."""
 
 import fuzz
 import numpy as np

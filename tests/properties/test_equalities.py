@@ -23,7 +23,7 @@ _BROADCASTS = (symbolic.broadcast, lambda a, b: symbolic.broadcast(a, b) + 1)
 
 
 def free_sizes(scope, count):
-    return [scope.size("n", "", early=True, low=0, limit=999, nominal=8) for _ in range(count)]
+    return [scope.size("n", "", plan_time=True, low=0, limit=999, nominal=8) for _ in range(count)]
 
 
 @pytest.mark.parametrize("first", [0, 300])

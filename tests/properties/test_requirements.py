@@ -13,7 +13,7 @@ from onnxcc.base.options import Options
 from onnxcc.compiler import pipeline
 from onnxcc.frontend.infer import solving
 
-# Whether these work hangs on data, or onnxruntime refuses or misjudges sizes that ONNX allows.
+# Whether these work depends on data, or onnxruntime refuses or misjudges sizes that ONNX allows.
 _UNDECIDED = {
     *("AveragePool", "Compress", "If", "Loop", "MaxPool", "NonZero", "Pad", "Unique"),
     *("GatherElements", "GatherND", "ScatterElements", "ScatterND", "GRU", "LSTM", "RNN"),

@@ -19,7 +19,7 @@ from onnxcc.compiler.kernels.kernel import Workspace
 from onnxcc.compiler.kernels.problems import Range
 from onnxcc.frontend.infer import Facts
 from onnxcc.loops import Index, Routine, Scalar, Shape, Tensor
-from onnxcc.loops.rewrite import Rewriter, children, nodes
+from onnxcc.loops.rewrite import Rewriter, nodes
 from onnxcc.loops.scope import Check, Define, Origin, Size
 from onnxcc.symbolic import Dim
 from onnxcc.targets import Target
@@ -99,7 +99,7 @@ class Compute:
                     yield Read(node.detail, node.dims, around)
                 elif node.op == "reduce":
                     around = (*map(Loop, node.detail.variables, node.dims), *around)
-                pending.extend((child, around) for child in children(node))
+                pending.extend((child, around) for child in node.children)
 
 
 @dataclass(frozen=True)

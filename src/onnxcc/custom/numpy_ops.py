@@ -256,7 +256,7 @@ def _size(found: Tensor, position: int, typical: int) -> Dim:
     scope = current_scope()
     meaning = f"found at run time by {scope.origin}"
     size = scope.size(
-        "size", meaning, early=False, low=0, limit=limits.MAX_SIZE, nominal=max(typical, 1)
+        "size", meaning, plan_time=False, low=0, limit=limits.MAX_SIZE, nominal=max(typical, 1)
     )
     scope.block.items.append(Define(size, found[position]))
     return size.expr

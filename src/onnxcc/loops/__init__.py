@@ -1,4 +1,4 @@
-"""The language in which operators are defined: lazy tensors over scalar expressions."""
+"""The language in which operators are defined: lazy tensors whose elements are expressions."""
 
 from onnxcc.loops.control import branch, repeat
 from onnxcc.loops.indexing import (

@@ -18,7 +18,7 @@ from onnxcc.loops.scope import (
     choose,
     current_scope,
     holds,
-    is_early,
+    is_plan_time,
     require,
 )
 from onnxcc.loops.tensor import Tensor
@@ -68,10 +68,10 @@ def items_of(block: Block) -> Iterator[object]:
             yield from items_of(inner)
 
 
-def _late_size(name: str, limit: Dim, nominal: int) -> Size:
+def _run_time_size(name: str, limit: Dim, nominal: int) -> Size:
     scope = current_scope()
     meaning = f"found at run time by {scope.origin}"
-    return scope.size(name, meaning, early=False, low=0, limit=limit, nominal=nominal)
+    return scope.size(name, meaning, plan_time=False, low=0, limit=limit, nominal=nominal)
 
 
 def _assign(target: Tensor, source: Tensor, owned: Sequence[Size | None]) -> None:
@@ -82,7 +82,7 @@ def _assign(target: Tensor, source: Tensor, owned: Sequence[Size | None]) -> Non
 
 def _made_before(dim: Dim, mark: Atom) -> bool:
     """Whether a size is available outside the branch or loop that began at `mark`."""
-    return all(is_early(a.expr) or a.serial < mark.serial for a in symbolic.leaves(dim))
+    return all(is_plan_time(a.expr) or a.serial < mark.serial for a in symbolic.leaves(dim))
 
 
 def _largest(dim: Dim, mark: Atom) -> Dim:
@@ -144,7 +144,7 @@ def _join(condition: Dim, pair: tuple[Dim, Dim], mark: Atom) -> tuple[Dim, Size 
         joined = symbolic.select(condition, *pair)
         return symbolic.maximum(joined, 0), None
     limit = symbolic.maximum(*(_largest(dim, mark) for dim in pair))
-    size = _late_size("count", limit, max(map(symbolic.nominal, pair)))
+    size = _run_time_size("count", limit, max(map(symbolic.nominal, pair)))
     return size.expr, size
 
 
@@ -162,10 +162,10 @@ def repeat(
     # The (state, axis) of each size that varies. The body is traced until this is a fixed point.
     varying = scope.varying.setdefault((origin, conditional), set())
     while True:
-        counter = _late_size("iteration", limits.MAX_SIZE if trips is None else trips - 1, 0)
+        counter = _run_time_size("iteration", limits.MAX_SIZE if trips is None else trips - 1, 0)
         owned = [
             [
-                _late_size("size", limits.MAX_SIZE, symbolic.nominal(dim))
+                _run_time_size("size", limits.MAX_SIZE, symbolic.nominal(dim))
                 if (k, axis) in varying
                 else None
                 for axis, dim in enumerate(x.shape)
@@ -185,7 +185,9 @@ def repeat(
     for target, source, sizes in zip(state, initial, owned):
         _assign(target, source, sizes)
     exact = trips is not None and not conditional
-    count = None if exact else _late_size("count", limits.MAX_SIZE if trips is None else trips, 16)
+    count = (
+        None if exact else _run_time_size("count", limits.MAX_SIZE if trips is None else trips, 16)
+    )
     length = count.expr if count else trips
     assert length is not None
     stacks = [_stack(row, length, count, counter, body) for row in rows]
@@ -193,7 +195,9 @@ def repeat(
         # Update the state through temporaries: one new value may read another's old one.
         copies = []
         for target, source, sizes in zip(state, following, owned):
-            fresh = [size and _late_size("size", limits.MAX_SIZE, size.nominal) for size in sizes]
+            fresh = [
+                size and _run_time_size("size", limits.MAX_SIZE, size.nominal) for size in sizes
+            ]
             copies.append(target if source is target else _like(target, fresh))
             if source is not target:
                 _assign(copies[-1], source, fresh)
@@ -230,7 +234,7 @@ def _stack(row: Tensor, length: Dim, count: Size | None, counter: Size, body: Bl
     """A placeholder that receives `row` in every iteration."""
     scope = current_scope()
     sizes = [
-        None if _made_before(dim, counter) else _late_size("size", limits.MAX_SIZE, 16)
+        None if _made_before(dim, counter) else _run_time_size("size", limits.MAX_SIZE, 16)
         for dim in row.shape
     ]
     scope.block.items.extend(Define(size, from_dim(0)) for size in (count, *sizes) if size)

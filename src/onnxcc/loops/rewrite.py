@@ -15,10 +15,6 @@ from onnxcc.symbolic import Atom, Dim
 Load = Callable[[Scalar, tuple[Dim, ...]], Scalar]
 
 
-def children(node: Scalar) -> tuple[Scalar, ...]:
-    return node.children
-
-
 def nodes(*roots: Scalar) -> Iterator[Scalar]:
     """Every distinct node of the expressions, in depth-first preorder."""
     seen, pending = set(), list(reversed(roots))

@@ -39,10 +39,10 @@ class Origin(NamedTuple):
 class Size(Symbol):
     """A symbolic size. If `plan_time`, it is known before any kernel runs."""
 
-    __slots__ = ("clamped", "depth", "early", "meaning")
+    __slots__ = ("clamped", "depth", "meaning", "plan_time")
     clamped: bool  # it comes from data, and was clamped to the largest size
     depth: int  # the length of the chain of sizes behind its `limit`
-    early: bool
+    plan_time: bool
     meaning: str
 
 
@@ -88,9 +88,9 @@ class Block:
         return None if block is None else block.known[key]
 
 
-def is_early(dim: Dim) -> bool:
+def is_plan_time(dim: Dim) -> bool:
     """Whether an expression's value is known before any kernel runs."""
-    return all(isinstance(leaf, Size) and leaf.early for leaf in symbolic.leaves(dim))
+    return all(isinstance(leaf, Size) and leaf.plan_time for leaf in symbolic.leaves(dim))
 
 
 class Scope:
@@ -102,7 +102,7 @@ class Scope:
 
     def __init__(self, flipped: frozenset[str] = frozenset()) -> None:
         self.root = self.block = Block()
-        self.early: list[Define | Check] = []
+        self.plan: list[Define | Check] = []
         self.origin = Origin("Model", "inputs")
         self.flipped = flipped
         self.cautious = False
@@ -139,7 +139,7 @@ class Scope:
         return self._uses[key]
 
     def size(
-        self, name: str, meaning: str, *, early: bool, low: int, limit: Dim, nominal: int
+        self, name: str, meaning: str, *, plan_time: bool, low: int, limit: Dim, nominal: int
     ) -> Size:
         """Create a size. Its name is made unique, and `meaning` describes it to users."""
         unique = name
@@ -150,7 +150,7 @@ class Scope:
         if (depth := 1 + max(below, default=0)) > _DEEPEST_BOUND:
             depth, limit = 1, int(min(symbolic.bounds(limit)[1], limits.MAX_SIZE))
         size = Size(unique, low, limit, nominal)
-        size.depth, size.early, size.meaning = depth, early, meaning
+        size.depth, size.plan_time, size.meaning = depth, plan_time, meaning
         size.clamped = False
         return size
 
@@ -160,15 +160,15 @@ class Scope:
 
     def check(self, check: Check) -> None:
         self.block.known[check.condition] = 1
-        if self.block is self.root and all(map(is_early, (check.condition, *check.values))):
-            self.early.append(check)
+        if self.block is self.root and all(map(is_plan_time, (check.condition, *check.values))):
+            self.plan.append(check)
             self._learn(check.condition)
         else:
             self.block.items.append(check)
 
     def equate(self, left: Dim, right: Dim) -> None:
         """Record that a check makes two sizes equal. Only a plan-time check has any effect."""
-        if self.block is self.root and is_early(left - right):
+        if self.block is self.root and is_plan_time(left - right):
             self._equalities.equate(left, right)
 
     def _learn(self, condition: Dim) -> None:
@@ -246,7 +246,7 @@ def require_equal(left: Dim, right: Dim, message: str) -> Dim:
     if left == right:
         return left
     require(symbolic.equal(left, right), message, left, right)
-    simpler, other = sorted((left, right), key=lambda d: (not is_early(d), symbolic.weight(d)))
+    simpler, other = sorted((left, right), key=lambda d: (not is_plan_time(d), symbolic.weight(d)))
     scope.equate(simpler, other)
     return scope.canonical(simpler)
 

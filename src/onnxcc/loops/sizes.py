@@ -19,7 +19,7 @@ from onnxcc.loops.scalar import (
     from_dim,
     where,
 )
-from onnxcc.loops.scope import Define, Size, assume, current_scope, is_early, require
+from onnxcc.loops.scope import Define, Size, assume, current_scope, is_plan_time, require
 from onnxcc.symbolic import Atom, Dim
 
 _DEPTH = 24  # how many tensors back an element is traced
@@ -91,20 +91,20 @@ def _defined(value: Scalar, name: str, bound: Dim | None, nominal: int) -> Dim:
     scope = current_scope()
     if (known := scope.block.recall(value)) is not None:
         return scope.canonical(known)
-    early = (
+    plan_time = (
         _from_inputs(value)
         and all(load.detail.is_input for load in loads(value))
-        and all(is_early(leaf.expr) for leaf in value.leaves)
+        and all(is_plan_time(leaf.expr) for leaf in value.leaves)
     )
     if value.dtype == BOOL:
         bound = 1
     low, limit = (-limits.MAX_SIZE, limits.MAX_SIZE) if bound is None else (0, bound)
-    meaning = f"{'computed' if early else 'found at run time'} by {scope.origin}"
-    size = scope.size(name, meaning, early=early, low=low, limit=limit, nominal=nominal)
+    meaning = f"{'computed' if plan_time else 'found at run time'} by {scope.origin}"
+    size = scope.size(name, meaning, plan_time=plan_time, low=low, limit=limit, nominal=nominal)
     size.clamped = bound is None and not value.leaves
     definition = Define(size, apply("min", apply("max", value.cast(INT64), low), limits.MAX_SIZE))
-    (scope.early if early else scope.block.items).append(definition)
-    (scope.root if early else scope.block).known[value] = size.expr
+    (scope.plan if plan_time else scope.block.items).append(definition)
+    (scope.root if plan_time else scope.block).known[value] = size.expr
     return size.expr
 
 

@@ -254,12 +254,12 @@ def _checked(shape: Sequence[Dim]) -> Shape:
     for size in shape:
         if symbolic.bounds(size)[0] < 0:
             require(size >= 0, "cannot give a negative size, and would get {}", size)
-        if isinstance(size, Expr) and _may_be_cut_short(size):
+        if isinstance(size, Expr) and _depends_on_clamped_value(size):
             require(size < limits.MAX_SIZE, "would get a size of at least {}, the limit", size)
     return tuple(scope.canonical(size) if isinstance(size, Expr) else int(size) for size in shape)
 
 
-def _may_be_cut_short(size: Dim) -> bool:
+def _depends_on_clamped_value(size: Dim) -> bool:
     """Whether a size grows with a value that `to_size` clamped, and so is wrong at the limit."""
     clamped = [a for a in symbolic.leaves(size) if isinstance(a, Size) and a.clamped]
     return any(

@@ -20,7 +20,7 @@ from onnxcc.compiler.ir.syntax import (
     string,
 )
 from onnxcc.compiler.ir.vectors import VectorBuilder
-from onnxcc.loops.scope import Check, Define, Size, is_early
+from onnxcc.loops.scope import Check, Define, Size, is_plan_time
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
 
 
@@ -53,7 +53,7 @@ class Driver(VectorBuilder):
         return self._derived(atom.expr)
 
     def _derived(self, dim: Dim) -> Expression | None:
-        kept = is_early(dim) if self._ready is None else dim in self._ready
+        kept = is_plan_time(dim) if self._ready is None else dim in self._ready
         return self.entries[self.tables.derive(dim)] if kept else None
 
     def dim(self, dim: Dim, literal: bool = False) -> Expression:

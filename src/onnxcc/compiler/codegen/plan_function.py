@@ -16,7 +16,7 @@ from onnxcc.compiler.ir.buffers import Buffer
 from onnxcc.compiler.ir.builder import Library
 from onnxcc.compiler.ir.syntax import INDEX, Function, call, name
 from onnxcc.compiler.memory.bounds import at_worst
-from onnxcc.loops.scope import is_early
+from onnxcc.loops.scope import is_plan_time
 from onnxcc.symbolic import Dim, Expr
 
 _CHUNK = 100  # tasks in one C function; the time to compile one grows faster than its length
@@ -44,7 +44,9 @@ def _read_input(buffer: Buffer, out: Driver) -> None:
 
 def _give_output(position: int, buffer: Buffer, out: Driver) -> None:
     for axis, dim in enumerate(buffer.shape):
-        out.assign(name(f"outputs[{position}].shape")[axis], out.dim(dim) if is_early(dim) else -1)
+        out.assign(
+            name(f"outputs[{position}].shape")[axis], out.dim(dim) if is_plan_time(dim) else -1
+        )
     if buffer not in out.tables.placement.slots:
         out.fail_if(out.bytes_of(buffer) > name("TOO_LARGE"), "TOO_LARGE", TOO_LARGE)
 

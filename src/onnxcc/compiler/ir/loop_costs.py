@@ -10,7 +10,7 @@ from onnxcc.compiler.ir import vector_forms as forms
 from onnxcc.compiler.ir.loop_transforms import Loop
 from onnxcc.loops import Scalar
 from onnxcc.loops.primitives import PRIMITIVES
-from onnxcc.loops.rewrite import Rewriter, children, nodes, reduced_count
+from onnxcc.loops.rewrite import Rewriter, nodes, reduced_count
 from onnxcc.symbolic import Apply, Atom, Expr
 
 _LIBRARY = 10  # primitives from this cost up are library calls when scalar, and slower again
@@ -71,7 +71,7 @@ def cycles(root: Scalar, runs: Mapping[Atom, float], along: Atom | None, width: 
             or not varies
             or (not node.dims and all(forms.vector_type(a.dtype) for a in node.args))
         )
-        parts = () if index else children(node)
+        parts = () if index else node.children
         pending += [(part, variable if lends and part in node.args else None) for part in parts]
     return total
 

@@ -22,7 +22,7 @@ from onnxcc.compiler.ir.step_builder import StepBuilder
 from onnxcc.compiler.ir.vector_forms import stride_along, vector_type
 from onnxcc.compiler.ir.vectors import Lanes
 from onnxcc.loops import Scalar
-from onnxcc.loops.rewrite import children, nodes
+from onnxcc.loops.rewrite import nodes
 from onnxcc.symbolic import Atom, Dim
 from onnxcc.targets import Target
 
@@ -177,7 +177,7 @@ def prefetch(out: StepBuilder, loops: Sequence[Loop], read: Scalar, write: bool 
     """Fetch what a read covers in a nest, if it runs along one loop and moves with all."""
     buffer, (address,) = read.detail, read.dims
     strides = [stride_along(address, loop.variable) for loop in loops]
-    plain = 1 in strides and 0 not in strides and None not in strides and not children(read)
+    plain = 1 in strides and 0 not in strides and None not in strides and not read.children
     if not plain or not is_worth_prefetching(buffer, out.target):
         return
     with ExitStack() as nest:

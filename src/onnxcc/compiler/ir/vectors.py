@@ -34,7 +34,6 @@ from onnxcc.compiler.ir.vector_forms import (
     vector_type,
 )
 from onnxcc.loops import Scalar
-from onnxcc.loops.rewrite import children
 from onnxcc.loops.scalar import Opaque
 from onnxcc.loops.scope import Size
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
@@ -82,7 +81,7 @@ class VectorBuilder(ScalarBuilder):
             for dim in part.dims:
                 self.hoist_index(dim, lanes)
             if part.op != "guard":
-                pending.extend(children(part))
+                pending.extend(part.children)
 
     def hoist_index(self, dim: Dim, lanes: Lanes | None = None) -> None:
         for atom in dim.atoms() if isinstance(dim, Expr) else ():

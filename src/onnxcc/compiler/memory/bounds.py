@@ -9,7 +9,7 @@ from onnxcc import symbolic
 from onnxcc.base import limits
 from onnxcc.compiler.ir.buffers import Buffer, aligned
 from onnxcc.compiler.memory.placement import Placement
-from onnxcc.loops.scope import Size, is_early
+from onnxcc.loops.scope import Size, is_plan_time
 from onnxcc.symbolic import Apply, Atom, Dim
 from onnxcc.symbolic.expr import terms_of
 
@@ -21,13 +21,13 @@ def _clamped(bound: float) -> int:
 
 
 def _ceiling(dim: Dim, capacities: Capacities) -> Dim:
-    """At least `dim`, in early sizes alone: each term that rises is taken at its highest."""
-    if is_early(dim):
+    """An upper bound on `dim` in plan-time sizes: each rising term is taken at its highest."""
+    if is_plan_time(dim):
         return dim
     total: Dim = 0
     for monomial, factor in terms_of(dim).items():
         term = factor * symbolic.product(atom.expr for atom in monomial)
-        if is_early(term):
+        if is_plan_time(term):
             total += term
         elif factor > 0 and (len(monomial) == 1 or all(atom.low >= 0 for atom in monomial)):
             total += factor * symbolic.product(_highest(atom, capacities) for atom in monomial)
@@ -40,7 +40,7 @@ def _ceiling(dim: Dim, capacities: Capacities) -> Dim:
 
 
 def _highest(atom: Atom, capacities: Capacities) -> Dim:
-    if is_early(atom.expr):
+    if is_plan_time(atom.expr):
         return atom.expr
     if isinstance(atom, Size) and atom.limit is not None:
         limit = symbolic.maximum(_ceiling(atom.limit, capacities), _clamped(atom.low))
@@ -48,7 +48,7 @@ def _highest(atom: Atom, capacities: Capacities) -> Dim:
     if isinstance(atom, Apply):
         args = [_ceiling(arg, capacities) for arg in atom.args]
         match atom.op:
-            case "div" if is_early(atom.args[1]) and symbolic.proved(args[1] > 0):
+            case "div" if is_plan_time(atom.args[1]) and symbolic.proved(args[1] > 0):
                 return args[0] // args[1]
             case "min":
                 return symbolic.minimum(*args)
@@ -66,7 +66,7 @@ def at_worst(buffer: Buffer, capacities: Capacities) -> Buffer:
 
 
 def most_bytes(buffer: Buffer, fixed: Mapping[Atom, Dim]) -> int:
-    """The largest that a buffer of early sizes can be, with some of those `fixed`."""
+    """The largest that a buffer of plan-time sizes can be, with some of those `fixed`."""
     count = buffer.dtype.itemsize
     for dim in buffer.shape:
         count *= max(_clamped(symbolic.bounds(symbolic.substitute(dim, fixed))[1]), 0)
@@ -76,13 +76,13 @@ def most_bytes(buffer: Buffer, fixed: Mapping[Atom, Dim]) -> int:
 def most_arena_bytes(
     placement: Placement, slack: int, fixed: Mapping[Atom, Dim]
 ) -> tuple[int, int]:
-    """At least what any plan asks for: for the planned buffers, and for the late ones on top.
+    """At least what any plan asks for: for the plan-time buffers, and for the run-time ones.
 
     Offsets rise with sizes, so the largest sizes give it. With every size fixed, it is exact.
     """
     planned = placement.height({buffer: most_bytes(buffer, fixed) for buffer in placement.below})
-    late = sum(
+    dynamic = sum(
         max(aligned(most_bytes(at_worst(b, placement.capacities), fixed)) for b in buffers)
         for buffers in placement.sharing()
     )
-    return planned + slack, late + slack * bool(placement.slots)
+    return planned + slack, dynamic + slack * bool(placement.slots)

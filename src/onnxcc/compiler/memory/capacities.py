@@ -26,9 +26,9 @@ def sizes_behind(dims: Iterable[Dim]) -> set[Size]:
     return found
 
 
-def counts(schedule: Schedule, late: Iterable[Buffer]) -> list[Size]:
-    """The sizes that a run finds from the data and that decide how large the `late` buffers are."""
-    deciding = sizes_behind(dim for buffer in late for dim in buffer.shape)
+def counts(schedule: Schedule, dynamic: Iterable[Buffer]) -> list[Size]:
+    """The run-time sizes that decide how large the `dynamic` buffers are."""
+    deciding = sizes_behind(dim for buffer in dynamic for dim in buffer.shape)
     defined = (step.size for step in walk(schedule.steps) if isinstance(step, Define))
     return [size for size in dict.fromkeys(defined) if size in deciding]
 

@@ -19,7 +19,7 @@ from onnxcc.compiler.memory.liveness import Lifetime, lifetimes, live_bytes
 from onnxcc.compiler.memory.offsets import colour, stack, starts_of
 from onnxcc.compiler.memory.thread_affinity import stretches
 from onnxcc.compiler.schedule import Schedule
-from onnxcc.loops.scope import Define, Size, is_early
+from onnxcc.loops.scope import Define, Size, is_plan_time
 from onnxcc.symbolic import Atom, Dim
 
 Sizes = Mapping[Buffer, int]
@@ -30,7 +30,7 @@ class Placement:
     spans: dict[Buffer, Lifetime]
     below: dict[Buffer, list[Buffer]]  # in an order in which each comes after those below it
     slots: dict[Buffer, int]
-    capacities: dict[Size, int] = field(default_factory=dict)  # a user's bounds on late sizes
+    capacities: dict[Size, int] = field(default_factory=dict)  # a user's bounds on run-time sizes
     stretches: dict[Buffer, int] = field(default_factory=dict)  # see `thread_affinity`
 
     def offsets(self, sizes: Sizes) -> dict[Buffer, int]:
@@ -55,13 +55,17 @@ class Placement:
 def place(schedule: Schedule, capacity: str | int | None = None) -> Placement:
     """`capacity` is the option of that name."""
     spans = lifetimes(schedule)
-    late = {buffer: span for buffer, span in spans.items() if not all(map(is_early, buffer.shape))}
-    planned = {buffer: span for buffer, span in spans.items() if buffer not in late}
+    dynamic = {
+        buffer: span for buffer, span in spans.items() if not all(map(is_plan_time, buffer.shape))
+    }
+    planned = {buffer: span for buffer, span in spans.items() if buffer not in dynamic}
     sizes = {buffer: max(aligned(buffer.nominal_bytes), ALIGNMENT) for buffer in planned}
-    capacities = {} if capacity is None else read_capacities(str(capacity), counts(schedule, late))
+    capacities = (
+        {} if capacity is None else read_capacities(str(capacity), counts(schedule, dynamic))
+    )
     below = stack(planned, sizes, *_smaller(schedule, planned))
     roomy = {} if schedule.target.saves_memory else stretches(planned, sizes)
-    return Placement(spans, below, colour(late), capacities, roomy)
+    return Placement(spans, below, colour(dynamic), capacities, roomy)
 
 
 def _smaller(schedule: Schedule, buffers: Collection[Buffer]) -> Iterator[Sizes]:

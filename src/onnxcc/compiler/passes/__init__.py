@@ -54,7 +54,7 @@ def build_schedule(
     after_each: Callable[[str, Schedule], None] = lambda name, schedule: None,
 ) -> Schedule:
     """This uses up the facts, whose tensors are rewritten. `choose` overrules the cost models."""
-    threads = facts.scope.size("threads", "", early=True, low=1, limit=MOST_THREADS, nominal=1)
+    threads = facts.scope.size("threads", "", plan_time=True, low=1, limit=MOST_THREADS, nominal=1)
     schedule = Schedule(facts, target, threads, choose or Cheapest())
     for run, goal in PASSES:
         if goal in (None, target.optimize):

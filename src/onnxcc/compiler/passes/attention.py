@@ -17,7 +17,7 @@ from onnxcc.compiler.kernels.problems import Range
 from onnxcc.compiler.passes.bands import band_size, narrow
 from onnxcc.compiler.schedule import Banded, BandGrid, Compute, Schedule, Step, walk
 from onnxcc.loops import Shape
-from onnxcc.loops.scope import Check, Define, is_early
+from onnxcc.loops.scope import Check, Define, is_plan_time
 
 _BAND = 48  # rows at most, which is enough to pay for reading the keys and the values
 _FARTHEST = 64  # steps from the first product to the second
@@ -93,7 +93,7 @@ def _goes_by_rows(
         buffer = schedule.view(step.tensor).buffer
         private = users[buffer] <= set(chain) and step.tensor not in schedule.parts
         whole = buffer.shape == step.shape and step.index == step.place
-        if not (private and whole and all(map(is_early, step.shape))):
+        if not (private and whole and all(map(is_plan_time, step.shape))):
             return False
     reads = ((step, read) for step in chain for read in step.reads() if read.tensor in inner)
     aligned = all(read.place[:-1] == step.index[:-1] for step, read in reads)

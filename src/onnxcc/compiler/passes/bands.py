@@ -44,7 +44,9 @@ def narrow(step: Compute, ranges: Ranges) -> Compute:
 
 def band_size(schedule: Schedule, name: str, low: int, limit: Dim, nominal: int = 0) -> Size:
     """A size that changes from one band or image to the next."""
-    size = schedule.facts.scope.size(name, "", early=False, low=low, limit=limit, nominal=nominal)
+    size = schedule.facts.scope.size(
+        name, "", plan_time=False, low=low, limit=limit, nominal=nominal
+    )
     schedule.band_sizes.add(size)
     return size
 

@@ -12,7 +12,7 @@ from onnxcc.compiler.memory.liveness import arena_buffers, live_bytes, live_rang
 from onnxcc.compiler.passes.bands import ImageLoop, divisible_axis, narrow, reads_own_image
 from onnxcc.compiler.schedule import Banded, Compute, Schedule, Step, walk
 from onnxcc.loops.rewrite import loads
-from onnxcc.loops.scope import Size, is_early
+from onnxcc.loops.scope import Size, is_plan_time
 from onnxcc.symbolic import Dim, Expr
 
 _CALL = 1 << 15  # what one more call on fewer rows costs, in bytes fetched
@@ -48,7 +48,7 @@ def _batch_dimension(schedule: Schedule, step: Step) -> Dim | None:
         return None
     batch, written = last.tensor.shape[0], schedule.view(last.tensor).buffer
     size = batch.atom if isinstance(batch, Expr) else None
-    if not (isinstance(size, Size) and size.low <= 1 and all(map(is_early, written.shape))):
+    if not (isinstance(size, Size) and size.low <= 1 and all(map(is_plan_time, written.shape))):
         return None
     if isinstance(step, Banded):
         divides = bool(step.grid.matrices) and last.place[0] == step.grid.matrices[0][0].expr

@@ -81,7 +81,7 @@ def linearize(schedule: Schedule) -> None:
                     test = None if going is None else lowered(going)
                     yield Repeat(counter, trips, test, list(steps(body)))
 
-    schedule.planning = list(map(settled, schedule.facts.scope.early))
+    schedule.planning = list(map(settled, schedule.facts.scope.plan))
     schedule.steps = list(steps(schedule.facts.scope.root))
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from onnxcc.base.dtypes import FLOAT32, INT32
 from onnxcc.compiler.passes.blocks import redefine, revise
 from onnxcc.compiler.schedule import Schedule
-from onnxcc.frontend.ops.convolution import convolved
-from onnxcc.frontend.ops.linear import multiplied
-from onnxcc.frontend.ops.movement import inside
+from onnxcc.frontend.ops.convolution import unchecked_convolution
+from onnxcc.frontend.ops.linear import unchecked_product
+from onnxcc.frontend.ops.movement import in_bounds
 from onnxcc.loops import (
     Convolution,
     Index,
@@ -77,7 +77,7 @@ def _trimmed(tensor: Tensor, form: Convolution, _: Target) -> Element | None:
                 geometry[axis] = dataclasses.replace(window, before=before, **changes)
     if weights.shape == form.weights.shape or not np.isfinite(form.weights.numpy()).all():
         return None
-    return convolved(
+    return unchecked_convolution(
         form.input, Tensor.constant(weights), geometry, form.groups, form.zero
     ).__getitem__
 
@@ -107,14 +107,14 @@ def _as_product(form: Convolution, geometry: list[Window]) -> Element:
     def patch(i: Index) -> Scalar:
         *tap, channel = unflatten_index(i[-1], taps)
         place = [window.source(o, t) for window, o, t in zip(geometry, i[1:], tap)]
-        return where(inside(place, x.shape[2:]), x[(i[0], channel, *place)], 0)
+        return where(in_bounds(place, x.shape[2:]), x[(i[0], channel, *place)], 0)
 
     def weight(i: Index) -> Scalar:
         *tap, channel = unflatten_index(i[0], taps)
         return w[(i[1], channel, *tap)]
 
     patches = Tensor((x.shape[0], *counts, depth), x.dtype, patch)
-    sums = multiplied(patches, Tensor((depth, w.shape[0]), w.dtype, weight), depth)
+    sums = unchecked_product(patches, Tensor((depth, w.shape[0]), w.dtype, weight), depth)
     return lambda i: sums[(i[0], *i[2:], i[1])]
 
 
@@ -127,11 +127,11 @@ def _as_planes(form: Convolution, geometry: list[Window]) -> Element:
         (image, plane), (group, tap, channel) = map(unflatten_index, i, (images, channels))
         place = deep.source(plane, tap)
         value = x[(image, group * channels[2] + channel, place, *i[2:])]
-        return where(inside([place], [deep.size]), value, form.zero)
+        return where(in_bounds([place], [deep.size]), value, form.zero)
 
     stack = Tensor((images[0] * images[1], math.prod(channels), *x.shape[3:]), x.dtype, element)
     merged = weights.swapaxes(1, 2).reshape(len(weights), -1, *weights.shape[3:])
-    sums = convolved(stack, Tensor.constant(merged), flat, form.groups, form.zero)
+    sums = unchecked_convolution(stack, Tensor.constant(merged), flat, form.groups, form.zero)
     return lambda i: sums[(flatten_index((i[0], i[2]), images), i[1], *i[3:])]
 
 
@@ -141,12 +141,14 @@ def _as_columns(form: Convolution, geometry: list[Window]) -> Element | None:
     if not np.isfinite(weights).all():  # padding would then count
         return None
     columns = Tensor.constant(np.moveaxis(weights, -1, 0).reshape(-1, *weights.shape[1:-1], 1))
-    sums = convolved(x, columns, [*others, Window(across.size, 1, 1, 1, 0, 0, across.size)], 1)
+    sums = unchecked_convolution(
+        x, columns, [*others, Window(across.size, 1, 1, 1, 0, 0, across.size)], 1
+    )
 
     def term(i: Index, tap: Dim) -> Scalar:
         place = across.source(i[-1], tap)
         value = sums[(i[0], tap * len(weights) + i[1], *i[2:-1], place)]
-        return where(inside([place], [across.size]), value, 0)
+        return where(in_bounds([place], [across.size]), value, 0)
 
     return lambda i: fold("add", [across.kernel], lambda k: term(i, k[0]))
 
@@ -163,5 +165,5 @@ def _as_depthwise(form: Convolution, geometry: list[Window]) -> Element:
 
     copies = Tensor(replace(x.shape, 1, channels * filters), x.dtype, element)
     own = Tensor.constant(weights.swapaxes(0, 1).reshape(-1, 1, *weights.shape[2:]))
-    sums = convolved(copies, own, geometry, channels * filters, form.zero)
+    sums = unchecked_convolution(copies, own, geometry, channels * filters, form.zero)
     return lambda i: fold("add", [channels], lambda k: sums[replace(i, 1, k[0] * filters + i[1])])

@@ -11,7 +11,7 @@ from onnxcc.compiler.passes.views import source_of
 from onnxcc.compiler.schedule import Part, Schedule
 from onnxcc.loops import Concatenation, Tensor, replace
 from onnxcc.loops.control import Assign, blocks_of
-from onnxcc.loops.scope import Block, is_early
+from onnxcc.loops.scope import Block, is_plan_time
 from onnxcc.loops.tensor import SMALL
 from onnxcc.symbolic import Dim
 
@@ -35,7 +35,7 @@ def insert_copies(schedule: Schedule) -> None:
     def concatenate(tensor: Tensor, form: Concatenation) -> None:
         # A part may be written early only if no check on the way could have refused its place.
         settled = tensor.static_shape or (
-            tensor.block is scope.root and all(map(is_early, tensor.shape))
+            tensor.block is scope.root and all(map(is_plan_time, tensor.shape))
         )
         # An early part keeps the whole alive from then on, and its rows could not be streamed.
         early = bool(settled) and not schedule.target.saves_memory

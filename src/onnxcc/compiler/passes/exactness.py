@@ -13,7 +13,7 @@ from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Convolution, Product, Scalar, Tensor, apply
 from onnxcc.loops.control import Assign, items_of
 from onnxcc.loops.primitives import PRIMITIVES
-from onnxcc.loops.rewrite import Rewriter, children, nodes
+from onnxcc.loops.rewrite import Rewriter, nodes
 
 _STEPS = ("floor", "ceil", "fmod", "lt", "le", "eq")
 _SOMETIMES_EXACT = ("pow", "log")  # their vector forms are a few bits off
@@ -59,7 +59,7 @@ def _mark(root: Scalar, exact: set[Tensor], wanted: bool, rounds: bool) -> bool:
             continue
         seen.add(entry)
         node, wanted = entry
-        parts, on_floats = children(node), bool(node.args) and node.args[0].dtype in FLOATS
+        parts, on_floats = node.children, bool(node.args) and node.args[0].dtype in FLOATS
         if node.op == "load":
             exact.update([node.detail] if wanted else [])
             wanted = False

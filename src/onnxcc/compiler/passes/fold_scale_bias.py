@@ -12,7 +12,7 @@ from onnxcc.compiler.kernels.kernel import sums_of
 from onnxcc.compiler.schedule import Compute, Product, Schedule
 from onnxcc.loops import Scalar
 from onnxcc.loops.evaluate import evaluate
-from onnxcc.loops.rewrite import Rewriter, children, loads, nodes
+from onnxcc.loops.rewrite import Rewriter, loads, nodes
 
 _AFFINE = {FLOAT32: ("add", "sub", "mul", "div"), INT32: ("add", "sub")}
 
@@ -28,7 +28,7 @@ def _fold(step: Compute, product: Product) -> None:
     channel, channels = step.index[axis], symbolic.nominal(step.shape[axis])
     readers: dict[Scalar, list[Scalar]] = {}
     for node in nodes(step.value):
-        for child in children(node):
+        for child in node.children:
             readers.setdefault(child, []).append(node)
     scale, bias, sums = np.ones(channels), np.zeros(channels), sums_of(product.dtype)
     while len(readers.get(sums, ())) == 1:

@@ -23,7 +23,7 @@ from onnxcc.compiler.passes.views import is_movement, order_for, source_of, tria
 from onnxcc.compiler.schedule import Compute, Product, Schedule, Source
 from onnxcc.loops import Index, Scalar, Tensor
 from onnxcc.loops.control import items_of
-from onnxcc.loops.rewrite import Rewriter, children, cost, loads, nodes, reduced_count
+from onnxcc.loops.rewrite import Rewriter, cost, loads, nodes, reduced_count
 from onnxcc.symbolic import Atom, Expr
 
 _DEEPEST = 64  # the height of a fused expression
@@ -98,7 +98,7 @@ def _readings(node: Scalar) -> dict[Scalar, _Reading]:
             if part.op == "load":
                 found[part] = _joined(found.get(part), reading)
             times = reading.times * (reduced_count(part) if part.op == "reduce" else 1)
-            for child in children(part):
+            for child in part.children:
                 deeper = _Reading(times, reading.depth + 1, reading.paths)
                 below[child] = _joined(below.get(child), deeper)
         level = below

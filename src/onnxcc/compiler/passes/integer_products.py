@@ -14,9 +14,9 @@ import numpy as np
 from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from onnxcc.compiler.passes.blocks import follow, redefine, revise
 from onnxcc.compiler.schedule import Schedule
-from onnxcc.frontend.ops.convolution import convolved
-from onnxcc.frontend.ops.linear import multiplied
-from onnxcc.frontend.ops.movement import concat, padded, reshaped
+from onnxcc.frontend.ops.convolution import unchecked_convolution
+from onnxcc.frontend.ops.linear import unchecked_product
+from onnxcc.frontend.ops.movement import concat, pad_with, reshape_to
 from onnxcc.frontend.ops.quantization import quantize
 from onnxcc.loops import (
     Concatenation,
@@ -152,7 +152,7 @@ def _multiply_bytes(tensor: Tensor, form: Convolution | Product) -> None:
     if scales is None or x.form.scale is None:
         redefine(tensor, sums)
         return
-    own, theirs = reshaped(x.form.scale, ()), Tensor.constant(scales, FLOAT32)
+    own, theirs = reshape_to(x.form.scale, ()), Tensor.constant(scales, FLOAT32)
     factors = Tensor(theirs.shape, FLOAT32, lambda i: own[()].cast(FLOAT32) * theirs[i])
     redefine(tensor, lambda i: sums(i).cast(FLOAT32) * factors[i[1 if convolves else -1]])
 
@@ -171,21 +171,23 @@ def _sums(
     Those have a constant zero and weights that fit in signed bytes. The rest is added afterwards.
     """
     known = _single(zero, 0)
-    late = reshaped(zero, ())[()] if zero and known is None else None
+    run_time_zero = reshape_to(zero, ())[()] if zero and known is None else None
     if isinstance(form, Product):
         axis, groups, depthwise = -1, 1, False
 
         def product(matrix: Array) -> Tensor:
-            return multiplied(x, Tensor.constant(matrix), len(matrix), int(known or 0))
+            return unchecked_product(x, Tensor.constant(matrix), len(matrix), int(known or 0))
 
     else:
         axis, groups, depthwise = 1, form.groups, weights.shape[:2] == (form.groups, 1)
         geometry = form.windows_of(tensor)
-        if late is not None:
-            x, geometry = _with_padding(x, geometry, late)
+        if run_time_zero is not None:
+            x, geometry = _with_padding(x, geometry, run_time_zero)
 
         def product(matrix: Array) -> Tensor:
-            return convolved(x, Tensor.constant(matrix), geometry, groups, int(known or 0))
+            return unchecked_convolution(
+                x, Tensor.constant(matrix), geometry, groups, int(known or 0)
+            )
 
     columns = min(axis, 0)
     others = tuple(a for a in range(weights.ndim) if a != columns % weights.ndim)
@@ -202,7 +204,9 @@ def _sums(
             place = list(i)
             place[axis] = column // each
             result += plain[place] * shifts[column]
-        return result if late is None else result - late.cast(INT32) * totals[column]
+        return (
+            result if run_time_zero is None else result - run_time_zero.cast(INT32) * totals[column]
+        )
 
     return element
 
@@ -210,7 +214,7 @@ def _sums(
 def _with_padding(x: Tensor, geometry: list[Window], fill: Scalar) -> tuple[Tensor, list[Window]]:
     before = [window.before for window in geometry]
     after = [maximum(g.source(g.count - 1, g.kernel - 1) + 1 - g.size, 0) for g in geometry]
-    x = padded(x, [0, 0, *before], [0, 0, *after], "constant", fill)
+    x = pad_with(x, [0, 0, *before], [0, 0, *after], "constant", fill)
     return x, [
         Window(size, g.kernel, g.stride, g.dilation, 0, 0, g.count)
         for size, g in zip(x.shape[2:], geometry)

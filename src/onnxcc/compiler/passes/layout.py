@@ -9,7 +9,7 @@ from onnxcc.compiler.passes.views import trial_view
 from onnxcc.compiler.schedule import Compute, Order, Schedule
 from onnxcc.loops import Tensor
 from onnxcc.loops.rewrite import loads
-from onnxcc.loops.scope import is_early
+from onnxcc.loops.scope import is_plan_time
 from onnxcc.symbolic import Expr
 
 
@@ -29,7 +29,7 @@ def assign_layouts(schedule: Schedule) -> None:
     if (random := facts.scope.random) is not None:
         place(random, Buffer("random", random.dtype, random.shape, Space.RANDOM))
     for k, ((name, _), tensor) in enumerate(zip(facts.outputs, schedule.results)):
-        space = Space.OUTPUT if all(map(is_early, tensor.shape)) else Space.ARENA
+        space = Space.OUTPUT if all(map(is_plan_time, tensor.shape)) else Space.ARENA
         schedule.outputs.append(place(tensor, Buffer(name, tensor.dtype, tensor.shape, space, k)))
     for copy, step in schedule.stored.items():  # a whole is placed before its parts
         if step and copy in schedule.elidable and _elide(schedule, step, demanded):

@@ -15,7 +15,7 @@ from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Scalar, apply
 from onnxcc.loops.evaluate import evaluate
-from onnxcc.loops.rewrite import Rewriter, children, cost, nodes
+from onnxcc.loops.rewrite import Rewriter, cost, nodes
 from onnxcc.loops.scalar import Counter, from_dim
 
 _BYTES = (INT8, UINT8)
@@ -53,7 +53,7 @@ def _only_byte(root: Scalar) -> Scalar | None:
                 seen.add(node)
                 if node.dims or node.op in ("load", "local"):
                     return False
-                pending += children(node)
+                pending += node.children
         return True
 
     keys = [n for n in nodes(root) if n is not root and n.dtype in _BYTES and n.op != "const"]

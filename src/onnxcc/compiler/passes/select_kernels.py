@@ -13,9 +13,9 @@ from onnxcc.compiler.kernels.winograd import Winograd
 from onnxcc.compiler.passes.blocks import redefine, revise
 from onnxcc.compiler.passes.exactness import has_exact_weights
 from onnxcc.compiler.schedule import Schedule
-from onnxcc.frontend.ops.convolution import convolved
-from onnxcc.frontend.ops.linear import multiplied
-from onnxcc.frontend.ops.movement import narrowed
+from onnxcc.frontend.ops.convolution import unchecked_convolution
+from onnxcc.frontend.ops.linear import unchecked_product
+from onnxcc.frontend.ops.movement import narrow
 from onnxcc.loops import Convolution, Product, Tensor
 from onnxcc.loops.control import items_of
 from onnxcc.targets import Target
@@ -88,10 +88,12 @@ def _split_k(tensor: Tensor, form: Convolution | Product, target: Target) -> lis
 
     def part(start: int, end: int) -> Tensor:
         if isinstance(form, Product):
-            left = narrowed(form.left, form.left.rank - 1, start, end - start)
-            return multiplied(left, Tensor.constant(form.right.numpy()[start:end]), end - start)
+            left = narrow(form.left, form.left.rank - 1, start, end - start)
+            return unchecked_product(
+                left, Tensor.constant(form.right.numpy()[start:end]), end - start
+            )
         weights = Tensor.constant(form.weights.numpy()[:, start:end])
-        x = narrowed(form.input, 1, start, end - start)
-        return convolved(x, weights, form.windows_of(tensor), 1)
+        x = narrow(form.input, 1, start, end - start)
+        return unchecked_convolution(x, weights, form.windows_of(tensor), 1)
 
     return [part(*ends) for ends in pairwise([*range(0, channels, step), channels])]

@@ -11,7 +11,6 @@ from onnxcc.compiler.kernels import Operand
 from onnxcc.compiler.kernels.kernel import is_merged
 from onnxcc.compiler.schedule import Source
 from onnxcc.loops import Tensor
-from onnxcc.loops.rewrite import children
 from onnxcc.symbolic import Dim, Expr
 
 _LONGEST = 16  # rearrangements in a row that are looked through
@@ -19,7 +18,7 @@ _LONGEST = 16  # rearrangements in a row that are looked through
 
 def is_movement(tensor: Tensor) -> bool:
     body = tensor.body
-    plain = body is not None and body.op == "load" and not children(body)
+    plain = body is not None and body.op == "load" and not body.children
     return plain and not tensor.is_constant and tensor.structure is None
 
 

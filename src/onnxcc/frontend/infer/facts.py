@@ -135,7 +135,7 @@ def _declare_inputs(facts: Facts, tracer: Tracer, prepared: Prepared, variant: V
             size = scope.size(
                 hint if hints[hint] == 1 else _identifier(f"{name}_{hint}"),
                 f"axis {axis} of input {quote(name)}",
-                early=True,
+                plan_time=True,
                 low=0,
                 limit=limits.MAX_SIZE,
                 nominal=min(max(typical, low), high or limits.MAX_SIZE),
@@ -199,7 +199,7 @@ def _unsupported(nodes: list[ir.Node]) -> UnsupportedError:
 
 def _inputs_behind(tensor: Tensor, facts: Facts) -> dict[str, Aspect]:
     """The inputs whose shapes or values would make a tensor constant, if there are such inputs."""
-    definitions = {d.size: d.value for d in facts.scope.early if isinstance(d, Define)}
+    definitions = {d.size: d.value for d in facts.scope.plan if isinstance(d, Define)}
     needs: dict[str, Aspect] = {}
     seen: set[Tensor | Atom] = set()
     pending: list[Tensor | Atom] = [tensor]

@@ -79,7 +79,7 @@ class Sizes:
 
 def _steps(facts: Facts) -> list[object]:
     kinds = (Define, Check, control.Branch, control.Repeat)
-    return [*facts.scope.early, *(i for i in facts.scope.root.items if isinstance(i, kinds))]
+    return [*facts.scope.plan, *(i for i in facts.scope.root.items if isinstance(i, kinds))]
 
 
 def of_feed(facts: Facts, feed: Mapping[str, Array]) -> Sizes:

@@ -79,12 +79,12 @@ op("Max")(_variadic("max"))
 sum_ = op("Sum")(_variadic("add"))
 
 
-def widened(x: Tensor) -> Tensor:
+def to_compute_type(x: Tensor) -> Tensor:
     """Cast to the type in which arithmetic is done, such as float32 for float16."""
     return x.cast(computed_as(x.dtype))
 
 
-def summed(first: Tensor, *others: Tensor | None) -> Tensor:
+def add_terms(first: Tensor, *others: Tensor | None) -> Tensor:
     """`first` plus each term that is not None. The terms must broadcast to its shape."""
 
     def plus(x: Tensor, term: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ def summed(first: Tensor, *others: Tensor | None) -> Tensor:
 
 @op("Mean")
 def mean(first: Tensor, *others: Tensor) -> Tensor:
-    total = sum_(*map(widened, (first, *others)))
+    total = sum_(*map(to_compute_type, (first, *others)))
     return total.map(lambda v: v / (1 + len(others))).cast(first.dtype)
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from onnxcc.base.dtypes import BOOL, FLOAT64, INT64, DType, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank, expect_shape, one_of
-from onnxcc.frontend.ops.arithmetic import summed
+from onnxcc.frontend.ops.arithmetic import add_terms
 from onnxcc.frontend.ops.gathering import gather
-from onnxcc.frontend.ops.linear import matrix_product, swapped
-from onnxcc.frontend.ops.movement import concat, expanded, moved_axis, padded, reshaped
+from onnxcc.frontend.ops.linear import matrix_product, matrix_transpose
+from onnxcc.frontend.ops.movement import broadcast_to, concat, move_axis, pad_with, reshape_to
 from onnxcc.frontend.ops.normalization import softmax
-from onnxcc.frontend.ops.reduction import reduced
+from onnxcc.frontend.ops.reduction import reduce_axes
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
@@ -40,34 +40,36 @@ def split_heads(x: Tensor, heads: int | None) -> Tensor:
     if not heads or heads < 0:
         raise ModelError("needs the number of heads for an input of rank 3")
     require(equal(x.shape[2] % heads, 0), f"cannot divide {{}} into {heads} heads", x.shape[2])
-    return moved_axis(reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+    return move_axis(reshape_to(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
 
 
 def merge_heads(x: Tensor) -> Tensor:
-    return reshaped(moved_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
+    return reshape_to(move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
 
 
-def after_past(past: Tensor | None, x: Tensor) -> Tensor:
+def append_to_cache(past: Tensor | None, x: Tensor) -> Tensor:
     """Append keys or values to the KV cache, if there is one."""
     return x if past is None else concat(past, x, axis=2)
 
 
-def scores_of(q: Tensor, k: Tensor, scale: float | None, softcap: float = 0) -> list[Tensor]:
+def attention_scores(q: Tensor, k: Tensor, scale: float | None, softcap: float = 0) -> list[Tensor]:
     """The attention scores `scale * Q K^T`, before and after soft-capping."""
     expect_shape(k, "keys", (q.shape[0], *k.shape[1:3], q.shape[3]))
     working = computed_as(q.dtype)
     factor = 1 / apply("sqrt", cast(q.shape[3], FLOAT64)) if scale is None else cast(scale, FLOAT64)
-    products = matrix_product(q.cast(working), swapped(_shared(k, q.shape[1]).cast(working)))
+    products = matrix_product(
+        q.cast(working), matrix_transpose(_repeat_kv_heads(k, q.shape[1]).cast(working))
+    )
     raw = products.map(lambda v: v * factor.cast(working))
     return [raw, raw.map(lambda v: apply("tanh", v / softcap) * softcap) if softcap > 0 else raw]
 
 
 def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
     expect_shape(v, "values", (weights.shape[0], v.shape[1], weights.shape[3], v.shape[-1]))
-    return matrix_product(weights, _shared(v, weights.shape[1]).cast(weights.dtype))
+    return matrix_product(weights, _repeat_kv_heads(v, weights.shape[1]).cast(weights.dtype))
 
 
-def _shared(x: Tensor, heads: Dim) -> Tensor:
+def _repeat_kv_heads(x: Tensor, heads: Dim) -> Tensor:
     """Repeat each key or value head for the query heads that share it (grouped-query attention)."""
     if x.shape[1] == heads:
         return x
@@ -78,7 +80,7 @@ def _shared(x: Tensor, heads: Dim) -> Tensor:
     return Tensor(replace(x.shape, 1, heads), x.dtype, lambda i: x[replace(i, 1, i[1] // sharers)])
 
 
-class Visibility(NamedTuple):
+class CausalMask(NamedTuple):
     """A causal or sliding-window mask: a query sees `left` keys before it and `right` after it.
 
     A negative count means no limit. Given a batch index, `offset` returns the first query's
@@ -113,18 +115,20 @@ def attention_weights(scores: Tensor, mask: Tensor | None) -> Tensor:
     weights = softmax(scores, 3)
     if mask is None:
         return weights
-    best = reduced(mask, "max", [mask.rank - 1])
+    best = reduce_axes(mask, "max", [mask.rank - 1])
     return elementwise(lambda w, top: where(top.eq(-math.inf), 0, w), weights, best)
 
 
 def _additive(mask: Tensor, dtype: DType, keys: Dim) -> Tensor:
     expect_rank(mask, "a mask", 0, 4)
-    mask = mask if mask.rank else expanded(mask, [keys])
+    mask = mask if mask.rank else broadcast_to(mask, [keys])
     if mask.dtype == BOOL:
         mask = mask.map(lambda seen: where(seen, cast(0, dtype), -math.inf), dtype)
     require(mask.shape[-1] <= keys, "has a mask for {} keys and gets {}", mask.shape[-1], keys)
     none: list[Dim] = [0] * mask.rank
-    return padded(mask.cast(dtype), none, [*none[1:], keys - mask.shape[-1]], "constant", -math.inf)
+    return pad_with(
+        mask.cast(dtype), none, [*none[1:], keys - mask.shape[-1]], "constant", -math.inf
+    )
 
 
 @op("Attention", since=24)
@@ -153,22 +157,22 @@ def attention(
         raise ModelError("needs both past_key and past_value, or else nonpad_kv_seqlen, or none")
     if flat := q.rank == 3:
         q, k, v = map(split_heads, (q, k, v), (q_num_heads, kv_num_heads, kv_num_heads))
-    k, v = after_past(past_key, k), after_past(past_value, v)
-    raw, capped = scores_of(q, k, scale, softcap)
+    k, v = append_to_cache(past_key, k), append_to_cache(past_value, v)
+    raw, capped = attention_scores(q, k, scale, softcap)
 
     right = 0 if is_causal else right_window_size
     if (lengths := nonpad_kv_seqlen) is not None:
         expect_shape(lengths, "key lengths", q.shape[:1])
-        view = Visibility(
+        view = CausalMask(
             lambda b: lengths[b] - q.shape[2], left_window_size, right, lengths.__getitem__
         )
     else:
         past = cast(past_key.shape[2] if past_key else 0, INT64)
-        view = Visibility(lambda _: past, left_window_size, right)
+        view = CausalMask(lambda _: past, left_window_size, right)
     given = attn_mask and _additive(attn_mask, raw.dtype, k.shape[2])
     own = view.mask(raw)
     bias = elementwise(Scalar.__add__, given, own) if given and own else given or own
-    biased = summed(capped, bias)
+    biased = add_terms(capped, bias)
 
     precise = biased.cast(dtype_of(softmax_precision)) if softmax_precision else biased
     # Under a plain causal mask every query sees the first key.
@@ -197,11 +201,11 @@ def attention_without_padding(
         single = all_of(equal(length, 1), 1 - equal(keys, 1))
         if length == 1 or not assume(1 - single, "its mask is not broadcast over the keys"):
             length = select(equal(length, 1), keys, length)
-            attn_mask = expanded(attn_mask, (*attn_mask.shape[:-1], length))
+            attn_mask = broadcast_to(attn_mask, (*attn_mask.shape[:-1], length))
     return attention(q, k, v, attn_mask, past_key, past_value, **attributes)
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Rotary position embedding (RoPE) of `x`, which is [batch, heads, length, width].
 
     `cos` and `sin` are [batch, length, n], and the first 2n values of each head are rotated.
@@ -244,5 +248,5 @@ def rotary_embedding(
     cos, sin = (gather(t, position_ids) if position_ids else t for t in (cos_cache, sin_cache))
     turned = rotary_embedding_dim or heads.shape[3]
     require_equal(2 * cos.shape[-1], turned, "has angles for {} values and turns {}")
-    y = rotated(heads, cos, sin, interleaved)
+    y = apply_rotary(heads, cos, sin, interleaved)
     return y if x.rank == 4 else merge_heads(y)

@@ -8,7 +8,7 @@ from onnxcc.base import limits
 from onnxcc.base.dtypes import computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_rank, one_of
-from onnxcc.frontend.ops.movement import inside
+from onnxcc.frontend.ops.movement import in_bounds
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.windows import Ints, windows
 from onnxcc.loops import (
@@ -92,7 +92,7 @@ def columns_to_image(
             aligned = (equal(r % window.stride, 0) for window, r in zip(geometry, reach))
             row = flatten_index((i[1], *k), (channels, *block))
             value = x[i[0], row, flatten_index(place, counts)].cast(working)
-            return where(all_of(inside(place, counts), *aligned), value, 0)
+            return where(all_of(in_bounds(place, counts), *aligned), value, 0)
 
         return fold("add", block, term)
 

@@ -10,7 +10,7 @@ from onnxcc.base import limits
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.ops.arguments import constant_size
-from onnxcc.frontend.ops.movement import stacked
+from onnxcc.frontend.ops.movement import stack
 from onnxcc.frontend.ops.registry import Subgraph, op
 from onnxcc.frontend.ops.sequences import MAX_LENGTH, Nothing, TensorSequence, Value
 from onnxcc.loops import NeedsValue, Tensor, branch, choose, repeat, to_size
@@ -137,4 +137,4 @@ def _unrolled(
     except NeedsValue as error:
         error.args = ("carries a sequence, so its trips must be known when compiling",)
         raise
-    return [*state, *(stacked(column, 0) for column in zip(*rows))]
+    return [*state, *(stack(column, 0) for column in zip(*rows))]

@@ -1,4 +1,4 @@
-"""Convolution, and transposed convolution as a convolution with an output channel per phase."""
+"""Conv, and ConvTranspose as a sub-pixel convolution: one output channel for each phase."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from onnxcc.base.dtypes import computed_as
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.ops.arguments import expect_rank, one_of
-from onnxcc.frontend.ops.movement import inside, with_size
+from onnxcc.frontend.ops.movement import in_bounds, with_size
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.windows import Ints, per_axis, split_padding, windows
 from onnxcc.loops import (
@@ -43,25 +43,25 @@ def filter_shape(x: Tensor, w: Tensor, kernel_shape: Ints, group: int) -> tuple[
 
 
 def convolve(x: Tensor, w: Tensor, geometry: Sequence[Window], groups: int) -> Tensor:
-    """The sums of a convolution, in the type that they are computed in."""
+    """A convolution without bias. The result stays in the type in which arithmetic is done."""
     if x.dtype != w.dtype:
         raise ModelError(f"has an input of {x.dtype} and weights of {w.dtype}")
     x, w = (tensor.cast(computed_as(tensor.dtype)) for tensor in (x, w))
     require_equal(x.shape[1], w.shape[1] * groups, "would get {} channels and has weights for {}")
-    return convolved(with_size(x, 1, w.shape[1] * groups), w, geometry, groups)
+    return unchecked_convolution(with_size(x, 1, w.shape[1] * groups), w, geometry, groups)
 
 
-def convolved(
+def unchecked_convolution(
     x: Tensor, w: Tensor, geometry: Sequence[Window], groups: int, zero: int = 0
 ) -> Tensor:
-    """The sums of `x - zero` by the weights, in their type."""
+    """The convolution of `x - zero` with `w`, in the type of `w`. The arguments are not checked."""
     filters, depth = w.shape[:2]
 
     def element(i: Index) -> Scalar:
         def term(k: Index) -> Scalar:
             place = [window.source(o, tap) for window, o, tap in zip(geometry, i[2:], k[1:])]
             value = x[(i[0], i[1] // (filters // groups) * depth + k[0], *place)].cast(w.dtype)
-            return where(inside(place, x.shape[2:]), value - zero, 0) * w[(i[1], *k)]
+            return where(in_bounds(place, x.shape[2:]), value - zero, 0) * w[(i[1], *k)]
 
         return fold("add", w.shape[1:], term)
 
@@ -69,7 +69,7 @@ def convolved(
     return Tensor(shape, w.dtype, element, Convolution(x, w, tuple(geometry), groups, zero))
 
 
-def biased(y: Tensor, bias: Tensor | None) -> Tensor:
+def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
     expect_rank(bias, "a bias", 1)
@@ -92,7 +92,7 @@ def conv(
 ) -> Tensor:
     kernel = filter_shape(x, w, kernel_shape, group)[2:]
     geometry = windows(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
-    return biased(convolve(x, w, geometry, group), b).cast(x.dtype)
+    return add_bias(convolve(x, w, geometry, group), b).cast(x.dtype)
 
 
 @op("ConvTranspose")
@@ -141,7 +141,9 @@ def conv_transpose(
         which, *phase, column = unflatten_index(i[0], (group, *steps, width))
         reach = [p + (g.kernel - 1 - t) * s for p, g, t, s in zip(phase, geometry, i[2:], steps)]
         taps = [r // gap for r, gap in zip(reach, gaps)]
-        exists = all_of(inside(taps, kernel), *(equal(r % gap, 0) for r, gap in zip(reach, gaps)))
+        exists = all_of(
+            in_bounds(taps, kernel), *(equal(r % gap, 0) for r, gap in zip(reach, gaps))
+        )
         return where(exists, w[(which * depth + i[1], column, *taps)], 0)
 
     shape = (group * phases * width, depth, *(window.kernel for window in geometry))
@@ -155,4 +157,4 @@ def conv_transpose(
         return phased[(i[0], channel, *(place // step for place, step in zip(places, steps)))]
 
     result = Tensor((x.shape[0], group * width, *sizes), phased.dtype, element)
-    return biased(result, b).cast(x.dtype)
+    return add_bias(result, b).cast(x.dtype)

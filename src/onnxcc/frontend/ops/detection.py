@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnxcc.base.dtypes import FLOAT32, INT64
 from onnxcc.frontend.ops.arguments import expect_rank
-from onnxcc.frontend.ops.movement import narrowed
+from onnxcc.frontend.ops.movement import narrow
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.sorting import Heap
 from onnxcc.loops import (
@@ -88,4 +88,4 @@ def non_max_suppression(
                     taken.set(taken.value + 1)
                     found.set(found.value + 1)
         routine.store(total, (), found.value)
-    return narrowed(rows, 0, 0, to_size(total.item(), "count", rows.shape[0]))
+    return narrow(rows, 0, 0, to_size(total.item(), "count", rows.shape[0]))

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnxcc.base.errors import ModelError, quote
-from onnxcc.frontend.ops.arithmetic import widened
+from onnxcc.frontend.ops.arithmetic import to_compute_type
 from onnxcc.frontend.ops.linear import matrix_product
-from onnxcc.frontend.ops.movement import reshaped
+from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
@@ -73,12 +73,12 @@ def _contracted(a: _Operand, b: _Operand, kept: set[Label], sizes: Mapping[Label
     def matrices(x: _Operand, down: list[Label], across: list[Label]) -> Tensor:
         groups = [*([label] for label in batch), down, across]
         shape = [product(sizes[label] for label in group) for group in groups]
-        return reshaped(_arranged(x, batch + down + across, sizes), shape)
+        return reshape_to(_arranged(x, batch + down + across, sizes), shape)
 
     left, right = matrices(a, rows, depth), matrices(b, depth, columns)
     result = matrix_product(left, right) if depth else elementwise(Scalar.__mul__, left, right)
     labels = batch + rows + columns
-    return _Operand(reshaped(result, [sizes[label] for label in labels]), labels)
+    return _Operand(reshape_to(result, [sizes[label] for label in labels]), labels)
 
 
 def _sizes(operands: Sequence[_Operand]) -> dict[Label, Dim]:
@@ -97,7 +97,9 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     terms = given.split(",")
     if len(terms) != len(inputs):
         raise ModelError(f"has {len(inputs)} inputs for the equation {quote(equation)}")
-    operands = [_Operand(widened(x), _labels(term, x.rank)) for x, term in zip(inputs, terms)]
+    operands = [
+        _Operand(to_compute_type(x), _labels(term, x.rank)) for x, term in zip(inputs, terms)
+    ]
     sizes = _sizes(operands)
     if not arrow:
         wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))

@@ -9,7 +9,7 @@ import numpy as np
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import constant_size, distinct_axes, expect_rank, expect_shape
-from onnxcc.frontend.ops.movement import narrowed, picked, reshaped
+from onnxcc.frontend.ops.movement import index_axis, narrow, reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
@@ -69,7 +69,7 @@ def checked_tuples(indices: Tensor, shape: Shape) -> tuple[int, Callable[[Index]
         raise ModelError(f"has indices for {depth} axes, and its data has {len(shape)}")
     indices.stored()
     readers = [
-        checked_indices(narrowed(indices, indices.rank - 1, k, 1), shape[k]) for k in range(depth)
+        checked_indices(narrow(indices, indices.rank - 1, k, 1), shape[k]) for k in range(depth)
     ]
     return depth, lambda i: tuple(read((*i, 0)) for read in readers)
 
@@ -92,7 +92,7 @@ def _coordinate(i: Index, shape: Shape) -> Scalar:
 
 @op("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    rank, mask = x.rank, reshaped(x.cast(BOOL), x.shape or [1])
+    rank, mask = x.rank, reshape_to(x.cast(BOOL), x.shape or [1])
     if mask.foldable:
         return Tensor.constant(np.argwhere(mask.numpy()).T[:rank], INT64)
     if mask.body is not None and is_const(mask.body, True):
@@ -113,8 +113,8 @@ def non_zero(x: Tensor) -> Tensor:
 @op("Compress")
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     expect_rank(condition, "a condition", 1)
-    data = reshaped(x, [x.size]) if axis is None else x
-    return gather(data, picked(non_zero(condition), 0, 0), axis=axis or 0)
+    data = reshape_to(x, [x.size]) if axis is None else x
+    return gather(data, index_axis(non_zero(condition), 0, 0), axis=axis or 0)
 
 
 @op("ReverseSequence")

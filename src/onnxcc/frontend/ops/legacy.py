@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from onnxcc.base.dtypes import FLOAT32
 from onnxcc.frontend.ops.arguments import expect_length, expect_rank
-from onnxcc.frontend.ops.convolution import biased
-from onnxcc.frontend.ops.movement import narrowed, slice_
+from onnxcc.frontend.ops.convolution import add_bias
+from onnxcc.frontend.ops.movement import narrow, slice_
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.windows import per_axis
 from onnxcc.loops import Tensor, require
@@ -23,7 +23,7 @@ def scale_(x: Tensor, *, scale: float = 1.0) -> Tensor:
 @op("ImageScaler")
 def image_scaler(x: Tensor, *, bias: Sequence[float] = (), scale: float = 1.0) -> Tensor:
     expect_rank(x, "an input", 4)
-    return biased(scale_(x, scale=scale), Tensor.constant(bias, FLOAT32) if bias else None)
+    return add_bias(scale_(x, scale=scale), Tensor.constant(bias, FLOAT32) if bias else None)
 
 
 @op("Crop")
@@ -34,5 +34,5 @@ def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tens
     expect_length(sizes, "sizes", 2)
     for axis, start, size in zip((2, 3), (top, left), sizes):
         require(start + size <= x.shape[axis], "crops beyond a size of {}", x.shape[axis])
-        x = narrowed(x, axis, start, size)
+        x = narrow(x, axis, start, size)
     return x

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxcc.base.dtypes import FLOAT64, INT64, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_rank
-from onnxcc.frontend.ops.movement import expanded, moved_axis, reshaped, with_size
+from onnxcc.frontend.ops.movement import broadcast_to, move_axis, reshape_to, with_size
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
@@ -28,23 +28,25 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
         raise ModelError(
             f"cannot multiply {a.dtype} of rank {a.rank} by {b.dtype} of rank {b.rank}"
         )
-    left = reshaped(a, (1, *a.shape) if a.rank == 1 else a.shape).cast(computed_as(a.dtype))
-    right = reshaped(b, (*b.shape, 1) if b.rank == 1 else b.shape).cast(left.dtype)
+    left = reshape_to(a, (1, *a.shape) if a.rank == 1 else a.shape).cast(computed_as(a.dtype))
+    right = reshape_to(b, (*b.shape, 1) if b.rank == 1 else b.shape).cast(left.dtype)
     message = "multiplies rows of length {} by columns of length {}"
     depth = require_equal(left.shape[-1], right.shape[-2], message)
     left = with_size(left, left.rank - 1, depth)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    left = expanded(left, (*batch, *left.shape[-2:]))
+    left = broadcast_to(left, (*batch, *left.shape[-2:]))
     shared = all(size == 1 for size in right.shape[:-2])
     right = (
-        reshaped(right, right.shape[-2:]) if shared else expanded(right, batch + right.shape[-2:])
+        reshape_to(right, right.shape[-2:])
+        if shared
+        else broadcast_to(right, batch + right.shape[-2:])
     )
     rows, columns = left.shape[-2], right.shape[-1]
     kept = [size for size, operand in ((rows, a), (columns, b)) if operand.rank > 1]
-    return reshaped(multiplied(left, right, depth), (*batch, *kept))
+    return reshape_to(unchecked_product(left, right, depth), (*batch, *kept))
 
 
-def multiplied(left: Tensor, right: Tensor, depth: Dim, zero: int = 0) -> Tensor:
+def unchecked_product(left: Tensor, right: Tensor, depth: Dim, zero: int = 0) -> Tensor:
     """`(left - zero) @ right` in the type of `right`: a matrix, or one with the same batch axes."""
 
     def element(i: Index) -> Scalar:
@@ -58,9 +60,9 @@ def multiplied(left: Tensor, right: Tensor, depth: Dim, zero: int = 0) -> Tensor
     return Tensor(shape, right.dtype, element, Product(left, right, zero))
 
 
-def swapped(x: Tensor) -> Tensor:
+def matrix_transpose(x: Tensor) -> Tensor:
     """Swap the last two axes. A vector is returned unchanged."""
-    return x if x.rank < 2 else moved_axis(x, -1, -2)
+    return x if x.rank < 2 else move_axis(x, -1, -2)
 
 
 @op("MatMul")
@@ -80,7 +82,9 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     expect_rank(b, "a matrix", 2)
-    result = matrix_product(swapped(a) if transA else a, swapped(b) if transB else b)
+    result = matrix_product(
+        matrix_transpose(a) if transA else a, matrix_transpose(b) if transB else b
+    )
     if alpha != 1:
         result = result.map(lambda v: v * alpha)
     if c is not None and beta != 0:

@@ -29,7 +29,7 @@ from onnxcc.loops import (
     where,
 )
 from onnxcc.loops.scalar import switch
-from onnxcc.loops.scope import current_scope, is_early
+from onnxcc.loops.scope import current_scope, is_plan_time
 from onnxcc.symbolic import Dim, ceil_div, equal, maximum, minimum, product, select
 
 
@@ -38,7 +38,7 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
-def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+def reshape_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """Reshape without checks: the new shape must have the same number of elements."""
     if tuple(shape) == x.shape:
         return x
@@ -80,7 +80,7 @@ def _copy_zero(size: Dim, original: Dim) -> Dim:
     zero = equal(size, 0)
     if size == original or holds(1 - zero):
         return size
-    if is_early(size) and holds(size >= 0):
+    if is_plan_time(size) and holds(size >= 0):
         return original if choose(zero, "a size in its shape is zero", False) else size
     return select(zero, original, size)
 
@@ -101,13 +101,13 @@ def reshape(data: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     fits = select(sum(solved), equal(have % want, 0) if want != 0 else 0, equal(have, want))
     require(fits, wrong, data.size, *sizes)
     require(symbolic.any_of(1 - sum(solved), want >= 1), wrong, data.size, *sizes)
-    return reshaped(data, [select(this, rest, size) for this, size in zip(solved, known)])
+    return reshape_to(data, [select(this, rest, size) for this, size in zip(solved, known)])
 
 
 @op("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
-    return reshaped(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+    return reshape_to(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @op("Squeeze")
@@ -135,7 +135,7 @@ def unsqueeze(data: Tensor, axes: Tensor) -> Tensor:
     shape = list(data.shape)
     for axis in sorted(distinct_axes(listed, data.rank + len(listed))):
         shape.insert(axis, 1)
-    return reshaped(data, shape)
+    return reshape_to(data, shape)
 
 
 @op("Transpose")
@@ -146,13 +146,13 @@ def transpose(data: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return Tensor(shape, data.dtype, lambda i: data[[i[order.index(a)] for a in range(data.rank)]])
 
 
-def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
     order = [axis for axis in range(x.rank) if axis != normalize_axis(source, x.rank)]
     order.insert(normalize_axis(target, x.rank), source)
     return x if source == target else transpose(x, perm=order)
 
 
-def expanded(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """Broadcast to a shape without checks."""
     if tuple(shape) == x.shape:
         return x
@@ -164,7 +164,7 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
     sizes = shape.ints()
     for size in sizes:
         require(size >= 0, "cannot give a negative size, and has {} in its shape", size)
-    return expanded(x, broadcast_shapes(x.shape, sizes))
+    return broadcast_to(x, broadcast_shapes(x.shape, sizes))
 
 
 @op("Tile")
@@ -175,7 +175,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     return Tensor(shape, x.dtype, lambda i: x[[j % n if n != 0 else 0 for j, n in zip(i, x.shape)]])
 
 
-def narrowed(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
+def narrow(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
     """Slice `length` elements along one axis. The slice must be in range."""
     if (start, length, step) == (0, x.shape[axis], 1):
         return x
@@ -189,16 +189,16 @@ def with_size(x: Tensor, axis: int, size: Dim) -> Tensor:
     Kernel selection reads shapes, and only top-level plan-time checks simplify them automatically.
     """
     x.refresh(current_scope())
-    return narrowed(x, axis, 0, size)
+    return narrow(x, axis, 0, size)
 
 
-def picked(x: Tensor, axis: int, position: Dim) -> Tensor:
+def index_axis(x: Tensor, axis: int, position: Dim) -> Tensor:
     """Index one axis at a position, which must be in range, and drop that axis."""
     return Tensor(replace(x.shape, axis), x.dtype, lambda i: x[(*i[:axis], position, *i[axis:])])
 
 
-def flipped(x: Tensor, axis: int) -> Tensor:
-    return narrowed(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+def flip(x: Tensor, axis: int) -> Tensor:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def _from_front(position: Dim, size: Dim) -> Dim:
@@ -231,7 +231,7 @@ def slice_(
             first = minimum(first, size - 1)
             span = first - maximum(last, -1)
         step = max(-limits.MAX_SIZE, min(step, limits.MAX_SIZE))
-        data = narrowed(data, axis, first, maximum(ceil_div(span, abs(step)), 0), step)
+        data = narrow(data, axis, first, maximum(ceil_div(span, abs(step)), 0), step)
     return data
 
 
@@ -257,7 +257,7 @@ def split(
         sizes = [*[chunk] * (outputs - 1), total - chunk * (outputs - 1)]
     expect_length(sizes, "parts", num_outputs or outputs)
     starts = itertools.accumulate(sizes, initial=0)
-    return [narrowed(x, axis, start, size) for start, size in zip(starts, sizes)]
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes)]
 
 
 def _axis_name(axis: int, rank: int) -> str:
@@ -285,24 +285,24 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     return Tensor(shape, first.dtype, element, Concatenation(parts, axis))
 
 
-def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
     return concat(*(unsqueeze(part, Tensor.constant([axis])) for part in parts), axis=axis)
 
 
-def inside(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+def in_bounds(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
     """The condition that an index is in range."""
     return symbolic.all_of(*(c for i, n in zip(index, shape) for c in (i >= 0, i < n)))
 
 
-def _mirrored(i: Dim, size: Dim) -> Dim:
+def _reflect(i: Dim, size: Dim) -> Dim:
     if holds(symbolic.all_of(i > -size, i < 2 * size - 1)):
         return minimum(maximum(i, -i), 2 * size - 2 - i)
     period = maximum(2 * size - 2, 1)
     return minimum(i % period, period - i % period)
 
 
-def padded(
+def pad_with(
     x: Tensor, before: Sequence[Dim], after: Sequence[Dim], mode: str, filler: Scalar | float = 0
 ) -> Tensor:
     shape = [a + size + b for a, size, b in zip(before, x.shape, after)]
@@ -312,20 +312,20 @@ def padded(
 
         def element(i: Index) -> Scalar:
             index = [j - pad for j, pad in zip(i, before)]
-            return where(inside(index, x.shape), x[index], cast(filler, x.dtype))
+            return where(in_bounds(index, x.shape), x[index], cast(filler, x.dtype))
 
         return Tensor(shape, x.dtype, element)
     for axis, (a, b) in enumerate(zip(before, after)):  # negative pads crop first
         cut = maximum(-a, 0)
-        x = narrowed(x, axis, cut, x.shape[axis] - cut - maximum(-b, 0))
+        x = narrow(x, axis, cut, x.shape[axis] - cut - maximum(-b, 0))
         possible = symbolic.any_of(x.shape[axis] >= 1, equal(shape[axis], 0))
         require(possible, f"cannot pad the empty axis {axis} in mode {mode}")
 
     def source(i: Dim, size: Dim) -> Dim:
-        if holds(inside([i], [size])) or size == 0:
+        if holds(in_bounds([i], [size])) or size == 0:
             return i
         if mode == "reflect":
-            return _mirrored(i, size)
+            return _reflect(i, size)
         return i % size if mode == "wrap" else symbolic.clamp(i, 0, size - 1)
 
     return Tensor(
@@ -351,4 +351,4 @@ def pad(
         [side[along.index(axis)] if axis in along else 0 for axis in range(data.rank)]
         for side in (amounts[: len(along)], amounts[len(along) :])
     )
-    return padded(data, before, after, mode, value.item() if value and value.size != 0 else 0)
+    return pad_with(data, before, after, mode, value.item() if value and value.size != 0 else 0)

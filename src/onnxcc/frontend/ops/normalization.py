@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from onnxcc.base.dtypes import computed_as
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank, one_of
-from onnxcc.frontend.ops.arithmetic import widened
-from onnxcc.frontend.ops.movement import reshaped
-from onnxcc.frontend.ops.reduction import arg_extreme, averaged, lp_norm, reduced
+from onnxcc.frontend.ops.arithmetic import to_compute_type
+from onnxcc.frontend.ops.movement import reshape_to
+from onnxcc.frontend.ops.reduction import arg_extreme, lp_norm, mean_over, reduce_axes
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.windows import windows
 from onnxcc.loops import (
@@ -28,22 +28,22 @@ from onnxcc.loops import (
 from onnxcc.symbolic import equal, product
 
 
-def _shifted(x: Tensor, axis: int) -> Tensor:
-    x = widened(x)
-    return elementwise(lambda v, peak: v - peak, x, reduced(x, "max", [axis]))
+def _subtract_max(x: Tensor, axis: int) -> Tensor:
+    x = to_compute_type(x)
+    return elementwise(lambda v, peak: v - peak, x, reduce_axes(x, "max", [axis]))
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
-    powers = _shifted(x, axis).map(lambda v: apply("decay", v))
-    scale = reduced(powers, "add", [axis]).map(lambda total: 1 / total)
+    powers = _subtract_max(x, axis).map(lambda v: apply("decay", v))
+    scale = reduce_axes(powers, "add", [axis]).map(lambda total: 1 / total)
     return elementwise(lambda v, s: v * s, powers, scale, dtype=x.dtype)
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
-    shifted = _shifted(x, axis)
+    shifted = _subtract_max(x, axis)
     # The peak's own term is 1. Leaving it out of the sum keeps results near zero accurate.
-    peaks = reduced(shifted.map(lambda v: v.eq(0)), "add", [axis])
-    rest = reduced(shifted.map(lambda v: where(v.eq(0), 0, apply("decay", v))), "add", [axis])
+    peaks = reduce_axes(shifted.map(lambda v: v.eq(0)), "add", [axis])
+    rest = reduce_axes(shifted.map(lambda v: where(v.eq(0), 0, apply("decay", v))), "add", [axis])
     offset = elementwise(lambda r, count: apply("log1p", r + (count - 1)), rest, peaks)
     return elementwise(lambda v, o: v - o, shifted, offset, dtype=x.dtype)
 
@@ -57,8 +57,8 @@ def _register(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @op(name)
     def over_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
         axis = normalize_axis(axis, x.rank)
-        rows = reshaped(x, (*x.shape[:axis], product(x.shape[axis:])))
-        return reshaped(function(rows, axis), x.shape)
+        rows = reshape_to(x, (*x.shape[:axis], product(x.shape[axis:])))
+        return reshape_to(function(rows, axis), x.shape)
 
     @op(name, since=13)
     def over_one_axis(x: Tensor, *, axis: int = -1) -> Tensor:
@@ -74,10 +74,10 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
     """Reshape and cast per-channel parameters so that they broadcast against `x`, [N, C, ...]."""
     shape = (*values.shape, *[1] * (x.rank - 1 - values.rank))
     require_broadcastable(shape, x.shape[1:] or [1])
-    return reshaped(values, shape).cast(computed_as(x.dtype))
+    return reshape_to(values, shape).cast(computed_as(x.dtype))
 
 
-def scaled(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     x = elementwise(lambda v, s: v.cast(scale.dtype) * s, x, scale, dtype=scale.dtype)
     return x if shift is None else elementwise(lambda v, b: v + b.cast(v.dtype), x, shift)
 
@@ -101,17 +101,17 @@ def batch_normalization(
     scale, bias, mean, variance = (per_channel(p, x) for p in (scale, bias, mean, variance))
     factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), scale, variance)
     centred = elementwise(lambda v, m: v.cast(m.dtype) - m, x, mean, dtype=mean.dtype)
-    return scaled(centred, factor, bias).cast(x.dtype)
+    return scale_and_shift(centred, factor, bias).cast(x.dtype)
 
 
-def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise to zero mean and unit variance. Also returns the mean and 1 / sqrt(variance)."""
-    x = widened(x)
-    mean = averaged(x, axes)
+    x = to_compute_type(x)
+    mean = mean_over(x, axes)
     centred = elementwise(lambda v, m: v - m, x, mean)
-    variance = averaged(centred.map(lambda v: v * v), axes)
+    variance = mean_over(centred.map(lambda v: v * v), axes)
     factor = variance.map(lambda v: 1 / apply("sqrt", v + epsilon))
-    return scaled(centred, factor, None), mean, factor
+    return scale_and_shift(centred, factor, None), mean, factor
 
 
 @op("LayerNormalization")
@@ -126,8 +126,8 @@ def layer_normalization(
 ) -> tuple[Tensor, Tensor, Tensor]:
     for parameter in filter(None, (scale, bias)):
         require_broadcastable(parameter.shape, x.shape)
-    normal, mean, factor = standardized(x, range(normalize_axis(axis, x.rank), x.rank), epsilon)
-    result, stash = scaled(normal, scale.cast(normal.dtype), bias), dtype_of(stash_type)
+    normal, mean, factor = standardize(x, range(normalize_axis(axis, x.rank), x.rank), epsilon)
+    result, stash = scale_and_shift(normal, scale.cast(normal.dtype), bias), dtype_of(stash_type)
     return result.cast(x.dtype), mean.cast(stash), factor.cast(stash)
 
 
@@ -136,8 +136,8 @@ def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
     expect_rank(x, "an input", 2, 99)
-    normal = standardized(x, range(2, x.rank), epsilon)[0]
-    return scaled(normal, per_channel(scale, x), per_channel(bias, x)).cast(x.dtype)
+    normal = standardize(x, range(2, x.rank), epsilon)[0]
+    return scale_and_shift(normal, per_channel(scale, x), per_channel(bias, x)).cast(x.dtype)
 
 
 @op("GroupNormalization")
@@ -155,24 +155,26 @@ def group_normalization(
     divides = equal(channels % num_groups, 0) if num_groups > 0 else 0
     require(divides, f"cannot divide {{}} channels into {num_groups} groups", channels)
     width = channels // num_groups
-    grouped = reshaped(x, replace(x.shape, 1, num_groups, width))
-    normal = reshaped(standardized(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
+    grouped = reshape_to(x, replace(x.shape, 1, num_groups, width))
+    normal = reshape_to(standardize(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
 
     def parameter(values: Tensor) -> Tensor:
         if values.shape == (num_groups,):  # as before opset 21
             return per_channel(Tensor([channels], values.dtype, lambda i: values[i[0] // width]), x)
         return per_channel(values, x)
 
-    return scaled(normal, parameter(scale), parameter(bias)).cast(x.dtype)
+    return scale_and_shift(normal, parameter(scale), parameter(bias)).cast(x.dtype)
 
 
 def root_mean_square(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
     """RMSNorm over the axes from `axis` on. Returns the result and 1 / RMS."""
     require_broadcastable(scale.shape, x.shape)
-    x = widened(x)
-    squares = averaged(x.map(lambda v: v * v), range(normalize_axis(axis, x.rank), x.rank))
+    x = to_compute_type(x)
+    squares = mean_over(x.map(lambda v: v * v), range(normalize_axis(axis, x.rank), x.rank))
     factor = squares.map(lambda v: 1 / apply("sqrt", v + epsilon))
-    return scaled(scaled(x, factor, None), scale.cast(x.dtype), None).cast(scale.dtype), factor
+    return scale_and_shift(scale_and_shift(x, factor, None), scale.cast(x.dtype), None).cast(
+        scale.dtype
+    ), factor
 
 
 @op("RMSNormalization")
@@ -185,7 +187,7 @@ def rms_normalization(
 @op("LpNormalization")
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     one_of("p", p, 1, 2)
-    norm = lp_norm(x, p, lambda powers: reduced(powers, "add", [normalize_axis(axis, x.rank)]))
+    norm = lp_norm(x, p, lambda powers: reduce_axes(powers, "add", [normalize_axis(axis, x.rank)]))
     return elementwise(lambda v, n: where(n.eq(0), 0, v.cast(n.dtype) / n), x, norm)
 
 
@@ -195,7 +197,7 @@ def local_response_normalization(
 ) -> Tensor:
     expect_rank(x, "an input", 2, 99)
     (window,) = windows(x.shape[1:2], [size], pads=[(size - 1) // 2, size // 2])
-    wide = widened(x)
+    wide = to_compute_type(x)
 
     def element(i: Index) -> Scalar:
         first, count = window.taps(i[1])

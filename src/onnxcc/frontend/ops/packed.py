@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxcc.base.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, UINT32
 from onnxcc.base.errors import ModelError, UnsupportedError, quote
 from onnxcc.frontend.ops.arguments import dtype_of, expect_shape
-from onnxcc.frontend.ops.movement import reshaped
+from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import Index, Scalar, Tensor, apply, bitcast, cast, where
 from onnxcc.symbolic import Dim
@@ -158,4 +158,4 @@ def dequantize_packed(
     def element(i: Index) -> Scalar:
         return decode(_Block(x, i[0] * size), i[1])
 
-    return reshaped(Tensor((blocks, elements), dtype_of(output_dtype), element), shape)
+    return reshape_to(Tensor((blocks, elements), dtype_of(output_dtype), element), shape)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from onnxcc.base.dtypes import INT64, computed_as
 from onnxcc.frontend.ops.arguments import expect_rank
-from onnxcc.frontend.ops.reduction import averaged, lp_norm, reduced
+from onnxcc.frontend.ops.reduction import lp_norm, mean_over, reduce_axes
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.windows import Ints, windows
 from onnxcc.loops import (
@@ -37,7 +37,7 @@ def _over_window(
     )
 
 
-def pooled(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
+def _pool(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
     dtype = computed_as(x.dtype)
     shape = (*x.shape[:2], *(window.count for window in geometry))
     return Tensor(
@@ -45,13 +45,13 @@ def pooled(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
     )
 
 
-def _pooled_by_axis(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
+def _separable_pool(x: Tensor, primitive: str, geometry: Sequence[Window]) -> Tensor:
     """Pool, one axis at a time where that saves work: for large, overlapping windows."""
     if product(window.kernel // window.stride for window in geometry) < 16:
-        return pooled(x, primitive, geometry)
+        return _pool(x, primitive, geometry)
     for axis, window in enumerate(geometry):
         alone = [Window(size, 1, 1, 1, 0, 0, size) for size in x.shape[2:]]
-        x = pooled(x, primitive, [*alone[:axis], window, *alone[axis + 1 :]])
+        x = _pool(x, primitive, [*alone[:axis], window, *alone[axis + 1 :]])
     return x
 
 
@@ -72,7 +72,7 @@ def max_pool(
     geometry = windows(
         x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
     )
-    peaks = _pooled_by_axis(x if outputs < 2 else x.stored(), "max", geometry).cast(x.dtype)
+    peaks = _separable_pool(x if outputs < 2 else x.stored(), "max", geometry).cast(x.dtype)
     if outputs < 2:
         return [peaks]
 
@@ -109,7 +109,7 @@ def average_pool_definition(whole_kernel: bool) -> Callable[..., Tensor]:
         geometry = windows(
             x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
         )
-        sums = _pooled_by_axis(x, "add", geometry)
+        sums = _separable_pool(x, "add", geometry)
 
         # With ceil_mode a last window may reach past the padding. ONNX's tests count those taps in
         # a dilated window. PyTorch, where models come from, has no dilation here and does not.
@@ -130,12 +130,12 @@ op("AveragePool")(average_pool_definition(whole_kernel=False))
 
 @op("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
-    return averaged(x, range(2, x.rank)).cast(x.dtype)
+    return mean_over(x, range(2, x.rank)).cast(x.dtype)
 
 
 @op("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
-    return reduced(x, "max", range(2, x.rank)).cast(x.dtype)
+    return reduce_axes(x, "max", range(2, x.rank)).cast(x.dtype)
 
 
 @op("LpPool")
@@ -154,9 +154,9 @@ def lp_pool(
     geometry = windows(
         x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, overhang=True
     )
-    return lp_norm(x, p, lambda powers: _pooled_by_axis(powers, "add", geometry)).cast(x.dtype)
+    return lp_norm(x, p, lambda powers: _separable_pool(powers, "add", geometry)).cast(x.dtype)
 
 
 @op("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return lp_norm(x, p, lambda powers: reduced(powers, "add", range(2, x.rank))).cast(x.dtype)
+    return lp_norm(x, p, lambda powers: reduce_axes(powers, "add", range(2, x.rank))).cast(x.dtype)

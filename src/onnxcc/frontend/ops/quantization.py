@@ -19,10 +19,10 @@ from onnxcc.base.dtypes import (
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.activations import clamp
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank
-from onnxcc.frontend.ops.convolution import biased, conv
+from onnxcc.frontend.ops.convolution import add_bias, conv
 from onnxcc.frontend.ops.linear import matrix_product
-from onnxcc.frontend.ops.movement import reshaped, scalar
-from onnxcc.frontend.ops.reduction import reduced
+from onnxcc.frontend.ops.movement import reshape_to, scalar
+from onnxcc.frontend.ops.reduction import reduce_axes
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Scalar,
@@ -39,10 +39,10 @@ from onnxcc.loops.structures import Dequantized, Quantized
 from onnxcc.symbolic import ceil_div
 
 
-def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def broadcast_parameter(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Reshape a per-tensor, per-axis or per-block scale or zero point to broadcast against `x`."""
     if parameter.size == 1:
-        return reshaped(parameter, ())
+        return reshape_to(parameter, ())
     if block_size > 0:
         axis = normalize_axis(axis, x.rank)
         expect_rank(parameter, "a scale for blocks", x.rank)
@@ -54,12 +54,12 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
         )
     if parameter.rank == 1:
         trailing = x.rank - 1 - normalize_axis(axis, x.rank)
-        parameter = reshaped(parameter, (*parameter.shape, *[1] * trailing))
+        parameter = reshape_to(parameter, (*parameter.shape, *[1] * trailing))
     require_broadcastable(parameter.shape, x.shape)
     return parameter
 
 
-def saturated(steps: Tensor, zero_point: Tensor) -> Tensor:
+def round_and_saturate(steps: Tensor, zero_point: Tensor) -> Tensor:
     """Round `x / scale`, add the zero point, and saturate to the zero point's type."""
     dtype = zero_point.dtype
     if dtype not in INTEGERS:
@@ -73,7 +73,9 @@ def saturated(steps: Tensor, zero_point: Tensor) -> Tensor:
     return elementwise(nearest, steps, zero_point, dtype=dtype)
 
 
-def centred(x: Tensor, zero_point: Tensor | None, axis: int = 1, block_size: int = 0) -> Tensor:
+def subtract_zero_point(
+    x: Tensor, zero_point: Tensor | None, axis: int = 1, block_size: int = 0
+) -> Tensor:
     """`x - zero_point`, in an integer type wide enough for the difference."""
     if x.dtype not in INTEGERS:
         raise ModelError(f"needs quantized integers and gets {x.dtype}")
@@ -82,7 +84,7 @@ def centred(x: Tensor, zero_point: Tensor | None, axis: int = 1, block_size: int
         return Tensor(x.shape, wide, x.__getitem__, Dequantized(x, None))
     if zero_point.dtype != x.dtype:
         raise ModelError(f"has values of {x.dtype} and a zero point of {zero_point.dtype}")
-    zero = spread(zero_point, x, axis, block_size)
+    zero = broadcast_parameter(zero_point, x, axis, block_size)
     steps = elementwise(lambda v, z: v.cast(wide) - z.cast(wide), x, zero, dtype=wide)
     steps.structure = Dequantized(x, zero)
     return steps
@@ -110,10 +112,10 @@ def quantize(
     steps = elementwise(
         lambda v, s: v.cast(exact).cast(working) / s.cast(exact).cast(working),
         x,
-        spread(scale, x, axis, block_size),
+        broadcast_parameter(scale, x, axis, block_size),
         dtype=exact,
     )
-    result = saturated(steps, spread(zero, x, axis, block_size))
+    result = round_and_saturate(steps, broadcast_parameter(zero, x, axis, block_size))
     if scale.size == 1 == zero.size and x.dtype == exact == FLOAT32:
         result.structure = Quantized(x, zero, scale)
     return result
@@ -130,14 +132,17 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    steps, scale = centred(x, zero_point, axis, block_size), spread(scale, x, axis, block_size)
-    result = rescaled(steps, scale, dtype)
+    steps, scale = (
+        subtract_zero_point(x, zero_point, axis, block_size),
+        broadcast_parameter(scale, x, axis, block_size),
+    )
+    result = rescale(steps, scale, dtype)
     if isinstance(steps.structure, Dequantized) and dtype == FLOAT32:
         result.structure = dataclasses.replace(steps.structure, scale=scale)
     return result
 
 
-def rescaled(steps: Tensor, scale: Tensor, dtype: DType = FLOAT32) -> Tensor:
+def rescale(steps: Tensor, scale: Tensor, dtype: DType = FLOAT32) -> Tensor:
     working = computed_as(dtype)
     return elementwise(lambda v, s: v.cast(working) * s.cast(working), steps, scale, dtype=dtype)
 
@@ -145,7 +150,7 @@ def rescaled(steps: Tensor, scale: Tensor, dtype: DType = FLOAT32) -> Tensor:
 @op("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     def extreme(primitive: str) -> Tensor:
-        found = reshaped(reduced(x, primitive, range(x.rank)), ())
+        found = reshape_to(reduce_axes(x, primitive, range(x.rank)), ())
         return found.map(lambda v: apply(primitive, v, 0))
 
     low, high = extreme("min"), extreme("max")
@@ -158,10 +163,12 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
-    return matrix_product(centred(a, a_zero_point, -2), centred(b, b_zero_point, -1))
+    return matrix_product(
+        subtract_zero_point(a, a_zero_point, -2), subtract_zero_point(b, b_zero_point, -1)
+    )
 
 
-def requantized(
+def requantize(
     sums: Tensor, left_scale: Tensor, right_scale: Tensor, scale: Tensor, zero_point: Tensor
 ) -> Tensor:
     """Requantize int32 accumulators to the output's scale with one multiplier, as runtimes do."""
@@ -169,11 +176,11 @@ def requantized(
         lambda a, b, y: a.cast(FLOAT32) * b.cast(FLOAT32) / y.cast(FLOAT32),
         left_scale,
         right_scale,
-        spread(scale, sums, -1),
+        broadcast_parameter(scale, sums, -1),
         dtype=FLOAT32,
     )
     require_broadcastable(factor.shape, sums.shape)
-    return saturated(rescaled(sums, factor), spread(zero_point, sums, -1))
+    return round_and_saturate(rescale(sums, factor), broadcast_parameter(zero_point, sums, -1))
 
 
 @op("QLinearMatMul")
@@ -188,7 +195,13 @@ def quantized_matmul(
     y_zero_point: Tensor,
 ) -> Tensor:
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
-    return requantized(sums, spread(a_scale, a, -2), spread(b_scale, b, -1), y_scale, y_zero_point)
+    return requantize(
+        sums,
+        broadcast_parameter(a_scale, a, -2),
+        broadcast_parameter(b_scale, b, -1),
+        y_scale,
+        y_zero_point,
+    )
 
 
 @op("ConvInteger")
@@ -199,7 +212,9 @@ def conv_integer(
     w_zero_point: Tensor | None = None,
     **geometry: Any,
 ) -> Tensor:
-    return conv(centred(x, x_zero_point), centred(w, w_zero_point, 0), **geometry)
+    return conv(
+        subtract_zero_point(x, x_zero_point), subtract_zero_point(w, w_zero_point, 0), **geometry
+    )
 
 
 @op("QLinearConv")
@@ -215,6 +230,6 @@ def quantized_conv(
     bias: Tensor | None = None,
     **geometry: Any,
 ) -> Tensor:
-    sums = biased(conv_integer(x, w, x_zero_point, w_zero_point, **geometry), bias)
-    scales = scalar(x_scale), spread(w_scale, sums, 1)
-    return requantized(sums, *scales, y_scale, y_zero_point)
+    sums = add_bias(conv_integer(x, w, x_zero_point, w_zero_point, **geometry), bias)
+    scales = scalar(x_scale), broadcast_parameter(w_scale, sums, 1)
+    return requantize(sums, *scales, y_scale, y_zero_point)

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import BOOL, FLOAT64, INT64, UINT64
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank
-from onnxcc.frontend.ops.movement import reshaped
+from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.reduction import arg_extreme
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
@@ -150,7 +150,7 @@ def multinomial(
     noisy = Tensor(
         shape, FLOAT64, lambda i: x[i[0], i[2]].cast(FLOAT64) - apply("log", -apply("log", draw(i)))
     )
-    return _drawn_once(reshaped(arg_extreme(noisy, "max", 2), shape[:2]).cast(dtype_of(dtype)))
+    return _drawn_once(reshape_to(arg_extreme(noisy, "max", 2), shape[:2]).cast(dtype_of(dtype)))
 
 
 @op("Dropout", since=10)

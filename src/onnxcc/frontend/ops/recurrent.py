@@ -10,9 +10,9 @@ from onnxcc.base.dtypes import INT64, computed_as
 from onnxcc.frontend.ops.activations import Activation, clamp, named_activation
 from onnxcc.frontend.ops.arguments import expect_length, expect_rank, expect_shape, one_of
 from onnxcc.frontend.ops.linear import matrix_product
-from onnxcc.frontend.ops.movement import flipped, moved_axis, narrowed, picked, stacked, transpose
+from onnxcc.frontend.ops.movement import flip, index_axis, move_axis, narrow, stack, transpose
 from onnxcc.frontend.ops.registry import op
-from onnxcc.frontend.ops.scanning import Results, scanned
+from onnxcc.frontend.ops.scanning import Results, scan_loop
 from onnxcc.loops import (
     Index,
     Scalar,
@@ -46,8 +46,8 @@ class Direction:
 
     def projection(self, first: int, count: int) -> Projection:
         """The hidden-state projection for `count` gates. Create it before the loop."""
-        weights = narrowed(self.recurrence, 1, first * self.width, count * self.width).stored()
-        bias = narrowed(self.bias, 0, first * self.width, count * self.width)
+        weights = narrow(self.recurrence, 1, first * self.width, count * self.width).stored()
+        bias = narrow(self.bias, 0, first * self.width, count * self.width)
         return lambda state: elementwise(Scalar.__add__, matrix_product(state, weights), bias)
 
 
@@ -79,7 +79,7 @@ def _recur(
     for tensor, name in ((x, "an input"), (r, "recurrence weights")):
         expect_rank(tensor, name, 3)
     dtype, working = x.dtype, computed_as(x.dtype)
-    x = moved_axis(x, layout, 0).cast(working)
+    x = move_axis(x, layout, 0).cast(working)
     (steps, batch, depth), width, ways = x.shape, hidden_size or r.shape[2], len(backwards)
 
     def given(tensor: Tensor | None, name: str, *shape: Dim) -> Tensor:
@@ -92,7 +92,7 @@ def _recur(
     r = given(r, "recurrence weights", ways, gates * width, width)
     b = given(b, "biases", ways, 2 * gates * width)
     starts = [
-        given(state and moved_axis(state, layout, 0), "an initial state", ways, batch, width)
+        given(state and move_axis(state, layout, 0), "an initial state", ways, batch, width)
         for state in initial
     ]
     if lengths is not None:
@@ -119,26 +119,26 @@ def _recur(
 
     def run(d: int, backward: bool) -> Iterator[Tensor]:
         own, recurrent = (
-            narrowed(picked(b, 0, d), 0, half * gates * width, gates * width) for half in (0, 1)
+            narrow(index_axis(b, 0, d), 0, half * gates * width, gates * width) for half in (0, 1)
         )
-        shares = matrix_product(x, transpose(picked(w, 0, d)))
+        shares = matrix_product(x, transpose(index_axis(w, 0, d)))
         shares = elementwise(Scalar.__add__, shares, own).stored()
         mine = functions[d * each : (d + 1) * each]
-        advance = cell(Direction(d, width, transpose(picked(r, 0, d)), recurrent, mine, clip))
+        advance = cell(Direction(d, width, transpose(index_axis(r, 0, d)), recurrent, mine, clip))
 
         def step(count: Dim, state: list[Tensor]) -> Results:
             t = steps - 1 - count if backward else count
-            following = advance(picked(shares, 0, t), state)
+            following = advance(index_axis(shares, 0, t), state)
             kept = [while_running(t, new, old) for new, old in zip(following, state)]
             return kept, [while_running(t, following[0])]
 
-        final, (history,) = scanned(steps, [picked(start, 0, d) for start in starts], step)
-        yield flipped(history, 0) if backward else history
+        final, (history,) = scan_loop(steps, [index_axis(start, 0, d) for start in starts], step)
+        yield flip(history, 0) if backward else history
         yield from (while_running(0, state) for state in final)
 
     histories, *finals = zip(*(tuple(run(d, backward)) for d, backward in enumerate(backwards)))
-    y = moved_axis(stacked(histories, 1), 2, 0) if layout else stacked(histories, 1)
-    return [result.cast(dtype) for result in (y, *(stacked(final, layout) for final in finals))]
+    y = move_axis(stack(histories, 1), 2, 0) if layout else stack(histories, 1)
+    return [result.cast(dtype) for result in (y, *(stack(final, layout) for final in finals))]
 
 
 @op("RNN")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from onnxcc.base.dtypes import FLOAT64, FLOATS, INT32, INT64, DType, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import axis_set, one_of
-from onnxcc.frontend.ops.arithmetic import power, widened
-from onnxcc.frontend.ops.movement import reshaped
+from onnxcc.frontend.ops.arithmetic import power, to_compute_type
+from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
@@ -26,7 +26,9 @@ from onnxcc.loops import (
 from onnxcc.symbolic import product
 
 
-def reduced(x: Tensor, primitive: str, axes: Sequence[int], dtype: DType | None = None) -> Tensor:
+def reduce_axes(
+    x: Tensor, primitive: str, axes: Sequence[int], dtype: DType | None = None
+) -> Tensor:
     """Reduce the given axes by add, mul, min or max, keeping them with size 1."""
     axes, dtype = sorted(axes), dtype or computed_as(x.dtype)
 
@@ -39,11 +41,11 @@ def reduced(x: Tensor, primitive: str, axes: Sequence[int], dtype: DType | None 
     return Tensor([1 if a in axes else size for a, size in enumerate(x.shape)], dtype, element)
 
 
-def averaged(x: Tensor, axes: Sequence[int]) -> Tensor:
+def mean_over(x: Tensor, axes: Sequence[int]) -> Tensor:
     count = product(x.shape[axis] for axis in axes)
     if x.dtype in FLOATS or x.dtype.itemsize < 8:
         wide = computed_as(x.dtype) if x.dtype in FLOATS else INT64
-        return reduced(x, "add", axes, wide).map(lambda total: total / count)
+        return reduce_axes(x, "add", axes, wide).map(lambda total: total / count)
 
     # No wider integer holds the sum, so quotients and remainders are summed apart.
     def rounded_towards_zero(quotients: Scalar, remainders: Scalar) -> Scalar:
@@ -52,7 +54,7 @@ def averaged(x: Tensor, axes: Sequence[int]) -> Tensor:
         return whole - above.cast(x.dtype) + below.cast(x.dtype)
 
     parts = x.map(lambda v: v / count), x.map(lambda v: apply("fmod", v, count))
-    return elementwise(rounded_towards_zero, *(reduced(part, "add", axes) for part in parts))
+    return elementwise(rounded_towards_zero, *(reduce_axes(part, "add", axes) for part in parts))
 
 
 def _real(x: Tensor) -> Tensor:
@@ -61,8 +63,8 @@ def _real(x: Tensor) -> Tensor:
 
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     x = _real(x)
-    peak = reduced(x, "max", axes).map(lambda m: where(abs(m) < float("inf"), m, 0))
-    total = reduced(elementwise(lambda v, m: apply("exp", v - m), x, peak), "add", axes)
+    peak = reduce_axes(x, "max", axes).map(lambda m: where(abs(m) < float("inf"), m, 0))
+    total = reduce_axes(elementwise(lambda v, m: apply("exp", v - m), x, peak), "add", axes)
     return elementwise(lambda t, m: apply("log", t) + m, total, peak)
 
 
@@ -75,26 +77,28 @@ def lp_norm(x: Tensor, p: float, summed: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _sum_square(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduced(widened(x).map(lambda v: v * v), "add", axes)
+    return reduce_axes(to_compute_type(x).map(lambda v: v * v), "add", axes)
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
-    "Sum": lambda x, axes: reduced(x, "add", axes),
-    "Prod": lambda x, axes: reduced(x, "mul", axes),
-    "Min": lambda x, axes: reduced(x, "min", axes),
-    "Max": lambda x, axes: reduced(x, "max", axes),
-    "Mean": averaged,
-    "L1": lambda x, axes: reduced(x.map(abs), "add", axes),
+    "Sum": lambda x, axes: reduce_axes(x, "add", axes),
+    "Prod": lambda x, axes: reduce_axes(x, "mul", axes),
+    "Min": lambda x, axes: reduce_axes(x, "min", axes),
+    "Max": lambda x, axes: reduce_axes(x, "max", axes),
+    "Mean": mean_over,
+    "L1": lambda x, axes: reduce_axes(x.map(abs), "add", axes),
     "L2": lambda x, axes: _sum_square(_real(x), axes).map(lambda v: apply("sqrt", v)),
     "SumSquare": _sum_square,
-    "LogSum": lambda x, axes: reduced(_real(x), "add", axes).map(lambda v: apply("log", v)),
+    "LogSum": lambda x, axes: reduce_axes(_real(x), "add", axes).map(lambda v: apply("log", v)),
     "LogSumExp": log_sum_exp,
 }
 
 
-def _shaped(x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
+def _apply_keepdims(x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
     one_of("keepdims", keepdims, 0, 1)
-    return reshaped(x, [size for axis, size in enumerate(x.shape) if keepdims or axis not in axes])
+    return reshape_to(
+        x, [size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
+    )
 
 
 def _definition(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[..., Tensor]:
@@ -108,7 +112,7 @@ def _definition(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable
         along = axis_set(axes, data.rank) if axes else []
         if not along and not noop_with_empty_axes:
             along = list(range(data.rank))
-        return _shaped(function(data, along).cast(data.dtype), along, keepdims)
+        return _apply_keepdims(function(data, along).cast(data.dtype), along, keepdims)
 
     return reduce
 
@@ -127,7 +131,7 @@ def arg_extreme(
     size = x.shape[axis]
     if not may_be_empty:
         require(size >= 1, f"needs at least one element on axis {axis}")
-    best = reduced(x.stored(), primitive, [axis])
+    best = reduce_axes(x.stored(), primitive, [axis])
 
     def element(i: Index) -> Scalar:
         def candidate(k: Index) -> Scalar:
@@ -145,7 +149,7 @@ def _arg_definition(primitive: str) -> Callable[..., Tensor]:
         data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Tensor:
         axis = normalize_axis(axis, data.rank)
-        return _shaped(
+        return _apply_keepdims(
             arg_extreme(data, primitive, axis, bool(select_last_index)), [axis], keepdims
         )
 

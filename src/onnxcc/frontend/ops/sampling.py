@@ -14,10 +14,10 @@ from onnxcc.base.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, computed_a
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.ops.activations import clamp
 from onnxcc.frontend.ops.arguments import expect_length, expect_rank, expect_shape, one_of
-from onnxcc.frontend.ops.convolution import biased, filter_shape
+from onnxcc.frontend.ops.convolution import add_bias, filter_shape
 from onnxcc.frontend.ops.linear import matrix_product
-from onnxcc.frontend.ops.movement import reshaped
-from onnxcc.frontend.ops.reduction import reduced
+from onnxcc.frontend.ops.movement import reshape_to
+from onnxcc.frontend.ops.reduction import reduce_axes
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.resize import cubic_weight
 from onnxcc.frontend.ops.windows import Ints, windows
@@ -193,10 +193,10 @@ def deformable_conv(
 
     samples = Tensor((batch, channels, area, *sizes), working, sample).stored()
     sums = matrix_product(
-        reshaped(w, (group, filters // group, depth * area)).cast(working),
-        reshaped(samples, (batch, group, depth * area, product(sizes))),
+        reshape_to(w, (group, filters // group, depth * area)).cast(working),
+        reshape_to(samples, (batch, group, depth * area, product(sizes))),
     )
-    return biased(reshaped(sums, (batch, filters, *sizes)), b).cast(x.dtype)
+    return add_bias(reshape_to(sums, (batch, filters, *sizes)), b).cast(x.dtype)
 
 
 @op("RoiAlign", since=16)
@@ -238,7 +238,7 @@ def roi_align(
         counts = Tensor(
             rois.shape[:1], INT32, count if sampling_ratio <= 0 else lambda _: sampling_ratio
         )
-        most = to_size(reduced(counts.stored(), "max", [0]).item(), "samples")
+        most = to_size(reduce_axes(counts.stored(), "max", [0]).item(), "samples")
         require(most <= _MAX_SAMPLES, f"gets a region of over {_MAX_SAMPLES:,} samples to a bin")
         return counts
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxcc.base.dtypes import INT64, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_length, expect_rank
-from onnxcc.frontend.ops.movement import flipped, moved_axis, padded, picked, stacked
+from onnxcc.frontend.ops.movement import flip, index_axis, move_axis, pad_with, stack
 from onnxcc.frontend.ops.registry import Subgraph, op
 from onnxcc.frontend.ops.windows import Ints
 from onnxcc.loops import (
@@ -32,14 +32,14 @@ _FOLDED_TERMS = 1 << 22  # a running total of constants may take this many steps
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
-def scanned(
+def scan_loop(
     length: Dim, initial: Sequence[Tensor], step: Callable[[Dim, list[Tensor]], Results]
 ) -> Results:
     """Like `repeat`, but a single step, as in most streaming models, is inlined."""
     if length != 1:
         return repeat(length, initial, step)
     state, rows = step(0, list(initial))
-    return state, [stacked([row], 0) for row in rows]
+    return state, [stack([row], 0) for row in rows]
 
 
 def _per_tensor(values: Ints, name: str, count: int) -> Sequence[int]:
@@ -74,16 +74,16 @@ def scan(
 
     def step(t: Dim, state: list[Tensor]) -> Results:
         places = (length - 1 - t if backward else t for backward in backwards)
-        results = body(*state, *map(picked, inputs, axes, places))
+        results = body(*state, *map(index_axis, inputs, axes, places))
         if len(results) < len(state):
             raise ModelError(f"carries {len(state)} values and has {len(results)} in its body")
         return results[: len(state)], results[len(state) :]
 
-    final, stacks = scanned(length, initial, step)
+    final, stacks = scan_loop(length, initial, step)
     reverses = _per_tensor(scan_output_directions, "output directions", len(stacks))
-    stacks = [flipped(stack, 0) if reverse else stack for stack, reverse in zip(stacks, reverses)]
+    stacks = [flip(stack, 0) if reverse else stack for stack, reverse in zip(stacks, reverses)]
     targets = _per_tensor(scan_output_axes, "output axes", len(stacks))
-    return [*final, *(moved_axis(stack, 0, axis) for stack, axis in zip(stacks, targets))]
+    return [*final, *(move_axis(stack, 0, axis) for stack, axis in zip(stacks, targets))]
 
 
 @op("Scan", since=8)
@@ -102,11 +102,11 @@ def batched_scan(
     read = sequence_lens and checked_indices(sequence_lens, longest + 1, negative=False)
 
     def one_sample(b: Dim, _: list[Tensor]) -> Results:
-        sample = [picked(x, 0, b) for x in values]
+        sample = [index_axis(x, 0, b) for x in values]
         spare = longest - to_size(cast(read((b,)), INT64), "length", longest) if read else 0
 
         def resized(x: Tensor, change: Dim) -> Tensor:
-            return padded(x, [0] * x.rank, replace([0] * x.rank, 0, change), "constant")
+            return pad_with(x, [0] * x.rank, replace([0] * x.rank, 0, change), "constant")
 
         results = scan(
             *sample[:carried],
@@ -117,10 +117,10 @@ def batched_scan(
         )
         return [], [*results[:carried], *(resized(x, spare) for x in results[carried:])]
 
-    return scanned(batch, [], one_sample)[1]
+    return scan_loop(batch, [], one_sample)[1]
 
 
-def _running(primitive: str) -> Callable[..., Tensor]:
+def _cumulative(primitive: str) -> Callable[..., Tensor]:
     def definition(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         listed = axis.constant_ints()
         expect_length(listed, "axis", 1)
@@ -151,5 +151,5 @@ def _running(primitive: str) -> Callable[..., Tensor]:
     return definition
 
 
-op("CumSum")(_running("add"))
-op("CumProd")(_running("mul"))
+op("CumSum")(_cumulative("add"))
+op("CumProd")(_cumulative("mul"))

@@ -11,7 +11,7 @@ from onnxcc.base.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_length, expect_rank, expect_shape, one_of
 from onnxcc.frontend.ops.gathering import checked_elements, checked_tuples
-from onnxcc.frontend.ops.movement import inside, reshaped
+from onnxcc.frontend.ops.movement import in_bounds, reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.windows import Ints, per_axis
 from onnxcc.loops import (
@@ -36,7 +36,7 @@ Target = Callable[[Index], Index]
 _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
-def scattered(data: Tensor, updates: Tensor, target: Target, reduction: str = "none") -> Tensor:
+def scatter(data: Tensor, updates: Tensor, target: Target, reduction: str = "none") -> Tensor:
     """A copy of `data` with `updates[i]` written at `target(i)`, in row-major order."""
     one_of("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
     if data.dtype != updates.dtype:
@@ -44,7 +44,7 @@ def scattered(data: Tensor, updates: Tensor, target: Target, reduction: str = "n
     if updates.size == 0:
         return data
     if reduction == "mean":
-        return _scattered_mean(data, updates, target)
+        return _scatter_mean(data, updates, target)
     if reduction == "none" and (gathered := _as_gather(data, updates, target)):
         return gathered
     primitive = _ON_BOOL.get(reduction, reduction) if data.dtype == BOOL else reduction
@@ -71,7 +71,7 @@ def _as_gather(data: Tensor, updates: Tensor, target: Target) -> Tensor | None:
         return None
     table = np.full(size, -1)
     table[places.numpy().ravel()] = np.arange(places.nominal_size)
-    sources = reshaped(Tensor.constant(table), data.shape)
+    sources = reshape_to(Tensor.constant(table), data.shape)
 
     def element(i: Index) -> Scalar:
         source = apply("max", sources[i], 0).index(0, places.nominal_size - 1)
@@ -80,15 +80,15 @@ def _as_gather(data: Tensor, updates: Tensor, target: Target) -> Tensor | None:
     return Tensor(data.shape, data.dtype, element)
 
 
-def _scattered_mean(data: Tensor, updates: Tensor, target: Target) -> Tensor:
+def _scatter_mean(data: Tensor, updates: Tensor, target: Target) -> Tensor:
     wide = FLOAT64 if data.dtype in FLOATS else UINT64 if data.dtype == UINT64 else INT64
     ones = (Tensor(x.shape, wide, lambda _: 1) for x in (data, updates))
-    counts = scattered(next(ones), next(ones), target, "add")
+    counts = scatter(next(ones), next(ones), target, "add")
 
     def total(part: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
         first = Tensor(data.shape, wide, lambda i: part(data[i].cast(wide), counts[i]))
         rest = Tensor(updates.shape, wide, lambda i: part(updates[i].cast(wide), counts[target(i)]))
-        return scattered(first, rest, target, "add")
+        return scatter(first, rest, target, "add")
 
     if wide == FLOAT64:
         return elementwise(Scalar.__truediv__, total(lambda v, _: v), counts, dtype=data.dtype)
@@ -108,7 +108,7 @@ def scatter_elements(
 ) -> Tensor:
     expect_shape(updates, "updates", indices.shape)
     target = checked_elements(data, indices, normalize_axis(axis, data.rank))
-    return scattered(data, updates, target, reduction)
+    return scatter(data, updates, target, reduction)
 
 
 @op("ScatterND")
@@ -117,7 +117,7 @@ def scatter_nd(
 ) -> Tensor:
     (depth, read), end = checked_tuples(indices, data.shape), indices.rank - 1
     expect_shape(updates, "updates", (*indices.shape[:end], *data.shape[depth:]))
-    return scattered(data, updates, lambda i: (*read(i[:end]), *i[end:]), reduction)
+    return scatter(data, updates, lambda i: (*read(i[:end]), *i[end:]), reduction)
 
 
 @op("TensorScatter")
@@ -146,7 +146,7 @@ def tensor_scatter(
             step = i[axis] - read(i[:1])
         else:
             step = (i[axis] - apply("fmod", starts[i[0]].cast(INT64), period).index()) % period
-        return where(inside([step], [length]), update[replace(i, axis, step)], cache[i])
+        return where(in_bounds([step], [length]), update[replace(i, axis, step)], cache[i])
 
     return Tensor(cache.shape, cache.dtype, element)
 
@@ -174,7 +174,7 @@ def max_unpool(
     expect_length(shape, "output sizes", x.rank)
     zeros = Tensor(shape, x.dtype, lambda _: 0)
     read = checked_indices(indices, zeros.size, negative=False)
-    return scattered(zeros, x, lambda i: unflatten_index(read(i), shape))
+    return scatter(zeros, x, lambda i: unflatten_index(read(i), shape))
 
 
 @op("OneHot")

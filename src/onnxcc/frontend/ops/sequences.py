@@ -10,7 +10,7 @@ from onnxcc import symbolic
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.ops.arguments import constant_size
-from onnxcc.frontend.ops.movement import concat, narrowed, reshaped, split, stacked
+from onnxcc.frontend.ops.movement import concat, narrow, reshape_to, split, stack
 from onnxcc.frontend.ops.registry import Subgraph, op
 from onnxcc.loops import Tensor, normalize_axis, replace, require, to_size
 from onnxcc.loops.scalar import switch
@@ -117,8 +117,8 @@ def split_to_sequence(
 
     def at(position: Dim) -> Tensor:
         length = symbolic.clamp(total - position * chunk, 1, chunk)
-        part = narrowed(x, axis, position * chunk, length)
-        return part if sizes or keepdims else reshaped(part, replace(x.shape, axis))
+        part = narrow(x, axis, position * chunk, length)
+        return part if sizes or keepdims else reshape_to(part, replace(x.shape, axis))
 
     return TensorSequence(symbolic.ceil_div(total, chunk), at)
 
@@ -127,7 +127,7 @@ def split_to_sequence(
 def concat_from_sequence(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Tensor:
     if not (tensors := sequence.tensors()):
         raise ModelError("cannot join an empty sequence")
-    return stacked(tensors, axis) if new_axis else concat(*tensors, axis=axis)
+    return stack(tensors, axis) if new_axis else concat(*tensors, axis=axis)
 
 
 @op("SequenceMap")

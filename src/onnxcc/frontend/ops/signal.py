@@ -15,7 +15,7 @@ from onnxcc.frontend.ops.arguments import (
     expect_rank,
     one_of,
 )
-from onnxcc.frontend.ops.movement import reshaped
+from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
@@ -69,11 +69,11 @@ def _transformed(real: Tensor, imaginary: Tensor, sign: int) -> tuple[Tensor, Te
     """
     (length, columns), roots = real.shape, _roots(real.shape[0], sign)
     done: Dim = 1
-    parts = [reshaped(x, (1, length * columns)) for x in (real, imaginary)]
+    parts = [reshape_to(x, (1, length * columns)) for x in (real, imaginary)]
     for radix in _radices(length):
         parts = [_pass(parts, roots, radix, done, length, columns, which) for which in (0, 1)]
         done *= radix
-    return reshaped(parts[0], real.shape), reshaped(parts[1], real.shape)
+    return reshape_to(parts[0], real.shape), reshape_to(parts[1], real.shape)
 
 
 def _pass(
@@ -167,7 +167,7 @@ def short_time_fourier(
     onesided: int = 1,
 ) -> Tensor:
     expect_rank(signal, "a signal", 2, 3)
-    signal = reshaped(signal, (*signal.shape, 1)[:3])  # PyTorch leaves out the last axis
+    signal = reshape_to(signal, (*signal.shape, 1)[:3])  # PyTorch leaves out the last axis
     (batch, samples, components), step = signal.shape, to_size(frame_step.item(), "step")
     length = to_size(frame_length.item(), "length") if frame_length else None
     if window is not None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from onnxcc.base.dtypes import BOOL, INT32, INT64, DType
-from onnxcc.frontend.ops.movement import moved_axis, narrowed, reshaped
+from onnxcc.frontend.ops.movement import move_axis, narrow, reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
@@ -135,10 +135,10 @@ class _RowHeap(Heap):
 
 @op("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
-    x = reshaped(x, [x.size]) if axis is None else x
+    x = reshape_to(x, [x.size]) if axis is None else x
     along = normalize_axis(axis or 0, x.rank)
     size = x.shape[along]
-    rows = reshaped(moved_axis(x, along, 0), (size, product(replace(x.shape, along)))).stored()
+    rows = reshape_to(move_axis(x, along, 0), (size, product(replace(x.shape, along)))).stored()
     with Routine() as routine:
         leaders, firsts, inverse, counts = (routine.tensor([size], INT64) for _ in range(4))
         total, found, heap = routine.tensor((), INT64), routine.local(0), _RowHeap(routine, rows)
@@ -174,4 +174,4 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
         x.dtype,
         lambda i: x[replace(i, along, firsts[i[along]].index(0))],
     )
-    return [values, narrowed(firsts, 0, 0, count), inverse, narrowed(counts, 0, 0, count)]
+    return [values, narrow(firsts, 0, 0, count), inverse, narrow(counts, 0, 0, count)]

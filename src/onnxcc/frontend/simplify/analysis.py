@@ -77,7 +77,9 @@ class Analysis:
             else:
                 low, high = self._bounds.get((str(value.name), axis), (0, None))
                 name, limit = dim.value or f"{value.name}_{axis}", high or limits.MAX_SIZE
-                size = self.scope.size(name, name, early=True, low=low, limit=limit, nominal=128)
+                size = self.scope.size(
+                    name, name, plan_time=True, low=low, limit=limit, nominal=128
+                )
                 shape.append(size.expr)
         with self.scope.active():
             tensor = self._values[value] = Tensor(shape, dtype)

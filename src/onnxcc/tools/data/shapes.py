@@ -69,7 +69,7 @@ def nearest_size(facts: Facts, name: str, axis: int, wanted: int) -> int:
     centre = int(min(max(wanted, size.low), size.high))
     sizes = np.arange(max(centre - _SEARCH, size.low, 1), min(centre + _SEARCH, size.high) + 1)
     valid = np.ones(len(sizes), bool)
-    for check in (item for item in facts.scope.early if isinstance(item, Check)):
+    for check in (item for item in facts.scope.plan if isinstance(item, Check)):
         if not check.choice and symbolic.leaves(check.condition) == {size}:
             valid &= symbolic.evaluate(check.condition, lambda _: sizes) != 0
     return int(min(sizes[valid], key=lambda each: abs(each - wanted), default=wanted))

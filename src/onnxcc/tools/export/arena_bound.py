@@ -36,7 +36,7 @@ def _is_free(size: Symbol) -> bool:
 def _computed_ranges(facts: Facts) -> dict[Atom, Dim]:
     """Tighter ranges for sizes such as `floor(0.7 * height)`, found by trying every height."""
     narrowed: dict[Atom, Dim] = {}
-    for item in facts.scope.early:
+    for item in facts.scope.plan:
         if isinstance(item, Define) and not list(loads(item.value)):
             leaves = [leaf.expr for leaf in item.value.leaves]
             ranges = [symbolic.bounds(symbolic.substitute(leaf, narrowed)) for leaf in leaves]

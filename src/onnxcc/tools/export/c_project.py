@@ -56,7 +56,7 @@ def export_c(
 
     Args:
         name: What its files and C names start with. The default comes from the model's file.
-        feed: The inputs of the test vector. The default is seeded random values. If a rank hangs
+        feed: The inputs of the test vector. The default is seeded random values. If a rank depends
             on the inputs, the project holds the case that these take.
         check: Whether to carry a test vector, for which the model is also run in this process.
         library: Whether to build `libNAME.a` too, with the compiler that comes with onnxcc.

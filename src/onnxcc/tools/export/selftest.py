@@ -103,7 +103,7 @@ def arena_bytes(vector: SelfTestVector, facts: Facts, tables: Tables) -> int:
     """The arena that the exported code will need for these inputs, computed without running it."""
     feed = dict(zip(facts.inputs, vector.inputs))
     sizes = solving.Sizes({s: feed[name].shape[at] for s, (name, at) in facts.sizes.items()}, feed)
-    sizes.follow(facts.scope.early)
+    sizes.follow(facts.scope.plan)
     fixed = sizes.values | {tables.schedule.threads: 1}
     planned, data_dependent = most_arena_bytes(tables.placement, tables.slack, fixed)
     return planned + min(data_dependent, ARENA_FOR_DATA)

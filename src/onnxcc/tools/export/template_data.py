@@ -12,7 +12,7 @@ from onnxcc.compiler.codegen.text import identifier
 from onnxcc.compiler.memory.capacities import sizes_behind
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Tensor
-from onnxcc.loops.scope import Check, Size, is_early
+from onnxcc.loops.scope import Check, Size, is_plan_time
 
 _LONGEST = 160  # characters of a requirement that are printed
 
@@ -44,7 +44,7 @@ def entries(tensors: Iterable[tuple[str, Tensor]]) -> list[Entry]:
             label = f"{label}_{position}"
         shape, data_dependent = (
             symbolic.show_shape(tensor.shape),
-            not all(map(is_early, tensor.shape)),
+            not all(map(is_plan_time, tensor.shape)),
         )
         element = storage_type(tensor.dtype)
         found[label] = Entry(name, label, tensor.dtype, element, tensor.rank, shape, data_dependent)

@@ -36,10 +36,10 @@ def requirements(facts: Facts) -> list[Requirement]:
     related: dict[tuple[str, bool], list[str]] = {}
     switches = {
         item.size.expr
-        for item in facts.scope.early
+        for item in facts.scope.plan
         if isinstance(item, Define) and item.size.high == 1
     }
-    for check in (item for item in facts.scope.early if isinstance(item, Check)):
+    for check in (item for item in facts.scope.plan if isinstance(item, Check)):
         leaves = symbolic.leaves(check.condition)
         if not check.choice and (size := next((s for s in alone if leaves == {s}), None)):
             alone[size].append(check)

@@ -16,7 +16,7 @@ from onnxcc.base.arrays import Port, kind_of
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
-from onnxcc.runtime.loading import check_declared
+from onnxcc.runtime.diagnostics import check_declared
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.data.samples import Data, samples

@@ -15,7 +15,7 @@ from onnxcc.compiler.passes.streaming.reach import Reach, reach, tabulated_reach
 from onnxcc.compiler.schedule import Compute, Part, Read, Schedule, Step, walk
 from onnxcc.loops import Scalar, Tensor
 from onnxcc.loops.rewrite import cost, nodes
-from onnxcc.loops.scope import is_early
+from onnxcc.loops.scope import is_plan_time
 from onnxcc.symbolic import Atom, Dim, Expr
 
 _ELEMENT = 8  # what storing an element costs, in multiply-adds
@@ -85,7 +85,7 @@ def describe(schedule: Schedule, step: Step) -> Layer | Barrier:
         for operand, source in zip(product.kernel.operands, product.operands):
             if operand_view(schedule, operand, source) is None:
                 copied += typical(*operand.shape) * source.base.dtype.itemsize
-    cuts = list(_cuts(schedule, step)) if all(map(is_early, tensor.shape)) else []
+    cuts = list(_cuts(schedule, step)) if all(map(is_plan_time, tensor.shape)) else []
     for cut in cuts:
         cut.needs = {buffer: need for buffer, group in reads.items() if (need := _need(cut, group))}
 
@@ -126,7 +126,7 @@ def _cuts(schedule: Schedule, step: Compute) -> Iterator[Cut]:
     # The running total is as large as the layer, so it has to differ for every element.
     if all(symbolic.leaves(i) <= totals[0].leaves for i in step.index):
         for variable, extent in zip(totals[0].detail.variables, totals[0].dims):
-            if is_early(extent):
+            if is_plan_time(extent):
                 yield Cut(variable, extent, None, totals[0])
 
 

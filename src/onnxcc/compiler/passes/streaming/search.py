@@ -14,7 +14,7 @@ from onnxcc.compiler.memory.offsets import stack
 from onnxcc.compiler.memory.placement import Placement
 from onnxcc.compiler.passes.streaming.layers import Barrier, Layer
 from onnxcc.compiler.passes.streaming.regions import Region, arena_bytes, regions_ending
-from onnxcc.loops.scope import is_early
+from onnxcc.loops.scope import is_plan_time
 
 # Memory above the least possible buys wider bands and fewer streamed layers.
 _SLACKS = (1.0, 1.02, 1.05)
@@ -129,7 +129,7 @@ def _packed(way: Sequence[Choice], outputs: Sequence[Buffer]) -> int:
 
 
 def _is_movable(layer: Layer) -> bool:
-    return layer.part is None and all(map(is_early, layer.whole.shape))
+    return layer.part is None and all(map(is_plan_time, layer.whole.shape))
 
 
 def _length(choice: Choice) -> int:

@@ -7,20 +7,20 @@ from typing import Any
 
 from onnxcc.base.dtypes import INT64
 from onnxcc.frontend.ops.arguments import constant_size, expect_rank, expect_shape
-from onnxcc.frontend.ops.arithmetic import summed
+from onnxcc.frontend.ops.arithmetic import add_terms
 from onnxcc.frontend.ops.attention import (
-    Visibility,
-    after_past,
+    CausalMask,
+    append_to_cache,
+    attention_scores,
     merge_heads,
     rotary_embedding,
-    scores_of,
     split_heads,
     weighted_values,
 )
 from onnxcc.frontend.ops.linear import matmul
 from onnxcc.frontend.ops.microsoft.domain import microsoft_op, refuse_used, with_row_length
 from onnxcc.frontend.ops.microsoft.quantized import matmul_integer_to_float
-from onnxcc.frontend.ops.movement import expanded, narrowed, picked, reshaped, split, stacked
+from onnxcc.frontend.ops.movement import broadcast_to, index_axis, narrow, reshape_to, split, stack
 from onnxcc.frontend.ops.normalization import softmax
 from onnxcc.loops import (
     Index,
@@ -45,12 +45,12 @@ def _padding(mask: Tensor, scores: Tensor, filler: float) -> Tensor:
     starts = False
     if mask.rank == 1 and mask.size != batch:
         if choose(equal(mask.size, 3 * batch + 2), "its mask holds offsets", False):
-            mask = narrowed(mask, 0, 0, batch)
+            mask = narrow(mask, 0, 0, batch)
         else:
             starts = choose(equal(mask.size, 2 * batch), "its mask holds starts", False)
     shapes = {1: (2 * batch if starts else batch,), 2: (batch, keys), 3: (batch, queries, keys)}
     require_broadcastable(mask.shape, shapes[mask.rank])
-    flags = expanded(mask, shapes[mask.rank])
+    flags = broadcast_to(mask, shapes[mask.rank])
 
     def element(i: Index) -> Scalar:
         if mask.rank == 1:
@@ -74,13 +74,13 @@ def _attend(
     scale: float | None = None,
     unidirectional: int = 0,
 ) -> Tensor:
-    scores = scores_of(q, k, scale or None)[0]
+    scores = attention_scores(q, k, scale or None)[0]
     queries, first = q.shape[2], cast(past, INT64)
-    causal = Visibility(lambda _: first, right=0 if unidirectional else -1).mask(scores)
+    causal = CausalMask(lambda _: first, right=0 if unidirectional else -1).mask(scores)
     if (plain := causal) and past + queries != k.shape[2]:  # the last query sees any further keys
         causal = Tensor(plain.shape, plain.dtype, lambda i: where(i[2] < queries - 1, plain[i], 0))
     padding = mask and _padding(mask, scores, mask_filter_value)
-    weights = softmax(summed(scores, bias, padding, causal), 3)
+    weights = softmax(add_terms(scores, bias, padding, causal), 3)
     return merge_heads(weighted_values(weights, v)).cast(q.dtype)
 
 
@@ -102,9 +102,12 @@ def _self_attention(
     q, k, v = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         expect_shape(past, "a past", (2, *past.shape[1:5]))
-        k, v = after_past(picked(past, 0, 0), k), after_past(picked(past, 0, 1), v)
+        k, v = (
+            append_to_cache(index_axis(past, 0, 0), k),
+            append_to_cache(index_axis(past, 0, 1), v),
+        )
     y = _attend(q, k, v, mask, bias, k.shape[2] - q.shape[2], **attributes)
-    return [y, stacked([k, v], 0)] if k.shape == v.shape else [y]
+    return [y, stack([k, v], 0)] if k.shape == v.shape else [y]
 
 
 @microsoft_op("Attention")
@@ -118,7 +121,7 @@ def self_attention(
     past_sequence_length: Tensor | None = None,
     **attributes: Any,
 ) -> list[Tensor]:
-    projected = summed(matmul(x, weights), bias)
+    projected = add_terms(matmul(x, weights), bias)
     return _self_attention(projected, mask_index, past, attention_bias, **attributes)
 
 
@@ -146,7 +149,7 @@ def _unpacked(x: Tensor, count: int) -> list[Tensor]:
     expect_rank(x, "a packed input", 5)
     batch, length, heads, _, width = x.shape
     expect_shape(x, "a packed input", (batch, length, heads, count, width))
-    return [reshaped(picked(x, 3, k), (batch, length, heads * width)) for k in range(count)]
+    return [reshape_to(index_axis(x, 3, k), (batch, length, heads * width)) for k in range(count)]
 
 
 @microsoft_op("MultiHeadAttention")
@@ -176,9 +179,9 @@ def multi_head_attention(
         width = parts[0].shape[-1]
         biases = split(bias, Tensor.of([width, width, bias.size - 2 * width]), outputs=3)
         # Keys and values that are already in heads come from a cache, and have their bias.
-        parts = [summed(x, b) if x.rank == 3 else x for x, b in zip(parts, biases)]
+        parts = [add_terms(x, b) if x.rank == 3 else x for x, b in zip(parts, biases)]
     q, k, v = (x if x.rank == 4 else split_heads(x, num_heads) for x in parts)
-    k, v = after_past(past_key, k), after_past(past_value, v)
+    k, v = append_to_cache(past_key, k), append_to_cache(past_value, v)
     past = past_key.shape[2] if past_key else 0
     return [_attend(q, k, v, key_padding_mask, attention_bias, past, **attributes), k, v]
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.frontend.ops.arguments import expect_rank
-from onnxcc.frontend.ops.movement import narrowed, reshaped
+from onnxcc.frontend.ops.movement import narrow, reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import Tensor, require
 from onnxcc.symbolic import Dim
@@ -21,7 +21,7 @@ def with_row_length(table: Tensor, name: str, length: Dim) -> Tensor:
     if width == length:
         return table
     require(length <= width, f"gets {name} with rows of {{}} and needs {{}}", width, length)
-    return reshaped(narrowed(reshaped(table, [table.size]), 0, 0, rows * length), (rows, length))
+    return reshape_to(narrow(reshape_to(table, [table.size]), 0, 0, rows * length), (rows, length))
 
 
 def refuse_used(**features: object) -> None:

@@ -9,19 +9,19 @@ from typing import Any
 from onnxcc.base.dtypes import FLOAT32, INT32, INT64
 from onnxcc.frontend.ops.activations import activation_definition, gelu, named_activation, selu
 from onnxcc.frontend.ops.arguments import dtype_of, expect_length, expect_rank, expect_shape
-from onnxcc.frontend.ops.arithmetic import clip, summed, widened
+from onnxcc.frontend.ops.arithmetic import add_terms, clip, to_compute_type
 from onnxcc.frontend.ops.blocks import triangle
 from onnxcc.frontend.ops.convolution import conv
 from onnxcc.frontend.ops.gathering import gather, gather_nd
-from onnxcc.frontend.ops.linear import gemm, matrix_product, swapped
+from onnxcc.frontend.ops.linear import gemm, matrix_product, matrix_transpose
 from onnxcc.frontend.ops.microsoft.domain import microsoft_op
-from onnxcc.frontend.ops.movement import moved_axis, reshaped, split
+from onnxcc.frontend.ops.movement import move_axis, reshape_to, split
 from onnxcc.frontend.ops.normalization import (
     group_normalization,
     layer_normalization,
     root_mean_square,
 )
-from onnxcc.frontend.ops.reduction import reduced
+from onnxcc.frontend.ops.reduction import reduce_axes
 from onnxcc.frontend.ops.registry import op
 from onnxcc.frontend.ops.sampling import grid_sample
 from onnxcc.loops import Scalar, Tensor, elementwise
@@ -33,7 +33,7 @@ microsoft_op("Trilu")(triangle)
 
 def channels_first(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
     """Apply a function of [N, C, ...] to a tensor that may be [N, ..., C]."""
-    return moved_axis(function(moved_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
+    return move_axis(function(move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
 
 
 def _activated(x: Tensor, name: str | None, parameters: Sequence[float]) -> Tensor:
@@ -56,7 +56,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Tensor:
-    return _activated(summed(conv(x, w, b, **geometry), z), activation, activation_params)
+    return _activated(add_terms(conv(x, w, b, **geometry), z), activation, activation_params)
 
 
 @microsoft_op("FusedGemm")
@@ -92,8 +92,8 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Tensor:
     def arranged(x: Tensor, batch: int, matrix: int) -> Tensor:
-        x = moved_axis(x, 0, -2) if batch else x
-        return swapped(x) if matrix else x
+        x = move_axis(x, 0, -2) if batch else x
+        return matrix_transpose(x) if matrix else x
 
     y = matrix_product(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
     return (y if alpha == 1 else y.map(lambda v: v * alpha)).cast(a.dtype)
@@ -101,12 +101,12 @@ def fused_matmul(
 
 @microsoft_op("Gelu", "BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(summed(widened(x), bias)).cast(x.dtype)
+    return gelu(add_terms(to_compute_type(x), bias)).cast(x.dtype)
 
 
 @microsoft_op("FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return gelu(summed(widened(x), bias), approximate="tanh").cast(x.dtype)
+    return gelu(add_terms(to_compute_type(x), bias), approximate="tanh").cast(x.dtype)
 
 
 microsoft_op("QuickGelu")(partial(activation_definition("Swish"), alpha=1.702))
@@ -114,13 +114,13 @@ microsoft_op("QuickGelu")(partial(activation_definition("Swish"), alpha=1.702))
 
 @microsoft_op("BiasSplitGelu")
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    value, gate = split(summed(x, bias), axis=-1, outputs=2)
+    value, gate = split(add_terms(x, bias), axis=-1, outputs=2)
     return elementwise(Scalar.__mul__, value, gelu(gate))
 
 
 @microsoft_op("BiasAdd")
 def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
-    return summed(x, bias, skip)
+    return add_terms(x, bias, skip)
 
 
 @microsoft_op("GroupNorm")
@@ -160,7 +160,7 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
-    total = summed(widened(x), skip, bias)
+    total = add_terms(to_compute_type(x), skip, bias)
     y, mean, factor = layer_normalization(total, gamma, beta, epsilon=epsilon)
     return [y.cast(x.dtype), mean, factor, total.cast(x.dtype)]
 
@@ -169,7 +169,7 @@ def skip_layer_normalization(
 def skip_simplified_layer_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
-    total = summed(widened(x), skip, bias)
+    total = add_terms(to_compute_type(x), skip, bias)
     y, factor = simplified_layer_normalization(total, gamma, epsilon=epsilon)
     return [y, Tensor(factor.shape, factor.dtype, lambda _: 0), factor, total.cast(x.dtype)]
 
@@ -191,8 +191,8 @@ def embed_layer_normalization(
 ) -> list[Tensor]:
     expect_rank(input_ids, "token ids", 2)
     positions = position_ids or Tensor(input_ids.shape[1:], INT64, lambda i: i[0])
-    total = summed(
-        widened(gather(word_embedding, input_ids)),
+    total = add_terms(
+        to_compute_type(gather(word_embedding, input_ids)),
         gather(position_embedding, positions),
         segment_ids and segment_embedding and gather(segment_embedding, segment_ids),
     )
@@ -200,6 +200,8 @@ def embed_layer_normalization(
         lengths = Tensor(input_ids.shape[:1], INT32, lambda _: 0)
     else:
         expect_shape(mask, "a mask", input_ids.shape)
-        lengths = reshaped(reduced(mask.map(lambda v: v.eq(1), INT32), "add", [1]), mask.shape[:1])
+        lengths = reshape_to(
+            reduce_axes(mask.map(lambda v: v.eq(1), INT32), "add", [1]), mask.shape[:1]
+        )
     y = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
     return [y.cast(word_embedding.dtype), lengths, total.cast(word_embedding.dtype)]

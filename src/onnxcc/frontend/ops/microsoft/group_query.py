@@ -8,19 +8,19 @@ from typing import NamedTuple
 from onnxcc.base.dtypes import INT8, INT64
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_shape, one_of
-from onnxcc.frontend.ops.arithmetic import summed
+from onnxcc.frontend.ops.arithmetic import add_terms
 from onnxcc.frontend.ops.attention import (
-    Visibility,
+    CausalMask,
+    apply_rotary,
+    attention_scores,
     attention_weights,
     merge_heads,
-    rotated,
-    scores_of,
     split_heads,
     weighted_values,
 )
 from onnxcc.frontend.ops.gathering import gather
 from onnxcc.frontend.ops.microsoft.domain import microsoft_op, refuse_used, with_row_length
-from onnxcc.frontend.ops.movement import concat, inside, narrowed, reshape, scalar, split
+from onnxcc.frontend.ops.movement import concat, in_bounds, narrow, reshape, scalar, split
 from onnxcc.frontend.ops.normalization import softmax
 from onnxcc.frontend.ops.quantization import dequantize, quantize
 from onnxcc.loops import (
@@ -60,10 +60,10 @@ class _Cache(NamedTuple):
         def element(i: Index) -> Scalar:
             step = i[2] - kept_of(i[:1])
             old = where(step < 0, past[i], 0) if past else cast(0, new.dtype)
-            return where(inside([step], [new.shape[2]]), new[replace(i, 2, step)], old)
+            return where(in_bounds([step], [new.shape[2]]), new[replace(i, 2, step)], old)
 
         present = Tensor(replace(new.shape, 2, maximum(total, rows)), new.dtype, element)
-        used = narrowed(present, 2, 0, total)
+        used = narrow(present, 2, 0, total)
         return present, dequantize(used, scale) if scale else used
 
     def _scale_for(self, x: Tensor) -> Tensor | None:
@@ -92,7 +92,7 @@ def _weights_beside_sink(scores: Tensor, sink: Tensor | None) -> Tensor:
     if sink:
         expect_shape(sink, "head sinks", scores.shape[1:2])
     extra = Tensor((*scores.shape[:3], 1), scores.dtype, lambda i: sink[i[1]] if sink else 0)
-    return narrowed(softmax(concat(scores, extra, axis=3), 3), 3, 0, scores.shape[3])
+    return narrow(softmax(concat(scores, extra, axis=3), 3), 3, 0, scores.shape[3])
 
 
 @microsoft_op("GroupQueryAttention")
@@ -157,17 +157,17 @@ def group_query_attention(
             raise ModelError("has do_rotary and lacks cos_cache or sin_cache")
         places = _positions(position_ids, starts, length, first_prompt)
         cos, sin = gather(cos_cache, places), gather(sin_cache, places)
-        q = rotated(q, cos, sin, rotary_interleaved)
-        k = rotated(k, narrowed(cos, 1, 0, added), narrowed(sin, 1, 0, added), rotary_interleaved)
+        q = apply_rotary(q, cos, sin, rotary_interleaved)
+        k = apply_rotary(k, narrow(cos, 1, 0, added), narrow(sin, 1, 0, added), rotary_interleaved)
     kept = starts
     if added != length:
         kept = Tensor([batch], INT64, lambda i: where(shared, ends[i], starts[i]))
     present_key, k = _Cache(past_key, k_quant_type, k_scale).extended(k, kept, total)
     present_value, v = _Cache(past_value, v_quant_type, v_scale).extended(v, kept, total)
-    scores = scores_of(q, k, scale or None, softcap)[1]
+    scores = attention_scores(q, k, scale or None, softcap)[1]
     left = max(local_window_size - 1, -1)
-    mask = Visibility(starts.__getitem__, left, 0 if causal else -1, ends.__getitem__).mask(scores)
-    biased = summed(scores, attention_bias, mask)
+    mask = CausalMask(starts.__getitem__, left, 0 if causal else -1, ends.__getitem__).mask(scores)
+    biased = add_terms(scores, attention_bias, mask)
     if head_sink or smooth_softmax == 1:
         weights = _weights_beside_sink(biased, head_sink)
     else:

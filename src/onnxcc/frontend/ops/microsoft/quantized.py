@@ -9,22 +9,22 @@ from typing import Any
 from onnxcc.base.dtypes import INT32, UINT8, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_shape, one_of
-from onnxcc.frontend.ops.arithmetic import summed
+from onnxcc.frontend.ops.arithmetic import add_terms
 from onnxcc.frontend.ops.gathering import gather
-from onnxcc.frontend.ops.linear import matmul, swapped
+from onnxcc.frontend.ops.linear import matmul, matrix_transpose
 from onnxcc.frontend.ops.microsoft.domain import microsoft_op, refuse_used
 from onnxcc.frontend.ops.microsoft.fused import channels_first, embed_layer_normalization
-from onnxcc.frontend.ops.movement import concat, reshape, reshaped, scalar
+from onnxcc.frontend.ops.movement import concat, reshape, reshape_to, scalar
 from onnxcc.frontend.ops.pooling import average_pool_definition, max_pool
 from onnxcc.frontend.ops.quantization import (
+    broadcast_parameter,
     dequantize,
     dynamic_quantize,
     matmul_integer,
     quantize,
     quantized_conv,
-    requantized,
-    rescaled,
-    spread,
+    requantize,
+    rescale,
 )
 from onnxcc.frontend.ops.recurrent import lstm
 from onnxcc.frontend.ops.registry import BUILT_IN
@@ -145,12 +145,12 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, b = swapped(a) if transA else a, swapped(b) if transB else b
-    sums = summed(matmul_integer(a, b, a_zero_point, b_zero_point), c)
-    scales = scalar(a_scale).map(lambda v: v * alpha), spread(b_scale, b, -1)
+    a, b = matrix_transpose(a) if transA else a, matrix_transpose(b) if transB else b
+    sums = add_terms(matmul_integer(a, b, a_zero_point, b_zero_point), c)
+    scales = scalar(a_scale).map(lambda v: v * alpha), broadcast_parameter(b_scale, b, -1)
     if y_scale is None:
-        return rescaled(sums, elementwise(Scalar.__mul__, *scales))
-    return requantized(sums, *scales, y_scale, y_zero_point or Tensor.constant(0, a.dtype))
+        return rescale(sums, elementwise(Scalar.__mul__, *scales))
+    return requantize(sums, *scales, y_scale, y_zero_point or Tensor.constant(0, a.dtype))
 
 
 @microsoft_op("MatMulIntegerToFloat")
@@ -165,8 +165,12 @@ def matmul_integer_to_float(
 ) -> Tensor:
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     # The optimizer may put a scale for each column in either place.
-    scale = elementwise(Scalar.__mul__, spread(a_scale, sums, -1), spread(b_scale, sums, -1))
-    return summed(rescaled(sums, scale, a_scale.dtype), bias)
+    scale = elementwise(
+        Scalar.__mul__,
+        broadcast_parameter(a_scale, sums, -1),
+        broadcast_parameter(b_scale, sums, -1),
+    )
+    return add_terms(rescale(sums, scale, a_scale.dtype), bias)
 
 
 @microsoft_op("DynamicQuantizeMatMul")
@@ -200,8 +204,8 @@ def dynamic_quantize_lstm(
     """The weights are dequantized. The activations stay real, where onnxruntime rounds them."""
 
     def real(weights: Tensor, *parameters: Tensor) -> Tensor:
-        shaped = (reshaped(p, (p.shape[0], 1, *(p.shape[1:] or [1]))) for p in parameters)
-        return swapped(dequantize(weights, *shaped))
+        shaped = (reshape_to(p, (p.shape[0], 1, *(p.shape[1:] or [1]))) for p in parameters)
+        return matrix_transpose(dequantize(weights, *shaped))
 
     w, r = real(w, w_scale, w_zero_point), real(r, r_scale, r_zero_point)
     return lstm(x, w, r, b, sequence_lens, initial_h, initial_c, peepholes, **attributes)
@@ -299,7 +303,7 @@ def matmul_n_bits(
         centred = steps[i[1], i[0]].cast(working) - zeros[block].cast(working)
         return centred * scales[block].cast(working)
 
-    return summed(matmul(a.cast(working), Tensor((K, N), working, element)), bias).cast(a.dtype)
+    return add_terms(matmul(a.cast(working), Tensor((K, N), working, element)), bias).cast(a.dtype)
 
 
 @microsoft_op("GatherBlockQuantized")

@@ -78,7 +78,7 @@ def _require_fixed_inputs(facts: Facts) -> None:
 def _capacities(facts: Facts, options: Options) -> dict[Size, int]:
     if options.capacity is None:
         return {}
-    items = [*facts.scope.early, *items_in(facts.scope.root)]
+    items = [*facts.scope.plan, *items_in(facts.scope.root)]
     shapes = [dim for item in items if isinstance(item, Tensor) for dim in item.shape]
     trips = [item.trips for item in items if isinstance(item, Repeat)]
     deciding = sizes_behind([*shapes, *(x for x in trips if x is not None)])
@@ -88,8 +88,8 @@ def _capacities(facts: Facts, options: Options) -> dict[Size, int]:
 
 def _bounding(facts: Facts, sizes: set[Size]) -> str:
     bounds = ",".join(sorted(f"{size.name}=MAX" for size in sizes))
-    early = (item for item in facts.scope.early if isinstance(item, Define) and item.size in sizes)
-    names = sorted({load.detail.name for item in early for load in loads(item.value)})
+    defined = (item for item in facts.scope.plan if isinstance(item, Define) and item.size in sizes)
+    names = sorted({load.detail.name for item in defined for load in loads(item.value)})
     frozen = ",".join(f"{name}->VALUE" for name in names)
     freezing = f"Freeze its source with --input {quote(frozen)}, or give" if names else "Give"
     return f"{freezing} a bound with --capacity {bounds}."

@@ -105,6 +105,6 @@ class Sizes:
         symbol = Symbol(size.name, min(size.low, high), int(high))
         self._known[size], self._values[symbol] = symbol.expr, value
         self._originals[symbol] = size
-        if size.early:  # A plan-time size's range already assumes the model's requirements.
+        if size.plan_time:  # A plan-time size's range already assumes the model's requirements.
             free = Symbol(size.name, -MAX_SIZE, MAX_SIZE)
             self._unchecked[size], self._values[free] = free.expr, value

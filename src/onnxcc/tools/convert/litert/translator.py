@@ -44,7 +44,7 @@ def translate(facts: Facts, values: Values) -> Network:
     for size, (name, axis) in facts.sizes.items():  # sizes for which only one value is valid
         values.sizes.define(size, Labeled.plain(constant(inputs[name].shape[axis])))
     translator = _Translator(values)
-    for item in (*facts.scope.early, *facts.scope.root.items):
+    for item in (*facts.scope.plan, *facts.scope.root.items):
         translator.step(item, None)
     outputs = {name: _output(values, tensor) for name, tensor in facts.outputs}
     assertions = [_assertion(translator.failures)] if translator.failures else []
