@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxcc.session
-from onnxcc.base.extras import import_onnxruntime
+from onnxcc.extras import import_onnxruntime
 
 SENTENCES = [
     "The quick brown fox jumps over the lazy dog.",

@@ -8,7 +8,7 @@ from manual import follow, lay_out_files
 from PIL import Image
 from text_models import floats, run
 
-from onnxcc.base.extras import import_openvino
+from onnxcc.extras import import_openvino
 from onnxcc.tools.export import Project
 
 RECIPES = (small_models.ROOT / "docs/recipes.md").read_text("utf-8").split("\n## ")

@@ -12,7 +12,7 @@ from converted import assert_close, quantized, random_feed
 from text_models import floats, parse, run
 
 import onnxcc
-from onnxcc.base.extras import import_openvino
+from onnxcc.extras import import_openvino
 from onnxcc.tools.convert import driver
 from onnxcc.tools.verify import peers
 

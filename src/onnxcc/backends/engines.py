@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxcc.backends.exact import CPU, exact_session, saturates
 from onnxcc.backends.interface import Backend, Run, failures, single_node_model
 from onnxcc.base.errors import UsageError, quote
-from onnxcc.base.extras import cause_of, import_onnxruntime, import_openvino, onnxruntime_options
+from onnxcc.extras import cause_of, import_onnxruntime, import_openvino, onnxruntime_options
 from onnxcc.frontend.simplify.analysis import reads
 
 _SUFFIX = "ExecutionProvider"

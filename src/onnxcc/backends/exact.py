@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from onnxcc.base.extras import import_onnxruntime, onnxruntime_options
+from onnxcc.extras import import_onnxruntime, onnxruntime_options
 from onnxcc.frontend.graph.protos import all_graphs
 
 CPU = "CPUExecutionProvider"

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxcc.base.errors import Error, UnsupportedError
-from onnxcc.base.extras import engine_errors
+from onnxcc.extras import engine_errors
 from onnxcc.frontend.simplify.analysis import reads
 
 Run: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from onnxcc.base import wire
 from onnxcc.base.errors import UsageError, printable, quote
-from onnxcc.base.extras import require_extra
+from onnxcc.extras import require_extra
 
 SCHEME = "hf://"
 

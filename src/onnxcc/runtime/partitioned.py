@@ -17,10 +17,10 @@ from onnxcc.backends.interface import failures
 from onnxcc.backends.selection import Choice
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import Error, InputError, UnsupportedError, UsageError, printable, quote
-from onnxcc.base.extras import engine_errors
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
+from onnxcc.extras import engine_errors
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.runtime import manifest_builder
 from onnxcc.runtime.diagnostics import check_declared

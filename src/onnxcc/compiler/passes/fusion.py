@@ -121,6 +121,11 @@ class _Fuser:
         self._after_kernel: set[Tensor] = set()  # elementwise results of a kernel
         for tensor in tensors:
             self._classify(tensor)
+        # Those whose elements the model can name, unlike the intermediates of one operator.
+        self._visible = {tensor for tensor in tensors if tensor.name}
+        for tensor in reversed(tensors):
+            if tensor in self._visible and tensor.body is not None and is_movement(tensor):
+                self._visible.update(tensor.sources)
 
     def _classify(self, tensor: Tensor) -> None:
         if tensor in self._schedule.kernels:
@@ -188,7 +193,8 @@ class _Fuser:
             return (
                 not others and free and stage.rows is None and _covers(stage.tensor, tensor, index)
             )
-        if _overlap([index for _, index in sites]) and varies_with_code(tensor.body):
+        shared = tensor in self._visible and _overlap([index for _, index in sites])
+        if shared and varies_with_code(tensor.body):
             return False
         repeats = sum(reading.times for reading in sites.values()) / max(_size(tensor), 1)
         if repeats <= 1:

@@ -10,9 +10,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from onnxcc.base.extras import import_openvino, require_extra
 from onnxcc.base.options import Options
 from onnxcc.compiler import pipeline
+from onnxcc.extras import import_openvino, require_extra
 from onnxcc.frontend import graph
 from onnxcc.targets import find_target
 from onnxcc.tools.convert.openvino_differences import adapt

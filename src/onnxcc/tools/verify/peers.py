@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnxcc.base.extras import (
+from onnxcc.extras import (
     engine_errors,
     import_onnxruntime,
     import_openvino,

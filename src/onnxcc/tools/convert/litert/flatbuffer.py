@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxcc.base.dtypes import FLOAT16, INT4, INT8, UINT4, DType
 from onnxcc.base.errors import UnsupportedError, quote
-from onnxcc.base.extras import require_extra
+from onnxcc.extras import require_extra
 from onnxcc.tools.convert.litert.network import Network, Node, Shape, topological
 
 SIGNATURE = "serving_default"
