@@ -197,6 +197,9 @@ class Fold(NamedTuple):
     op: str
     variables: tuple[Symbol, ...]
 
+    def __repr__(self) -> str:
+        return f"{self.op} over {' '.join(variable.name for variable in self.variables)}"
+
 
 class Counter(Symbol):
     """A loop variable that runs over `range(extent)`."""

@@ -29,6 +29,7 @@ import platformdirs
 
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.base.files import atomic_write
+from onnxcc.runtime.cpus import available_cpus
 
 MAX_BYTES = 8 * 2**30
 MAX_ENTRIES = 500
@@ -37,6 +38,7 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{32}-\w+")
 _PACKAGES = ("ml_dtypes", "numpy", "onnxcc", "onnx-", "onnx_ir", "onnxscript", "ziglang")
 _RECORD = ".record"
 _LOCK = ".lock"  # Its modification time is that of the entry's last use.
+_BLOCK_BYTES, _READ_BYTES = 2**24, 2**18
 _ALWAYS_SUMMED_BYTES = 2**20
 _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "NoSpaceLeft", "DiskQuota")
 
@@ -195,12 +197,23 @@ def _add(
     return folder
 
 
-def _checksum(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            total = zlib.crc32(block, total)
-    return total
+def _checksum(path: Path) -> list[int]:
+    """A CRC of each block of a file. Those of a large file are taken side by side."""
+
+    def of_block(start: int) -> int:
+        total = 0
+        with path.open("rb") as file:
+            file.seek(start)
+            for _ in range(_BLOCK_BYTES // _READ_BYTES):
+                total = zlib.crc32(file.read(_READ_BYTES), total)
+        return total
+
+    if len(starts := range(0, path.stat().st_size, _BLOCK_BYTES)) < 2:
+        return list(map(of_block, starts))
+    from concurrent.futures import ThreadPoolExecutor  # a cached start does not come here
+
+    with ThreadPoolExecutor(available_cpus()) as pool:
+        return list(pool.map(of_block, starts))
 
 
 def _seal(folder: Path) -> None:

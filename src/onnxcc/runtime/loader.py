@@ -16,12 +16,11 @@ from onnxcc.runtime import cache
 from onnxcc.runtime.executable import Executable
 from onnxcc.runtime.file_hashes import file_version
 from onnxcc.runtime.manifest import Manifest
-from onnxcc.runtime.native import Library
+from onnxcc.runtime.native import Library, glue
 from onnxcc.targets import Target
 
 if TYPE_CHECKING:
     from onnxcc.custom import PythonCall
-    from onnxcc.runtime.builder import Draft
 
 
 def load(
@@ -30,14 +29,15 @@ def load(
     """Gives only a manifest if the build needs the rank, shape or value of an input."""
     home = source.path.parent if source.path else Path()
 
-    def draft() -> Draft:
+    def build(folder: Path) -> None:
         with startup.importing():
+            from concurrent.futures import ThreadPoolExecutor
+
             from onnxcc.runtime import builder
 
-        return builder.draft(source, options, variant)
-
-    def build(folder: Path) -> None:
-        draft().write(folder)
+        with ThreadPoolExecutor(1) as beside:
+            beside.submit(glue)  # on a core that Python leaves idle; `Library` reports any failure
+            builder.draft(source, options, variant).write(folder)
 
     def fresh(folder: Path) -> bool:
         versions = Manifest.load(folder).external
@@ -47,7 +47,10 @@ def load(
     calls: Sequence[PythonCall] = ()
     if options.plugin:
         # A plug-in can depend on anything, so the cache key is the generated code itself.
-        made = draft()
+        with startup.importing():
+            from onnxcc.runtime import builder
+
+        made = builder.draft(source, options, variant)
         key, write, calls = made.fingerprint(), made.write, made.python_calls
     else:
         key = f"{source.digest()} {options.fingerprint()} {variant.fingerprint()}"

@@ -40,12 +40,14 @@ class Driver(VectorBuilder):
         self._sizes = name("s->size" if running else "plan->size")
         self.entries = name(f"{self._state}plan->offset")
 
-    def part(self, label: str, **parameters: str) -> Function:
+    def part(self, label: str, cold: bool, **parameters: str) -> Function:
         """The statements as a function that returns a status."""
         for parameter, kind in parameters.items():
             self.parameter(kind, parameter)
         self.jump("return", self.status("OK"))
-        return self.function(label, f"{self.tables.name}_status")
+        function = self.function(label, f"{self.tables.name}_status")
+        function.cold = cold
+        return function
 
     def size(self, atom: Atom) -> Expression | None:
         if isinstance(atom, Size):

@@ -202,6 +202,7 @@ def _header(target: Target) -> str:
         return """\
 #define NO_UNROLL
 #define KERNEL static
+#define COLD static
 #define HELPER static inline
 typedef float vf;
 typedef int32_t vi;
@@ -223,6 +224,11 @@ typedef uint32_t vu;
 #define UNROLL _Pragma("GCC unroll {target.lanes}")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define KERNEL static __attribute__((noinline)) WIDE
+#ifdef ONNXCC_ROOMY /* in process, where the time to compile counts and the code's size does not */
+#define COLD KERNEL __attribute__((optnone))
+#else
+#define COLD KERNEL
+#endif
 #define HELPER static inline __attribute__((always_inline, unused)) WIDE
 """ + "".join(
         f"typedef {element} {name} __attribute__((vector_size({int(share * size)})));\n"

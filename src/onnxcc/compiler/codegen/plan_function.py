@@ -82,7 +82,7 @@ def plan_function(tables: Tables, library: Library, printer: Printer) -> str:
             out = Driver(library, tables, running=False, ready=ready)
             for task in tasks[start : start + _CHUNK]:
                 task(out)
-            yield out.part("plan_part", **parameters)
+            yield out.part("plan_part", True, **parameters)
 
     def derive(dim: Dim, out: Driver) -> None:
         out.assign(out.entries[tables.derived[dim]], out.dim(dim))

@@ -44,6 +44,7 @@ class Printed(NamedTuple):
     signature: str
     body: str  # with its braces
     inline: bool
+    cold: bool
 
 
 @cache
@@ -69,7 +70,9 @@ class Printer:
             name = function.name if number == 1 else f"{function.name}_{number}"
             parameters = ", ".join(_declaration(p.kind, p.detail) for p in function.parameters)
             signature = f"{function.returns} {name}({parameters})"
-            self.functions[function] = Printed(name, signature, body, function.inline)
+            self.functions[function] = Printed(
+                name, signature, body, function.inline, function.cold
+            )
         return self.functions[function]
 
     def shape(self, function: Function) -> tuple[str, list[int]]:

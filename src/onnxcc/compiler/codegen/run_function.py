@@ -20,6 +20,7 @@ from onnxcc.symbolic import Dim
 
 _CHUNK = 48  # steps in one C function; the time to compile one grows faster than its length
 _TERM = 16  # a term of a reduction takes as long as so many of a product's operations
+_LONG_STEP = 5000  # cycles beside which an unoptimised call of a step costs nothing
 _STATE = name("s")
 
 
@@ -30,10 +31,13 @@ def run_function(
 
     def sequence(out: Driver, steps: Sequence[Step]) -> None:
         for start in range(0, len(steps), _CHUNK):
-            part = Driver(library, tables, running=True)
-            for step in steps[start : start + _CHUNK]:
+            part, chunk = Driver(library, tables, running=True), steps[start : start + _CHUNK]
+            for step in chunk:
                 build(part, step)
-            out.attempt(part.part("run_part", s="state *"), _STATE)
+            works = [functions[step].work for step in chunk if isinstance(step, Call)]
+            cycles = sum(work.cycles * symbolic.nominal(work.units) for work in works)
+            cold = cycles >= _LONG_STEP * len(chunk)
+            out.attempt(part.part("run_part", cold, s="state *"), _STATE)
 
     def build(out: Driver, step: Step) -> None:
         match step:

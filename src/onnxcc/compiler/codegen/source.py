@@ -19,6 +19,7 @@ from onnxcc.compiler.memory.placement import Placement
 from onnxcc.compiler.schedule import Call, Schedule, walk
 
 _LINKED = '__attribute__((noinline, visibility("hidden"), min_vector_width(512)))'
+_LOOP_LINES = 6
 _SMALLEST_UNIT = 300  # lines that pay for starting another C compiler
 
 
@@ -39,10 +40,10 @@ class Generated:
 
     def units(self, most: int) -> list[str]:
         """The source as up to `most` files. Each has some kernels, and the first the driver too."""
-        lines = {each: each.body.count("\n") for each in self.kernels if not each.inline}
+        lines = {each: _effort(each.body) for each in self.kernels if not each.inline}
         if (count := min(sum(lines.values()) // _SMALLEST_UNIT, most)) < 2:
             return [self.source]
-        homes, loads = {}, [len(self.driver.splitlines()) // 2, *[0] * (count - 1)]
+        homes, loads = {}, [_effort(self.driver) * 3 // 5, *[0] * (count - 1)]
         for each in sorted(lines, key=lambda each: -lines[each]):
             homes[each] = home = loads.index(min(loads))
             loads[home] += lines[each]
@@ -69,10 +70,15 @@ class Generated:
         return 2 + self.lengths["sizes"] + self.lengths["offsets"]
 
 
+def _effort(code: str) -> int:
+    """How long C takes to compile, in plain lines. Loops are what the optimiser works on."""
+    return len(code) // 50 + _LOOP_LINES * code.count("for (")
+
+
 def _definitions(functions: Sequence[Printed]) -> list[str]:
     return [
-        f"{'HELPER' if each.inline else 'KERNEL'} {each.signature} {each.body}"
-        for each in functions
+        f"{'HELPER' if f.inline else 'COLD' if f.cold else 'KERNEL'} {f.signature} {f.body}"
+        for f in functions
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ from onnxcc.compiler.memory.placement import Placement
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops.scope import Check, Size
 from onnxcc.symbolic import Apply, Dim, Expr
+
+_LARGE = 1 << 22
 
 
 class Tables:
@@ -60,13 +63,16 @@ class Tables:
                 written = sum(map(file.write, weight_pieces(buffer)))
             assert written == buffer.nominal_bytes
 
+        pool = ThreadPoolExecutor(threads)
         with path.open("wb") as file:
             file.truncate(self.weight_bytes)
-        pool = ThreadPoolExecutor(threads)
-        try:
-            list(pool.map(write, sorted(self.weights, key=lambda buffer: -buffer.nominal_bytes)))
-        finally:
-            pool.shutdown(cancel_futures=True)
+            largest_first = sorted(self.weights, key=lambda buffer: -buffer.nominal_bytes)
+            try:
+                for buffer, _ in zip(largest_first, pool.map(write, largest_first)):
+                    if buffer.nominal_bytes >= _LARGE:
+                        os.fsync(file.fileno())  # the disk works while the rest is packed
+            finally:
+                pool.shutdown(cancel_futures=True)
 
 
 def weight_pieces(buffer: Buffer) -> Iterator[memoryview]:

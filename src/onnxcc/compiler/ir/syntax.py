@@ -207,3 +207,4 @@ class Function:
     parameters: list[Variable]
     body: list[Statement]
     inline: bool = False
+    cold: bool = False  # its own time does not matter, so the C compiler need not spend any on it

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -56,16 +57,15 @@ def _neighbours(spans: Spans[Key]) -> dict[Key, list[Key]]:
 def _drop(
     order: list[Key], sizes: Mapping[Key, int], neighbours: Mapping[Key, list[Key]]
 ) -> dict[Key, int]:
-    offsets: dict[Key, int] = {}
+    taken: dict[Key, tuple[int, int]] = {}
     for key in order:
-        at = 0
-        taken = ((offsets[o], offsets[o] + sizes[o]) for o in neighbours[key] if o in offsets)
-        for start, end in sorted(taken):
-            if start >= at + sizes[key]:
+        at, size = 0, sizes[key]
+        for start, end in sorted(filter(None, map(taken.get, neighbours[key]))):
+            if start >= at + size:
                 break
-            at = max(at, end)
-        offsets[key] = at
-    return offsets
+            at = end if end > at else at
+        taken[key] = at, at + size
+    return {key: start for key, (start, _) in taken.items()}
 
 
 def _orders(spans: Spans[Key], sizes: Mapping[Key, int]) -> Iterator[list[Key]]:
@@ -93,7 +93,7 @@ def starts_of(below: Mapping[Key, list[Key]], sizes: Mapping[Key, int]) -> dict[
     """Each buffer starts where the highest of those below it ends."""
     found: dict[Key, int] = {}
     for key, others in below.items():
-        found[key] = max((found[other] + sizes[other] for other in others), default=0)
+        found[key] = max([found[other] + sizes[other] for other in others]) if others else 0
     return found
 
 
@@ -110,12 +110,16 @@ def _packed(spans: Spans[Key], cases: Sequence[Mapping[Key, int]], attempts: int
     """The buffers from the bottom up. The case of sizes that fits worst counts most."""
     bounds, chance = [max(1, *live_bytes(spans, sizes)) for sizes in cases], random.Random(0)
 
+    score = math.inf, math.inf
+
     def judged(order: list[Key]) -> tuple[tuple[float, float], list[Key], list[Key]]:
         """How far above the bounds an order is, with the pile that is most to blame."""
-        below = _resting(order, spans)
-        piles = [_tallest_pile(below, sizes) for sizes in cases]
-        heights = (sum(map(sizes.__getitem__, pile)) for pile, sizes in zip(piles, cases))
-        excess = [max(height / bound - _NEAR, 0) for height, bound in zip(heights, bounds)]
+        below, piles, excess = _resting(order, spans), [], []
+        for sizes, bound in zip(cases, bounds):
+            piles.append(_tallest_pile(below, sizes))
+            excess.append(max(sum(map(sizes.__getitem__, piles[-1])) / bound - _NEAR, 0))
+            if excess[-1] > score[0]:  # it has lost to the best so far
+                break
         return (max(excess), sum(excess)), order, piles[excess.index(max(excess))]
 
     in_turn = zip(*(_orders(spans, sizes) for sizes in cases))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxcc.base.dtypes import has_few_bits
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.frontend.graph.editor import (
@@ -187,6 +188,8 @@ def _can_fold(node: ir.Node, graph: ir.Graph, steps: Steps) -> bool:
     operands = _constant_operands(node)
     if _attribute(node, "group", 1) != 1 or not operands or operands[0].ndim < 3:
         return False
+    if has_few_bits(operands[0]) and (steps.scale is not None or steps.mean is not None):
+        return False  # their sums are exact as they are
     counts = {each.size for each in (steps.mean, steps.scale) if each is not None} - {1}
     return counts | ({_COLOURS} if steps.reverse else set()) <= {operands[0].shape[1]} and all(
         bias.shape == operands[0].shape[:1] for bias in operands[1:]
