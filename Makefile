@@ -1,5 +1,6 @@
-# Needs only Python 3.11 or newer. Everything else is installed into .venv.
-PYTHON ?= python3
+# Needs only the Python in .python-version, the newest for which onnxruntime and LiteRT have builds.
+# Everything else is installed into .venv.
+PYTHON ?= python$(shell cat .python-version)
 WORKERS ?= auto
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check

@@ -224,7 +224,7 @@ typedef uint32_t vu;
 #define UNROLL _Pragma("GCC unroll {target.lanes}")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define KERNEL static __attribute__((noinline)) WIDE
-#ifdef ONNXCC_ROOMY /* in process, where the time to compile counts and the code's size does not */
+#if defined(ONNXCC_ROOMY) && defined(__clang__) /* in process, where compile time counts */
 #define COLD KERNEL __attribute__((optnone))
 #else
 #define COLD KERNEL

@@ -46,6 +46,7 @@ from onnxcc.symbolic import Dim
 
 _TINY = 12  # pixels
 _WORTH_IT = 0.9  # the weights grow, so it has to beat direct convolution by this much
+_PRICE_OF_SCRATCH = 1.03  # one that takes most of the cache evicts the maps, and grows the arena
 _PRICE_OF_NOISE = 4e-6  # errors add up over layers, so a noisier tile has to be that much quicker
 
 
@@ -75,6 +76,8 @@ class Winograd(Kernel):
     @cached_property
     def cost(self) -> float:
         price = 1 + _PRICE_OF_NOISE * noise(self.problem, self.down, self.across)
+        if 4 * self.tiling.most * self.row_pitch > self.panels.spec.target.core.l2 // 2:
+            price *= _PRICE_OF_SCRATCH
         return over_sizes(self.problem, self.tiling.cycles) * price / _WORTH_IT
 
     @property
