@@ -4,8 +4,6 @@ Every `model` and `**options` is as for `compile`. Every item of `data` is a pat
 line, or a dict of arrays by input name.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """onnxcc as an `onnx.backend.base` backend, for ONNX's own test runner and tools like it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

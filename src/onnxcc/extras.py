@@ -1,7 +1,5 @@
 """Imports optional dependencies, and adapts their settings and errors."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

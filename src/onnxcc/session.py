@@ -3,8 +3,6 @@
 import onnxcc.session as onnxruntime
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import warnings

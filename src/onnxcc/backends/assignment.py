@@ -1,7 +1,5 @@
 """Assigns each node to the first backend that supports it, inferring types along the way."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 

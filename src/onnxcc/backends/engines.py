@@ -1,7 +1,5 @@
 """onnxruntime and OpenVINO as backends. Support for a node is tested with a one-node model."""
 
-from __future__ import annotations
-
 import os
 import re
 import threading

@@ -5,8 +5,6 @@ On x86 without VNNI it multiplies uint8 by int8 with an instruction that adds pa
 weights and to their zero point turns the one into the other, and leaves the meaning as it was.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from functools import cache

@@ -1,11 +1,9 @@
 """The interface that a backend implements, and the extraction of its subgraphs as models."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -15,7 +13,7 @@ from onnxcc.base.errors import Error, UnsupportedError
 from onnxcc.extras import engine_errors
 from onnxcc.frontend.simplify.analysis import reads
 
-Run: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
+type Run = Callable[[dict[str, Any]], Mapping[str, Any]]
 """Maps a partition's inputs to its outputs, by name. Several threads may call it at once."""
 
 _IR_VERSION = 10  # the newest that every engine reads

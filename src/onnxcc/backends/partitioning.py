@@ -1,7 +1,5 @@
 """Graph partitioning: splits a model into as few single-backend subgraphs as possible."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,9 +1,7 @@
 """Parses the entries of `--backends` into backends."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Final, Literal, TypeAlias
+from typing import Final, Literal
 
 from onnxcc.backends.engines import OnnxRuntime, OpenVINO
 from onnxcc.backends.interface import Backend
@@ -11,7 +9,7 @@ from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.custom.plugins import run_file
 
 NATIVE: Final = "native"
-Choice: TypeAlias = Backend | Literal["native"]
+type Choice = Backend | Literal["native"]
 
 _ENGINES = {"onnxruntime": OnnxRuntime, "openvino": OpenVINO}
 _FORMS = "native, onnxruntime[:PROVIDER], openvino[:DEVICE] or a .py file"

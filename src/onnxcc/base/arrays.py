@@ -1,7 +1,5 @@
 """Converts what a caller passes into the arrays that generated code can read."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

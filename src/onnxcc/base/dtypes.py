@@ -1,14 +1,12 @@
 """Element types. They are NumPy dtypes, with those that NumPy lacks taken from ml_dtypes."""
 
-from __future__ import annotations
-
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-DType: TypeAlias = np.dtype[Any]
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+type DType = np.dtype[Any]
+type Array = np.ndarray[Any, np.dtype[Any]]
 
 BOOL: DType = np.dtype(np.bool_)
 INT4: DType = np.dtype(ml_dtypes.int4)

@@ -1,7 +1,5 @@
 """The errors that users see. Each message names the place, the cause and the remedy."""
 
-from __future__ import annotations
-
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

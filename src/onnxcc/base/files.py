@@ -1,7 +1,5 @@
 """Atomic writes, which never overwrite a file that the command reads."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """Models on the Hugging Face hub, named as hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE."""
 
-from __future__ import annotations
-
 from pathlib import Path, PurePosixPath
 
 from onnxcc.base import wire

@@ -1,7 +1,5 @@
 """Parsers for the values of model options, which follow OpenVINO Model Optimizer's syntax."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

@@ -1,13 +1,12 @@
 """The options of every command and Python call, declared once."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from types import UnionType
+from typing import Any, Literal, Self, get_args
 
 from onnxcc.base import option_syntax as syntax
 from onnxcc.base.errors import UsageError, nearest, quote
@@ -131,13 +130,15 @@ class Options:
         self.half_weights()
 
     def _check_types(self) -> None:
-        plain = {"str": str, "int": int, "float": int | float, "bool": bool, "None": type(None)}
+        names = {str: "str", int: "int", float: "float", bool: "bool", type(None): "None"}
         for field in dataclasses.fields(self):
-            value, names = getattr(self, field.name), str(field.type).split(" | ")
-            if set(names) <= set(plain) and not any(isinstance(value, plain[n]) for n in names):
+            value = getattr(self, field.name)
+            kinds = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
+            accepted = (*kinds, int) if float in kinds else kinds
+            if all(kind in names for kind in kinds) and not isinstance(value, accepted):
                 raise UsageError(
                     f"option {field.name} is {quote(value)} of type {type(value).__name__}. "
-                    f"Give it as {' or '.join(names)}."
+                    f"Give it as {' or '.join(map(names.__getitem__, kinds))}."
                 )
 
     @classmethod
@@ -205,7 +206,7 @@ class Options:
             raise UsageError("--scale and --scale_values both divide the input. Give only one.")
         try:
             scale = float(self.scale)
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             scale = math.nan
         if scale == 0 or not math.isfinite(scale):
             raise syntax.syntax_error("--scale", self.scale, "Give a finite number other than 0.")

@@ -1,7 +1,5 @@
 """Where a model comes from. Nothing here imports onnx, so that a cached model starts quickly."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Speeds up importing the compiler, which is part of the first compile's latency."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import sys

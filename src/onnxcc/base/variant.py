@@ -4,18 +4,16 @@ Nearly every model needs one build. Another is compiled when a run disproves an 
 rank, supplies the value of an input that names axes, or shows what a NumPy operator returns.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
 from onnxcc.base.dtypes import Array, DType
 
-Aspect: TypeAlias = Literal["rank", "shape", "value"]
-Kinds: TypeAlias = tuple[tuple[str, int], ...]  # the type's name and the rank of each result
+type Aspect = Literal["rank", "shape", "value"]
+type Kinds = tuple[tuple[str, int], ...]  # the type's name and the rank of each result
 
 
 class ResultTypeMismatch(Exception):

@@ -1,15 +1,13 @@
 """Reads a few facts straight from a model's protobuf encoding, without importing onnx."""
 
-from __future__ import annotations
-
 import mmap
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-Encoded: TypeAlias = bytes | mmap.mmap
+type Encoded = bytes | mmap.mmap
 
 # Field numbers in onnx.proto.
 _MODEL_GRAPH = 7

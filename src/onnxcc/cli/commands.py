@@ -1,7 +1,5 @@
 """The commands. Each calls the function of its name in `api`, and shows the result."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Literal
 

@@ -1,7 +1,5 @@
 """Prints the commands' results. Text goes through `_text`, so that names never act as markup."""
 
-from __future__ import annotations
-
 import reprlib
 import shlex
 import sys

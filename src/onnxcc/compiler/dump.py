@@ -1,7 +1,5 @@
 """A schedule as text, at any point between two passes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from onnxcc.base.errors import printable

@@ -6,8 +6,6 @@ with pipeline.compiling(source):
     generated = pipeline.translate(facts, options)
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

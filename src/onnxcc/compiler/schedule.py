@@ -4,11 +4,9 @@ It starts as the traced tensors. Fusion turns the stored ones into `Compute` ste
 passes order, tile and give views. Bufferization turns each of those into a `Call` over buffers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from onnxcc import symbolic
 from onnxcc.base.dtypes import Array, DType
@@ -24,8 +22,8 @@ from onnxcc.loops.scope import Check, Define, Origin, Size
 from onnxcc.symbolic import Dim
 from onnxcc.targets import Target
 
-Order: TypeAlias = tuple[int, ...]  # the axes of a tensor in memory, from outermost to innermost
-Chooser: TypeAlias = Callable[[Tensor, Sequence[Kernel]], Kernel]
+type Order = tuple[int, ...]  # the axes of a tensor in memory, from outermost to innermost
+type Chooser = Callable[[Tensor, Sequence[Kernel]], Kernel]
 
 
 class Part(NamedTuple):
@@ -187,7 +185,7 @@ class Repeat:
     body: list[Step]
 
 
-Step: TypeAlias = Compute | Banded | Call | Define | Check | Branch | Repeat
+type Step = Compute | Banded | Call | Define | Check | Branch | Repeat
 
 
 @dataclass(eq=False)

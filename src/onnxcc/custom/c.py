@@ -1,7 +1,5 @@
 """Operators whose work is done by a user's C function."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence

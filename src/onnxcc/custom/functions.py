@@ -1,7 +1,5 @@
 """Composite custom operators: ONNX functions, and calls of built-in operators by name."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -5,8 +5,6 @@ the arena has room for those, the second copies the results in. The callback's a
 C as an extra input, so each run has callbacks of its own and the library keeps no state.
 """
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import math
@@ -103,7 +101,7 @@ class Callback:
     def __init__(self, call: PythonCall) -> None:
         exchange = self._exchange = _Exchange(call)  # separate, so no cycle keeps arrays alive
         self._hook = _HOOK(exchange.respond)
-        self.address = np.frombuffer(self._hook, np.intp).astype(INT64).reshape(())  # type: ignore[call-overload]
+        self.address = np.frombuffer(self._hook, np.intp).astype(INT64).reshape(())
 
     @property
     def raised(self) -> BaseException | None:

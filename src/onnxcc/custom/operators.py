@@ -1,12 +1,11 @@
 """A user's set of operators, and the registry that overlays such sets on the built-in one."""
 
-from __future__ import annotations
-
 import inspect
 import textwrap
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import onnx_ir as ir
 
@@ -17,9 +16,8 @@ from onnxcc.custom.skeleton import skeleton
 from onnxcc.frontend.infer import Facts
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import BUILT_IN, Definition, Registry
+from onnxcc.frontend.ops.registry import Decorator
 from onnxcc.loops.scope import Origin
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Rule(NamedTuple):
@@ -46,7 +44,7 @@ class Operators:
 
     def op(
         self, *names: str, since: int = 1, domain: str = "", node: str | Iterable[str] | None = None
-    ) -> Callable[[Function], Function]:
+    ) -> Decorator:
         """Register a definition over lazy tensors, as `Registry.op` does for the built-in ones."""
         return self._decorator(names, Rule(domain, "", since, _listed(node), "tensors", None))
 
@@ -57,7 +55,7 @@ class Operators:
         since: int = 1,
         domain: str = "",
         node: str | Iterable[str] | None = None,
-    ) -> Callable[[Function], Function]:
+    ) -> Decorator:
         """Register a function of arrays. `shape` takes the same as tensors, and gives Results."""
         if shape is not None:
             _check_signature(shape)
@@ -77,11 +75,11 @@ class Operators:
         domain = body.domain if domain is None else domain
         self._add(Rule(domain, name or body.name, since, _listed(node), "function", body))
 
-    def _decorator(self, names: Sequence[str], rule: Rule) -> Callable[[Function], Function]:
+    def _decorator(self, names: Sequence[str], rule: Rule) -> Decorator:
         if not names or not all(isinstance(name, str) for name in names):
             raise UsageError('a custom operator needs its name, as in @operators.op("Reorg").')
 
-        def register(function: Function) -> Function:
+        def register[F: Callable[..., Any]](function: F) -> F:
             _check_signature(function)
             for name in names:
                 self._add(rule._replace(name=name, body=function))
@@ -99,8 +97,8 @@ def _listed(node: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 def _check_signature(function: Callable[..., Any]) -> None:
     try:
-        inspect.signature(function)
-    except (TypeError, ValueError):
+        inspect.signature(function, annotation_format=Format.FORWARDREF)
+    except TypeError, ValueError:
         raise UsageError(
             f"{quote(function)} has no parameters that can be read. Wrap it in a def or a lambda."
         ) from None

@@ -1,7 +1,5 @@
 """Runs the Python files that `--plugin` names, and collects their operators."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import runpy

@@ -1,7 +1,5 @@
 """Generates a plug-in template for a model's unsupported operators."""
 
-from __future__ import annotations
-
 import json
 import keyword
 from collections.abc import Sequence

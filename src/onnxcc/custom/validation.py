@@ -1,9 +1,8 @@
 """Calls and validates users' definitions. The tracer prefixes each error with the node's name."""
 
-from __future__ import annotations
-
 import inspect
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,7 +45,7 @@ def bind(
     function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int
 ) -> tuple[list[Any], dict[str, Any]]:
     """Bind a node's inputs and attributes to a function, as for a built-in definition."""
-    signature = inspect.signature(function)
+    signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
     defaults = [None if p.default is p.empty else p.default for p in signature.parameters.values()]
 
     def collect(*given: Any, **keywords: Any) -> list[Any]:

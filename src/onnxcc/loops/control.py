@@ -1,7 +1,5 @@
 """Control flow between whole tensors, for If, Loop, Scan and the recurrent operators."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 

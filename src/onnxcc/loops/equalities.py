@@ -1,13 +1,7 @@
 """Tracks which sizes are known to be equal, and picks a representative for each class."""
 
-from __future__ import annotations
-
-from typing import TypeVar
-
 from onnxcc import symbolic
 from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
-
-Key = TypeVar("Key")
 
 
 class Equalities:
@@ -63,5 +57,5 @@ class Equalities:
             _redirect(self._expressions, dropped, kept)
 
 
-def _redirect(table: dict[Key, Dim], old: Dim, new: Dim) -> None:
+def _redirect[Key](table: dict[Key, Dim], old: Dim, new: Dim) -> None:
     table.update({key: new for key, value in table.items() if value == old})

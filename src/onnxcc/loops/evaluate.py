@@ -1,7 +1,5 @@
 """Constant folding: evaluates a scalar expression for every index at once, with NumPy."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,7 +57,7 @@ def _gather(array: Array, grids: list[Array]) -> Any:
     for axis in np.argsort([len(taken) / size for taken, size in zip(positions, view.shape)]):
         if not np.array_equal(positions[axis], np.arange(view.shape[axis])):
             view = view.take(positions[axis], axis)
-    return view.transpose(np.argsort(counters)[::-1]).reshape(shape)
+    return view.transpose(np.argsort(counters)[::-1].tolist()).reshape(shape)
 
 
 class _Evaluator:

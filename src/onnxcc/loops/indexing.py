@@ -1,7 +1,5 @@
 """Index arithmetic that operators share: broadcasting, flattening, axes and checked indices."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 

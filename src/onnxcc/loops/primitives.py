@@ -4,8 +4,6 @@ In a template, {0} and {1} are operands, {f} is libm's suffix, {T} the C type, {
 in which arithmetic wraps, and {bits} the width. `$name` calls one of the compiler's helpers.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

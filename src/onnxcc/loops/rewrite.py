@@ -1,7 +1,5 @@
 """Traversal and substitution of scalar expressions."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping

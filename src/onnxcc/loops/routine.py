@@ -12,12 +12,9 @@ they hold at that point; keep an earlier value in a local. Nothing here checks a
 routine runs at the end of its `with`, so define tensors that read its results after that.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from onnxcc.base.dtypes import BOOL, INT64, DType
 from onnxcc.loops.rewrite import nodes
@@ -76,7 +73,7 @@ class When:
     body: list[Statement] = field(default_factory=list)
 
 
-Argument: TypeAlias = Tensor | Dim | float | str | tuple[Dim | float, ...]
+type Argument = Tensor | Dim | float | str | tuple[Dim | float, ...]
 
 
 @dataclass(eq=False)
@@ -94,7 +91,7 @@ class Invoke:
     owner: object
 
 
-Statement: TypeAlias = Set | Store | For | When | Invoke
+type Statement = Set | Store | For | When | Invoke
 
 
 class Routine:

@@ -13,12 +13,10 @@ Besides the primitives, a node is one of:
     reduce   `args[0]` folded over a `Fold`'s variables, each below its entry in `dims`
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -39,7 +37,7 @@ from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.symbolic import Atom, Dim, Expr, Symbol
 from onnxcc.symbolic.expr import NO_LEAVES, Interned
 
-Operand: TypeAlias = "Scalar | Dim | float"
+type Operand = Scalar | Dim | float
 
 # By `symbolic.weight`. A size with a longer formula is computed, and gets a symbol of its own.
 LONGEST_FORMULA = 160

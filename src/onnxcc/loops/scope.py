@@ -5,8 +5,6 @@ checks them and lays out the arena. At run time the kernels execute, and find th
 on data, such as a count of detections.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

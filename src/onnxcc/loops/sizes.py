@@ -1,7 +1,5 @@
 """Converts tensor elements to sizes: to an exact formula if possible, and else to a new symbol."""
 
-from __future__ import annotations
-
 import math
 from fractions import Fraction
 

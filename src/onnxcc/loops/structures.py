@@ -4,8 +4,6 @@ A structure is a hint: the tensor that carries one keeps its plain definition, w
 no generator claims it and which the generators are tested against.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from onnxcc.loops.tensor import Tensor

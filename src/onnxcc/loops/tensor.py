@@ -1,11 +1,9 @@
 """The lazy tensor: a shape, a type, and an expression for the element at any index."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +18,8 @@ from onnxcc.loops.scope import Scope, Size, current_scope, require
 from onnxcc.loops.sizes import resolve, to_size
 from onnxcc.symbolic import Atom, Dim, Expr
 
-Index: TypeAlias = tuple[Dim, ...]
-Shape: TypeAlias = tuple[Dim, ...]
+type Index = tuple[Dim, ...]
+type Shape = tuple[Dim, ...]
 
 SMALL = 64  # tensors up to this size carry their values symbolically
 # Constant folding may create this many elements, or four times as many as it reads...

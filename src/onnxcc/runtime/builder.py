@@ -1,7 +1,5 @@
 """Fills a cache entry: the library, the weights and the manifest. A cached start skips this."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

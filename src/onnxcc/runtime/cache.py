@@ -7,8 +7,6 @@ is unfinished. Whoever builds or uses a folder holds a shared lock on it, and re
 exclusive one. The kernel drops the locks of a process that dies.
 """
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import hashlib
@@ -246,7 +244,7 @@ def _is_intact(folder: Path) -> bool:
             if now[0] != recorded[0] or not (trusted or _checksum(folder / name) == checksum):
                 return False
             current[name] = [now, checksum]
-    except (ValueError, TypeError, AttributeError, LookupError):
+    except ValueError, TypeError, AttributeError, LookupError:
         return False
     if current != record:  # Copied or restored: spare the next start the checksums.
         with suppress(UsageError):

@@ -1,18 +1,15 @@
 """Error messages for inputs that a model refuses, with the nearest sizes that would work."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 from onnxcc.base.arrays import Port
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, nearest, printable, quote
 from onnxcc.runtime.native import Fault, Library
 
-Axis: TypeAlias = tuple[int, int]  # an input's position, and one of its axes
+type Axis = tuple[int, int]  # an input's position, and one of its axes
 
 _SEARCH = 1024  # how far on either side to look for a size that works
 _AXES = 3  # how many axes of one requirement are tried

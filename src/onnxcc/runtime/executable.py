@@ -1,7 +1,5 @@
 """One build of a model, ready to call."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -84,7 +82,7 @@ class Executable:
             results = [
                 np.empty(shape or (), dtype) for shape, dtype in zip(plan.shapes, self._types)
             ]
-        except (MemoryError, ValueError):
+        except MemoryError, ValueError:
             raise InputError(f"outputs of the shapes {plan.shapes} do not fit in memory") from None
         try:
             space = self._idle.pop()

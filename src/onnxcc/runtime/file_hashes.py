@@ -1,7 +1,5 @@
 """Content hashes of model files, for cache keys and for noticing that a file has changed."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re

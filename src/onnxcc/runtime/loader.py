@@ -1,7 +1,5 @@
 """Loads one build of a model from the cache, compiling it first on a miss."""
 
-from __future__ import annotations
-
 import errno
 from collections.abc import Callable, Sequence
 from pathlib import Path

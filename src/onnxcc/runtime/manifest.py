@@ -1,7 +1,5 @@
 """What the runtime knows of a compiled model. It is stored as JSON beside the library."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from dataclasses import dataclass, field

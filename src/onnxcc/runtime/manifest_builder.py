@@ -1,7 +1,5 @@
 """Builds the manifest from the compiler's results, so that a cached start needs no compiler."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

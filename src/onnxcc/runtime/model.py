@@ -1,7 +1,5 @@
 """A compiled model, as users call it."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import os
@@ -226,6 +224,6 @@ class Model:
                 arrays.append(value)
             if len(feed) == len(ports):
                 return arrays
-        except (KeyError, TypeError, IndexError):
+        except KeyError, TypeError, IndexError:
             pass
         raise diagnostics.misnamed([port.name for port in ports], feed)

@@ -1,7 +1,5 @@
 """The ctypes bindings: a model's loaded library, its C structures and its thread pool."""
 
-from __future__ import annotations
-
 import _ctypes
 import ctypes
 import mmap
@@ -93,7 +91,7 @@ def allocate(size: int) -> Array:
     size = -(-max(size, 1) // alignment) * alignment
     try:
         pages = mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise InputError(f"the run needs {size:,} bytes of memory, which cannot be had") from None
     if alignment > 1:
         with suppress(OSError):  # a kernel without huge pages

@@ -1,7 +1,5 @@
 """Runs a partitioned model, each partition in its own backend, for `--backends`."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Runs other programs, such as the C compiler."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """Recurrent state: outputs of one run that are inputs of the next."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol

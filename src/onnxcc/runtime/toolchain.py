@@ -4,8 +4,6 @@ Zig fails on paths that hold a colon or a backslash. So it always runs in the fo
 and is given their names alone.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import signal
 import tempfile

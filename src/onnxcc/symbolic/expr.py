@@ -1,23 +1,18 @@
 """Integer polynomials in canonical form, with interval bounds."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from operator import attrgetter
-from typing import ClassVar, Generic, TypeAlias, TypeVar
+from typing import ClassVar
 
 from onnxcc.symbolic.memo import forget
 
-Bound: TypeAlias = int | float  # a float only for the two infinities
+type Bound = int | float  # a float only for the two infinities
 
 
-Made = TypeVar("Made")
-
-
-class Interned(Generic[Made]):
+class Interned[Made]:
     """A hash-consing table: finds an object by its parts, for as long as the object is in use.
 
     The keys are weak too, or an object that its own parts refer back to would never be freed.
@@ -112,7 +107,7 @@ class Apply(Atom):
         return atom.expr
 
 
-Monomial: TypeAlias = tuple[Atom, ...]
+type Monomial = tuple[Atom, ...]
 _serial = attrgetter("serial")
 NO_LEAVES: frozenset[Atom] = frozenset()
 
@@ -199,7 +194,7 @@ class Expr:
     __lt__: ClassVar[Callable[[Expr, Dim], Dim]]
 
 
-Dim: TypeAlias = int | Expr
+Dim = int | Expr  # a plain union, which `isinstance` takes
 
 
 def _add(left: Expr, right: Dim, sign: int) -> Dim:

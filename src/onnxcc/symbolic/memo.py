@@ -1,14 +1,10 @@
 """Memoisation of the costly simplification rules, for the length of one compile."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
-
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+from typing import Any, cast
 
 _MOST_RESULTS = 1 << 14  # repeats come close together, so a small table catches nearly all
 _RESULTS: ContextVar[dict[object, Any] | None] = ContextVar("results", default=None)
@@ -30,7 +26,7 @@ def forget() -> None:
         results.clear()
 
 
-def memoized(rule: Rule) -> Rule:
+def memoized[Rule: Callable[..., Any]](rule: Rule) -> Rule:
     """Decorate a pure function of hashable, positional arguments that never returns None."""
 
     @functools.wraps(rule)

@@ -4,8 +4,6 @@ They call the simplification rules and the printer, which import `Expr`. Definin
 would make an import cycle.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

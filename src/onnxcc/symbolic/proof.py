@@ -1,7 +1,5 @@
 """Proves inequalities by eliminating one atom at a time, replacing it with a bound on it."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Sequence
 

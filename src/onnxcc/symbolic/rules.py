@@ -4,8 +4,6 @@ A symbolic divisor is assumed to be positive. The caller either requires that, o
 loop that is empty otherwise.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 

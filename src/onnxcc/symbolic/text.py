@@ -1,7 +1,5 @@
 """Prints expressions as Python source that uses only `+ - * // % min max`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from onnxcc.symbolic.expr import Apply, Atom, Dim, Expr, Symbol, bounds

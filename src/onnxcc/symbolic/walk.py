@@ -1,7 +1,5 @@
 """Traversals of expressions: substitution, evaluation, and finding strides."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any

@@ -1,7 +1,5 @@
 """64-bit Arm with NEON."""
 
-from __future__ import annotations
-
 from onnxcc.targets.description import (
     PORTABLE_MULTIPLIES,
     Extension,

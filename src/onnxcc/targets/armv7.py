@@ -1,7 +1,5 @@
 """32-bit Arm with NEON and VFPv4: Cortex-A7 and later, as under a 32-bit Raspberry Pi OS."""
 
-from __future__ import annotations
-
 from onnxcc.targets.description import InstructionSet, Multiply, dot_product, given, opaque
 
 _NEON = "defined(__arm__) && defined(__ARM_NEON)"

@@ -1,7 +1,5 @@
 """The targets by name, each an instruction set on a typical core, and finding the host's."""
 
-from __future__ import annotations
-
 import platform
 from dataclasses import replace
 from functools import cache

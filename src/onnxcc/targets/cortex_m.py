@@ -1,7 +1,5 @@
 """Arm microcontrollers with a floating-point unit."""
 
-from __future__ import annotations
-
 from onnxcc.targets.description import InstructionSet, opaque
 
 

@@ -3,16 +3,14 @@
 Element types are given by their names, so that a cached start imports no package for them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 KB = 1024
 
-Goal: TypeAlias = Literal["speed", "memory"]
-Precision: TypeAlias = Literal["f32", "bf16"]
+type Goal = Literal["speed", "memory"]
+type Precision = Literal["f32", "bf16"]
 
 
 class Intrinsic(NamedTuple):
@@ -25,7 +23,7 @@ class Intrinsic(NamedTuple):
     body: str | Callable[[], str]
 
 
-Intrinsics: TypeAlias = Mapping[str, tuple[Intrinsic, ...]]  # by helper, the best first
+type Intrinsics = Mapping[str, tuple[Intrinsic, ...]]  # by helper, the best first
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,6 @@
 Where builtins differ among versions of GCC and Clang, the intrinsics are in assembly.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """`onnxcc run`: runs a model on each sample, and optionally saves the results."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """Times repeated calls of a function."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Formats byte counts, durations and other quantities for people."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 

@@ -1,7 +1,5 @@
 """Builds the code that is outside any step: the parts of the plan function and the run function."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from onnxcc.compiler.codegen.tables import Tables

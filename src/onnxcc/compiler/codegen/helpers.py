@@ -4,8 +4,6 @@ Vectors are GCC's and Clang's generic ones. An instruction set's table may have 
 any of these. In a body, `$name` calls another helper, which must come earlier in the tables.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from onnxcc.compiler.codegen.mathematics import mathematics

@@ -1,7 +1,5 @@
 """The portable helpers for the elementary functions of vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 # Minimax fits, lowest power first.

@@ -4,8 +4,6 @@ The numbers in which they differ become entries of `sizes`. Most of a model's C 
 epilogues of its layers, so this is what keeps the C compiler's time, and the code, small.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcc.compiler.codegen.printer import Printer

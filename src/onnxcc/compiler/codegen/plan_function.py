@@ -1,7 +1,5 @@
 """The plan function: checks the inputs' sizes, and works out every offset in the arena."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial

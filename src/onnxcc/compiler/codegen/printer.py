@@ -1,7 +1,5 @@
 """The C printer: the one place where the statement IR becomes text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache

@@ -1,7 +1,5 @@
 """The run function: the steps in order, with the model's branches and loops around them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from onnxcc import symbolic

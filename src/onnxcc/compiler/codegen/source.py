@@ -1,7 +1,5 @@
 """Puts a model's C together, as one file or as units that compile side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Builds the function of each step. Equal layers are recognised first, and built once."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 from onnxcc import symbolic

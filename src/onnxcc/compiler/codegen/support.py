@@ -1,7 +1,5 @@
 """The fixed C around the steps, from `templates`: the header, a run's state and its helpers."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from functools import cache
 from importlib import resources

@@ -1,7 +1,5 @@
 """The numbering that the plan function, the run function and the weights file share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor

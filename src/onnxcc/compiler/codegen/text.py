@@ -1,7 +1,5 @@
 """Spelling in C: literals, comments and identifiers."""
 
-from __future__ import annotations
-
 import math
 import re
 from string import ascii_letters, digits

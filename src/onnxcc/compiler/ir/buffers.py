@@ -1,7 +1,5 @@
 """Memory as the generated code sees it: buffers, and strided views into them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum

@@ -1,7 +1,5 @@
 """Builds the statements of one function."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal

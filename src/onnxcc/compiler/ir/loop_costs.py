@@ -1,7 +1,5 @@
 """Rough cycle counts for loops, by which the axis to vectorise is chosen."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Loop splitting, coalescing and interchange, which fit a loop nest to the addresses in it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 

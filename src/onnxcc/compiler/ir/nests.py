@@ -1,7 +1,5 @@
 """Loop nests: an expression stored at every index, vectorised along the axis that pays best."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """The accumulators and the loops of a reduction, whether it is scalar or in vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Lowers a routine, the definition of a sequential operator, to statements."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from onnxcc.base.dtypes import value_type

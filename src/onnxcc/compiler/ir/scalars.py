@@ -1,7 +1,5 @@
 """Lowers index expressions and scalar expressions to statements, computing each value once."""
 
-from __future__ import annotations
-
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence

@@ -5,8 +5,6 @@
 It names no buffer and no size of the model, so that like layers can share it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple

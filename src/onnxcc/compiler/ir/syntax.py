@@ -7,16 +7,14 @@ Python's operators build expressions, with plain numbers taken as literals:
 `codegen.printer` is the only code that turns these nodes into text.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from onnxcc.base import dtypes
 from onnxcc.base.dtypes import DType, storage_type
 
-Operand: TypeAlias = "Expression | int | float"
+type Operand = Expression | int | float
 
 INDEX = "int64_t"  # the C type of sizes, counters and offsets
 
@@ -195,7 +193,7 @@ class For:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement: TypeAlias = Declare | Assign | Evaluate | Jump | Comment | Block | For
+type Statement = Declare | Assign | Evaluate | Jump | Comment | Block | For
 
 
 @dataclass(eq=False)

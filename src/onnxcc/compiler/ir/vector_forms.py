@@ -1,7 +1,5 @@
 """Which scalar expressions can be computed a vector at a time."""
 
-from __future__ import annotations
-
 from onnxcc import symbolic
 from onnxcc.base import dtypes
 from onnxcc.base.dtypes import BOOL, FLOAT32, INT32, DType

@@ -1,7 +1,5 @@
 """The vectoriser: computes an expression at several consecutive values of a loop variable."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple

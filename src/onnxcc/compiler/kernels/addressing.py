@@ -1,7 +1,5 @@
 """The left operand of a micro-kernel: where its rows lie, and the loops that walk along them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple

@@ -1,7 +1,5 @@
 """What the cost models of convolutions share: the time to fetch weights, and the sizes to try."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from statistics import geometric_mean
 

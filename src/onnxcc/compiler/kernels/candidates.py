@@ -1,7 +1,5 @@
 """Lists the kernels that can compute a tensor, each with every tile that is worth trying."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Depthwise convolution, with a vector of channels and a run of pixels in registers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

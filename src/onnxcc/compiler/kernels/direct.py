@@ -1,7 +1,5 @@
 """Direct convolution: three ways to present what a block of outputs reads as the rows of a GEMM."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The GEMM driver: multiplies a block of rows by each panel, and runs the epilogue on the sums."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,13 +1,11 @@
 """The interface of a kernel: what it needs, what it costs, and how its code is built."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -22,7 +20,7 @@ from onnxcc.loops import Index, Scalar, Shape, Tensor
 from onnxcc.loops.rewrite import nodes
 from onnxcc.symbolic import Dim, Expr
 
-Workspace: TypeAlias = Mapping[str, Buffer]  # a kernel's packed weights and scratch, by name
+type Workspace = Mapping[str, Buffer]  # a kernel's packed weights and scratch, by name
 
 
 @dataclass(frozen=True)

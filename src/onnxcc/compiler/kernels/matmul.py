@@ -1,7 +1,5 @@
 """Matrix products, and the convolutions that are one: pointwise, with a kernel of one element."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

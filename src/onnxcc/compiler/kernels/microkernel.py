@@ -4,8 +4,6 @@ A tile of sums stays in registers: some rows by some vectors of columns. Each st
 loads one line of a weight panel and broadcasts one word from each row of the left operand.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from onnxcc.base.dtypes import FLOAT32, INT32, DType

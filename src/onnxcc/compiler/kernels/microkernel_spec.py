@@ -1,7 +1,5 @@
 """A micro-kernel's specification: its number types, registers, costs, packing and inner loop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Weights cut into panels of columns, and packed in the order in which they are read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial

@@ -16,8 +16,6 @@ A row in which one element dwarfs the others would lose the digits of those. It 
 is staged, and then multiplied plainly.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ it wrote in the layer before: another core's results arrive several times slower
 where that leaves too few rows to pay for reading all the weights do they divide the panels.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple

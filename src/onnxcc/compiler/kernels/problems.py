@@ -3,11 +3,9 @@
 Two layers with equal problems can run the same code, so the weights take no part in comparing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from onnxcc import loops, symbolic
 from onnxcc.base.dtypes import Array, DType
@@ -22,7 +20,7 @@ class Range(NamedTuple):
     length: Dim
 
 
-Ranges: TypeAlias = Mapping[int, Range]  # by axis; the others are whole
+type Ranges = Mapping[int, Range]  # by axis; the others are whole
 
 
 class Footprint(NamedTuple):

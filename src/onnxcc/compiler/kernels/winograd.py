@@ -8,8 +8,6 @@ drown is computed again by the plain definition. So is a map that turns out to b
 fetching the transformed weights would take longer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

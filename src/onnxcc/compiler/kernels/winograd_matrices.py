@@ -1,7 +1,5 @@
 """Winograd's minimal filtering along one axis: its matrices, and short programs for them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A way to cut a convolution into Winograd tiles and blocks of them, and what that would cost."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

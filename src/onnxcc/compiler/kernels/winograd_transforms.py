@@ -4,8 +4,6 @@ A tile's place in the map is `corner` with its steps. What lies outside its rows
 its columns `left..right` is padding.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from functools import reduce

@@ -1,7 +1,5 @@
 """Upper bounds on buffers and on the arena, for any data and for any input sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

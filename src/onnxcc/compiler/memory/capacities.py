@@ -1,7 +1,5 @@
 """Capacities: a user's bounds on the sizes that depend on data, such as a count of detections."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

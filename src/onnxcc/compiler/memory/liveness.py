@@ -1,7 +1,5 @@
 """Liveness analysis: from which step to which each buffer of the arena must keep its contents."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
@@ -17,7 +15,7 @@ class Lifetime(NamedTuple):
     last: int
 
 
-def live_ranges(uses: Iterable[Iterable[Key]]) -> dict[Key, Lifetime]:
+def live_ranges[Key](uses: Iterable[Iterable[Key]]) -> dict[Key, Lifetime]:
     """For straight-line steps, given what each uses."""
     spans: dict[Key, Lifetime] = {}
     for position, keys in enumerate(uses):
@@ -26,7 +24,7 @@ def live_ranges(uses: Iterable[Iterable[Key]]) -> dict[Key, Lifetime]:
     return spans
 
 
-def live_bytes(spans: Mapping[Key, Lifetime], sizes: Mapping[Key, int]) -> list[int]:
+def live_bytes[Key](spans: Mapping[Key, Lifetime], sizes: Mapping[Key, int]) -> list[int]:
     """At each step, and after the last."""
     changes = [0] * (max((span.last for span in spans.values()), default=0) + 2)
     for key, span in spans.items():

@@ -8,8 +8,6 @@ Symbolic sizes give several cases, which propose orders in turn. Last, if the st
 tall in one, buffers of its tallest pile are moved about.
 """
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import math

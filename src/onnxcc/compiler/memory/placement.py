@@ -6,8 +6,6 @@ size. Buffers whose size only a run can tell go above all those, into slots that
 as the run reaches them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field

@@ -6,8 +6,6 @@ buffers that take turns in a stretch of the arena are centred in it, so each hal
 threads. Between the core complexes of a server, that saves up to a sixth of a run.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 

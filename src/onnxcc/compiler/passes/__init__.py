@@ -1,7 +1,5 @@
 """Scheduling: a list of passes, each of which changes one `Schedule` in place."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from onnxcc.compiler.passes.attention import fuse_attention

@@ -4,8 +4,6 @@ No operator is matched. Attention is two products of computed tensors, with any 
 whose rows need only the same rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from itertools import islice

@@ -1,7 +1,5 @@
 """Narrows a step to a band of its rows, or to one image. Every pass that tiles is built on this."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from onnxcc.compiler.ir.loop_transforms import bindings, counters

@@ -1,7 +1,5 @@
 """Takes a batch through runs of layers an image at a time, so that their maps stay cached."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby

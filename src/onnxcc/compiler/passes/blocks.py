@@ -1,7 +1,5 @@
 """Walks and revises a traced block, with the branches and loops inside it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from onnxcc.loops import Index, Routine, Scalar, Tensor

@@ -1,7 +1,5 @@
 """From tensors to buffers: orders the steps, and turns their loads into reads at addresses."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Canonicalization: convolutions that suit no kernel, or would waste one, become ones that do."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable

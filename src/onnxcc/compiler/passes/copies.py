@@ -4,8 +4,6 @@ Such a copy is then fused like any other tensor. If all that remains of it is a 
 computed in that place to begin with.
 """
 
-from __future__ import annotations
-
 from onnxcc.compiler.passes.blocks import follow
 from onnxcc.compiler.passes.views import source_of
 from onnxcc.compiler.schedule import Part, Schedule

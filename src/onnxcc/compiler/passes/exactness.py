@@ -5,8 +5,6 @@ one keeps the model's own order of operations: no scale is folded into its weigh
 is rounded as it would be when stored, and Pow and Log are worked out in float64.
 """
 
-from __future__ import annotations
-
 from onnxcc.base.dtypes import FLOAT32, FLOAT64, FLOATS, computed_as, has_few_bits
 from onnxcc.compiler.passes.blocks import expressions_of, redefine
 from onnxcc.compiler.schedule import Schedule

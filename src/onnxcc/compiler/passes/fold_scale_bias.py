@@ -1,7 +1,5 @@
 """Folds per-channel scales and shifts, such as a BatchNorm, into a kernel's weights and bias."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -4,8 +4,6 @@ The tensors are visited from last to first, so that each one's readers are settl
 or not, all the readers of a tensor see one value.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from itertools import combinations

@@ -1,7 +1,5 @@
 """Substitutes the definitions of fused tensors for their loads, keeping each one's rounding."""
 
-from __future__ import annotations
-
 from onnxcc.base.dtypes import FLOATS, computed_as
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Index, Scalar, Tensor, apply

@@ -4,8 +4,6 @@ A product of dequantized tensors becomes a product of their bytes, scaled afterw
 is dequantized, rearranged or joined, and quantized as it was before, is never widened at all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Layout assignment: each stored tensor's order of axes, and which tensors are views of others."""
 
-from __future__ import annotations
-
 from onnxcc import symbolic
 from onnxcc.compiler.ir.buffers import Buffer, Space, View
 from onnxcc.compiler.ir.loop_transforms import Loop, typical_stride

@@ -1,7 +1,5 @@
 """Peephole optimisations: cheaper forms of activations that exporters spell out."""
 
-from __future__ import annotations
-
 from onnxcc.base.dtypes import FLOAT32
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.frontend.ops.activations import soft_plus

@@ -5,8 +5,6 @@ which sinks to where a kernel can fold it into its own, and the clamps on the wa
 Floats that do not come from integers are quantized exactly as ONNX says.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

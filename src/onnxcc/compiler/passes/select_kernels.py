@@ -1,7 +1,5 @@
 """Kernel selection, with split-K for sums that are too deep for the cache."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 

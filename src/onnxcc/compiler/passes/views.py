@@ -1,7 +1,5 @@
 """Sees through tensors that only rearrange another, so that they can be strided views of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcc import symbolic

@@ -1,7 +1,5 @@
 """Storing float32 weights as float16, each followed by a Cast."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

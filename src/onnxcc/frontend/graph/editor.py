@@ -1,9 +1,7 @@
 """Helpers for editing an onnx_ir graph and looking up its values."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,8 +9,6 @@ import onnx_ir as ir
 from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.base.option_syntax import ChannelValues, LayoutSpec
 from onnxcc.frontend.graph.protos import Names
-
-Entry = TypeVar("Entry", ChannelValues, LayoutSpec)
 
 
 class Editor:
@@ -85,7 +81,7 @@ def by_position(flag: str, count: int, *choices: Sequence[ir.Value]) -> Sequence
     )
 
 
-def assign_entries(
+def assign_entries[Entry: (ChannelValues, LayoutSpec)](
     flag: str,
     entries: Sequence[Entry],
     named: Sequence[ir.Value],

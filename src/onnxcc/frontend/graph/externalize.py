@@ -4,8 +4,6 @@ Protobuf would copy them as it parses, and again on each access. Here each is co
 and its tensor is rewritten as external data at a location that no file can have.
 """
 
-from __future__ import annotations
-
 import mmap
 
 import numpy as np
@@ -36,7 +34,7 @@ def detach_weights(data: wire.Encoded) -> tuple[bytes, dict[str, np.ndarray]]:
     arrays: dict[str, np.ndarray] = {}
     try:
         return _message(data, wire.whole(data), onnx.ModelProto, arrays), arrays
-    except (ValueError, DecodeError, RecursionError):  # The parser says what is wrong.
+    except ValueError, DecodeError, RecursionError:  # The parser says what is wrong.
         return data[:], {}
 
 

@@ -1,7 +1,5 @@
 """Subgraph extraction: cuts a graph at intermediate tensors, for --input and --output."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any

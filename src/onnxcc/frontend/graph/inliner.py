@@ -4,8 +4,6 @@ onnx_ir's inliner takes quadratic time over repeated calls, and refuses function
 opset or a graph attribute, so this works on the protobuf messages.
 """
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 

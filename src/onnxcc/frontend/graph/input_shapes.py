@@ -1,7 +1,5 @@
 """Applies the options that fix, free or bound the inputs' sizes, or freeze their values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 
@@ -126,7 +124,7 @@ def freeze(graph: ir.Graph, value: ir.Value, numbers: Sequence[int | float]) -> 
         with np.errstate(over="raise"):
             array = np.array(numbers, dtype)
         fits = value.dtype.is_floating_point() or array.tolist() == list(numbers)
-    except (ArithmeticError, ValueError, TypeError):
+    except ArithmeticError, ValueError, TypeError:
         fits = False
     if not fits:
         raise UsageError(

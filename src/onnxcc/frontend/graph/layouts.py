@@ -1,7 +1,5 @@
 """Applies --layout: what the axes of inputs and outputs mean, and the caller's axis order."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Loads bytes as a valid onnx_ir model, repairing the common defects of real files."""
 
-from __future__ import annotations
-
 import re
 
 import onnx

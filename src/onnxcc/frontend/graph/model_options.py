@@ -1,7 +1,5 @@
 """Loads a model and applies the model options to it as plain ONNX edits."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Parses bytes into a ModelProto, or says what kind of file they are instead."""
 
-from __future__ import annotations
-
 import re
 
 import onnx

@@ -1,7 +1,5 @@
 """Builds input preprocessing into the graph: transpose, cast, reverse, subtract and divide."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 

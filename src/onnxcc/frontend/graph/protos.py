@@ -1,7 +1,5 @@
 """Helpers for traversing and naming ONNX's protobuf messages."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import onnx
@@ -45,7 +43,7 @@ def since_version(node: onnx.NodeProto, opset: int) -> int | None:
     """The version of a node's operator that is in force in an opset, if ONNX knows one."""
     try:
         return onnx.defs.get_schema(node.op_type, opset, node.domain).since_version
-    except (onnx.defs.SchemaError, TypeError):
+    except onnx.defs.SchemaError, TypeError:
         return None
 
 

@@ -1,7 +1,5 @@
 """Topological sort of every graph, with checks for cycles and undefined or duplicate names."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Validates stored tensors, converts sparse ones to dense, and reads external data."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Writes a model to a file atomically, with external data if it is too large."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

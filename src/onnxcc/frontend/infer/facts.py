@@ -1,7 +1,5 @@
 """Traces a whole model, and explains why it does not compile if it does not."""
 
-from __future__ import annotations
-
 import keyword
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The bodies of the standard operators that ONNX itself defines as functions."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

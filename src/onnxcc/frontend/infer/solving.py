@@ -1,7 +1,5 @@
 """Finds concrete values for a model's symbolic sizes: from given inputs, or by a search."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Walks graphs, calling each node's definition on the lazy tensors of its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Checks and conversions that the definitions apply to their arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -17,7 +15,7 @@ def dtype_of(code: int) -> DType:
     try:
         kind = ir.DataType(code)
         dtype = kind.numpy()
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise ModelError(f"names the unknown element type {code}") from None
     if dtype not in SUPPORTED:
         raise UnsupportedError(f"uses the type {kind.name.lower()}, which onnxcc does not support")

@@ -1,7 +1,5 @@
 """Elementwise arithmetic, comparison, logic and conversion."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Scaled dot-product attention and rotary position embeddings."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """DepthToSpace, SpaceToDepth, Col2Im and Trilu."""
 
-from __future__ import annotations
-
 import math
 
 from onnxcc.base import limits

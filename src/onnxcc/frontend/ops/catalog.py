@@ -1,7 +1,5 @@
 """The list of operators that compile, drawn from the registry and from ONNX's schemas."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Conv, and ConvTranspose as a sub-pixel convolution: one output channel for each phase."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

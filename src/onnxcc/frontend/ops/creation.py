@@ -1,7 +1,5 @@
 """Operators that make tensors from attributes and from sizes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

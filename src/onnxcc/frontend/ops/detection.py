@@ -1,7 +1,5 @@
 """Operators on bounding boxes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcc.base.dtypes import FLOAT32, INT64

@@ -1,7 +1,5 @@
 """Einsum, as matrix products of one pair of operands after another."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

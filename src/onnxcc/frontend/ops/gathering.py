@@ -1,7 +1,5 @@
 """Gather and the other operators that read at data-dependent indices, which are bounds-checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Experimental operators that ONNX dropped in opset 10, and that old files still hold."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcc.base.dtypes import FLOAT32

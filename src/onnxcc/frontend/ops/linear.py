@@ -1,7 +1,5 @@
 """Matrix products."""
 
-from __future__ import annotations
-
 from onnxcc.base.dtypes import FLOAT64, INT64, computed_as
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import expect_rank

@@ -1,7 +1,5 @@
 """Operators that only rearrange elements. Each is a map from output index to input index."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """TfIdfVectorizer, on integer tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """Softmax and the normalisations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from onnxcc.base.dtypes import computed_as

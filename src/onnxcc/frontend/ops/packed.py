@@ -1,7 +1,5 @@
 """DequantizePacked: GGUF's block quantization formats, except those that need a codebook."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Max, average and Lp pooling, windowed and global."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from onnxcc.base.dtypes import INT64, computed_as

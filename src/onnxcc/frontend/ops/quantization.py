@@ -1,7 +1,5 @@
 """Linear quantization, and products of quantized tensors."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

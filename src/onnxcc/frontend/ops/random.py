@@ -4,8 +4,6 @@ The generator is counter-based: each number is a hash of the seed, the run count
 each enclosing loop and the element's position. So results do not depend on threads or target.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """RNN, GRU and LSTM. The input projection for all time steps is one product before the loop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Reductions along axes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from onnxcc.base.dtypes import FLOAT64, FLOATS, INT32, INT64, DType, computed_as

@@ -1,7 +1,5 @@
 """Operators that are out of scope. The error for each says what to do instead."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NoReturn
 

@@ -1,20 +1,17 @@
 """The table of operator definitions, and the binding of a node's arguments to one."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from types import NoneType
+from typing import Any, Protocol, get_args
 
 import numpy as np
 
 from onnxcc.base.errors import ModelError, UnsupportedError, quote
 from onnxcc.loops import Tensor
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Subgraph(Protocol):
@@ -23,6 +20,10 @@ class Subgraph(Protocol):
     input_count: int
 
     def __call__(self, *inputs: Any) -> list[Any]: ...
+
+
+class Decorator(Protocol):
+    def __call__[F: Callable[..., Any]](self, function: F, /) -> F: ...
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Definition:
         for position, slot in enumerate(slots):
             if slot.name in keywords:  # an attribute that later opsets made an input
                 given[position] = _as_tensor(keywords.pop(slot.name))
-            skippable = slot.default is not slot.empty or str(slot.annotation).endswith("| None")
+            skippable = slot.default is not slot.empty or NoneType in get_args(slot.annotation)
             if given[position] is None and not skippable:
                 raise ModelError(f"lacks its input {quote(slot.name)}")
         if None in given[len(slots) :]:
@@ -92,7 +93,7 @@ class Registry:
             importlib.import_module(module)  # this waits if another thread is importing it
         self._deferred = []
 
-    def op(self, *names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+    def op(self, *names: str, since: int = 1, domain: str = "") -> Decorator:
         """Register a definition.
 
         Positional parameters are the node's inputs in order, of which those that default to or
@@ -101,7 +102,7 @@ class Registry:
         parameter arrives there as a constant tensor.
         """
 
-        def register(function: Function) -> Function:
+        def register[F: Callable[..., Any]](function: F) -> F:
             for name in names:
                 assert (domain, name) not in self._complete, f"{name} must not be deferred"
                 versions = self._definitions.setdefault((domain, name), {})

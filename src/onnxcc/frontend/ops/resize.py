@@ -1,7 +1,5 @@
 """Resize and Upsample, as interpolation along one axis after another."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce

@@ -3,8 +3,6 @@
 No coordinate is an error, not even NaN: each is mapped to indices inside the image.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial, reduce

@@ -1,7 +1,5 @@
 """Scan, CumSum and CumProd, which carry a value along an axis."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from onnxcc.base.dtypes import INT64, computed_as

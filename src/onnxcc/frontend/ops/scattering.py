@@ -1,7 +1,5 @@
 """Scatter and other operators that write at data-dependent indices, which are bounds-checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,10 +1,8 @@
 """Sequences and optional values. Neither exists at run time: both are resolved while compiling."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxcc import symbolic
 from onnxcc.base.dtypes import BOOL, INT64
@@ -44,7 +42,7 @@ class Nothing:
     """An empty optional value. A non-empty one is represented by its element."""
 
 
-Value: TypeAlias = Tensor | TensorSequence | Nothing
+type Value = Tensor | TensorSequence | Nothing
 
 
 def _chosen(tensors: Sequence[Tensor], position: Dim) -> Tensor:

@@ -1,7 +1,5 @@
 """Fourier transforms and the mel filter bank."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from functools import reduce

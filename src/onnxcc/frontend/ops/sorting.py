@@ -1,7 +1,5 @@
 """TopK and Unique, and the heap that they share with NonMaxSuppression."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """The geometry of a window that slides over spatial axes, for convolution and pooling."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcc.base.errors import ModelError

@@ -5,8 +5,6 @@ rank and check the guess at run time. A rewritten file checks nothing, so in bot
 analysis leaves the node's results unknown and goes on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 

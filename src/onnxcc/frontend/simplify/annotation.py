@@ -1,7 +1,5 @@
 """Writes the inferred types and shapes into a model."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import onnx_ir as ir

@@ -1,10 +1,8 @@
 """The graph builder with which a rewrite rule makes the nodes that replace an old one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +14,7 @@ from onnxcc.frontend.infer.functions import schema_of
 from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.frontend.simplify.matching import Declined, is_used, need, only_if
 
-Operand: TypeAlias = ir.Value | Sequence[int] | None
+type Operand = ir.Value | Sequence[int] | None
 
 
 @dataclass
@@ -176,7 +174,7 @@ class GraphBuilder:
         return changed
 
 
-Rule: TypeAlias = Callable[[ir.Node, GraphBuilder], ir.Value | Sequence[ir.Value | None]]
+type Rule = Callable[[ir.Node, GraphBuilder], ir.Value | Sequence[ir.Value | None]]
 """Returns the values that replace a node's outputs, or raises `Declined`."""
 
 

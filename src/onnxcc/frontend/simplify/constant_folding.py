@@ -1,7 +1,5 @@
 """Constant folding, within a budget that keeps the file from growing."""
 
-from __future__ import annotations
-
 import heapq
 
 import numpy as np

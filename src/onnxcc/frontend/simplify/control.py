@@ -1,7 +1,5 @@
 """Rules for If and Loop."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

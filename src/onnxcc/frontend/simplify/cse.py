@@ -1,7 +1,5 @@
 """Common subexpression elimination (CSE), of nodes, small constants and provably equal sizes."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Hashable
 

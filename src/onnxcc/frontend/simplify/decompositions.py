@@ -5,8 +5,6 @@ in it becomes a node. ONNX's own function bodies are no substitute. They are oft
 later opset than the model's, and use Shape and Reshape, which small targets tend to lack too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 

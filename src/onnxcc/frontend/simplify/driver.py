@@ -1,7 +1,5 @@
 """The simplifier's driver: runs all passes and rules until the model stops changing."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 

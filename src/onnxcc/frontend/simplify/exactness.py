@@ -3,8 +3,6 @@
 `x * (1 / 49)` is as good as `x / 49` before a Sigmoid, but before a Floor it turns 49 / 49 into 0.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxcc.frontend.infer.tracer import subgraphs

@@ -1,7 +1,5 @@
 """Legalization: rewrites the operators that a target lacks with others, for every input size."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

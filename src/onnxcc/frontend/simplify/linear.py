@@ -1,7 +1,5 @@
 """Rules that fold constant scales, shifts and padding into convolutions and matrix products."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,19 +1,15 @@
 """Helpers with which a rewrite rule matches its pattern. They raise `Declined` on a mismatch."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx_ir as ir
-
-Known = TypeVar("Known")
 
 
 class Declined(Exception):
     """A rule does not apply. The text, if there is one, says why."""
 
 
-def need(fact: Known | None, reason: str = "its shape is not known") -> Known:
+def need[Known](fact: Known | None, reason: str = "its shape is not known") -> Known:
     """Return `fact`, or decline the rule if it is None."""
     if fact is None:
         raise Declined(reason)

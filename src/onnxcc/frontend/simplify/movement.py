@@ -1,7 +1,5 @@
 """Rewrite rules for nodes that only move or convert elements: Reshape, Cast, Concat, Slice."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 import numpy as np

@@ -1,7 +1,5 @@
 """ONNX's own type and shape inference, for a node that the compiler cannot trace."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import onnx
@@ -32,6 +30,6 @@ def standard_types(
             constants,
             opset_imports=[onnx.helper.make_opsetid(*each) for each in opsets.items()],
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+    except onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError:
         return {}
     return {value: found[value.name] for value in node.outputs if value.name in found}

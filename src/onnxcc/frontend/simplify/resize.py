@@ -1,7 +1,5 @@
 """Upsample and Resize, written with other operators."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxcc.base import limits

@@ -1,7 +1,5 @@
 """Rewrite rules that shorten the shape computations which cannot be folded to constants."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

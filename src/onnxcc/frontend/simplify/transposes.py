@@ -1,7 +1,5 @@
 """Rules that cancel Transposes, such as those that a channels-last framework leaves everywhere."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

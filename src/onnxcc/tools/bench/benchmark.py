@@ -1,7 +1,5 @@
 """Times a model and other engines. Each runs in its own process, in interleaved rounds."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import statistics

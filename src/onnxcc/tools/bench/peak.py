@@ -1,7 +1,5 @@
 """Measures the peak floating-point throughput of one core of this machine."""
 
-from __future__ import annotations
-
 import ctypes
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Runs and times an engine in a subprocess, which isolates its memory and its crashes."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import re
@@ -37,7 +35,7 @@ class Worker:
             pickle.dump(request, requests)
             requests.flush()
             reply = pickle.load(replies)
-        except (EOFError, BrokenPipeError):
+        except EOFError, BrokenPipeError:
             status = self._process.wait()
             raise UnsupportedError(f"{self._engine} crashed with status {status}") from None
         if isinstance(reply, Error):
@@ -81,7 +79,7 @@ def _serve() -> None:
             reply((statistics.median(times), _peak_bytes()))
     except Error as error:
         reply(error)
-    except (EOFError, KeyboardInterrupt):
+    except EOFError, KeyboardInterrupt:
         return
 
 

@@ -1,7 +1,5 @@
 """Runs a converted model in its own runtime, and compares the results with onnxcc's."""
 
-from __future__ import annotations
-
 import itertools
 import tempfile
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Converts a model and checks the result. Either all files are written, or none."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

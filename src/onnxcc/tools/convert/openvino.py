@@ -4,8 +4,6 @@ Its `convert_model` is not used, because that reports to Intel in a program that
 imported the telemetry package.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 The export's check is not enough for these, because many differ only on some inputs.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """The float types of a converted model: float64 is refused, and weights may be float16."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

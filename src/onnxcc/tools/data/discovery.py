@@ -1,7 +1,5 @@
 """Expands a DATA argument, which is a file, a folder or NAME=FILE, into its files."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence

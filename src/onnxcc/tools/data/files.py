@@ -1,7 +1,5 @@
 """Reads the commands' DATA arguments into feeds, and writes results as .npz."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import zipfile

@@ -1,7 +1,5 @@
 """Readers of .npy, .npz and .pb files. Nothing is ever unpickled."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Decodes an image file and converts it to an input's layout, size and type."""
 
-from __future__ import annotations
-
 import math
 import re
 import warnings

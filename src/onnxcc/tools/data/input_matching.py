@@ -1,7 +1,5 @@
 """Matches single-array files to a model's inputs, and groups them into samples."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Seeded inputs for when the user gives none."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

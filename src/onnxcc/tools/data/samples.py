@@ -1,14 +1,12 @@
 """The input samples of a command: the user's data, or else seeded random values."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,7 +21,7 @@ from onnxcc.tools.data.random import random_feed
 if TYPE_CHECKING:
     from onnxcc.frontend.infer import Facts
 
-Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+type Data = str | os.PathLike[str] | Mapping[str, Any]
 
 _log = logging.getLogger(__name__)
 

@@ -1,7 +1,5 @@
 """Shape inference with a concrete value for each symbolic size."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple

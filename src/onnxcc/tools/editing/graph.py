@@ -1,7 +1,5 @@
 """The editable graph of `onnxcc.load`: an onnx_ir model together with its inferred shapes."""
 
-from __future__ import annotations
-
 import dataclasses
 import fnmatch
 import os
@@ -9,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -37,7 +35,7 @@ from onnxcc.runtime.manifest_builder import port, stated
 from onnxcc.tools.editing import outliner, patterns
 from onnxcc.tools.editing.patterns import Condition, Match, Pattern
 
-Named: TypeAlias = str | ir.Value
+type Named = str | ir.Value
 
 
 class Graph:

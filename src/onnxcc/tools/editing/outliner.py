@@ -1,7 +1,5 @@
 """Function outlining: moves nodes into a local function, and leaves a call in their place."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import onnx_ir as ir

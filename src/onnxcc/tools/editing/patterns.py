@@ -4,13 +4,12 @@ onnxscript's own rules rename a value that a replacement passes through, let ini
 name overwrite each other, and match their own results, so the replacing is done here.
 """
 
-from __future__ import annotations
-
 import inspect
 import itertools
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx_ir as ir
 
@@ -19,8 +18,8 @@ from onnxcc.custom.validation import exception_text
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.simplify.builder import redirect, remove_if_dead
 
-Pattern: TypeAlias = str | Callable[..., Any]
-Condition: TypeAlias = Callable[..., object] | None
+type Pattern = str | Callable[..., Any]
+type Condition = Callable[..., object] | None
 
 _EITHER_SIDE = ("Add", "Mul", "Min", "Max", "And", "Or")
 
@@ -84,7 +83,7 @@ def _call(role: str, function: Callable[..., Any], match: Match, *first: object)
     """Call a user's function with the bindings that it has parameters for, `match` included."""
     offered = {"match": match, **match.bindings}
     try:
-        wanted = inspect.signature(function).parameters
+        wanted = inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
             offered = {name: value for name, value in offered.items() if name in wanted}
         return function(*first, **offered)

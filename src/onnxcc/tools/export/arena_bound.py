@@ -1,7 +1,5 @@
 """Computes an upper bound on a project's arena, or suggests the options that would bound it."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Exports a model as the files of a standalone C project."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Mapping

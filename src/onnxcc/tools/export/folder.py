@@ -1,7 +1,5 @@
 """Writes an export's folder atomically, overwriting only the files of an earlier export."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -25,7 +23,7 @@ def _untouched(folder: Path) -> set[str]:
     """The files that an export wrote here and that nobody has changed since."""
     try:
         record = dict(json.loads((folder / _RECORD).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except FileNotFoundError, ValueError, TypeError:
         return set()
     plain = (path for path in folder.iterdir() if path.is_file() and not path.is_symlink())
     return {_RECORD} | {p.name for p in plain if p.name in record and record[p.name] == _digest(p)}

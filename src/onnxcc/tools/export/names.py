@@ -1,7 +1,5 @@
 """Chooses and validates the prefix of a project's files, functions and macros."""
 
-from __future__ import annotations
-
 import re
 from pathlib import PurePath
 

@@ -1,7 +1,5 @@
 """An exported project on disk: building it, and running its example program on arrays."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
@@ -66,7 +64,7 @@ class Project:
             for side in ("inputs", "outputs"):
                 fields[side] = [Port(n, np.dtype(t), tuple(shape)) for n, t, shape in fields[side]]
             return Project(Path(folder), **fields)
-        except (OSError, ValueError, TypeError, KeyError):
+        except OSError, ValueError, TypeError, KeyError:
             raise UsageError(
                 f"{quote(folder)} is not an exported project. Write one with onnxcc export."
             ) from None

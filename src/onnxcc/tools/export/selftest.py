@@ -1,7 +1,5 @@
 """The self-test's test vector: inputs, and the model's outputs for them in this process."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace

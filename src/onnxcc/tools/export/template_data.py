@@ -1,7 +1,5 @@
 """The facts about a model that the templates of a project's header and README print."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

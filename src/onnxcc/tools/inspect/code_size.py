@@ -1,7 +1,5 @@
 """Measures a model's code size by compiling its C for the target."""
 
-from __future__ import annotations
-
 import struct
 from pathlib import Path
 

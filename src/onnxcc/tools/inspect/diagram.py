@@ -1,7 +1,5 @@
 """Turns a report into the boxes of a graph diagram, and those into a Mermaid flowchart."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import NamedTuple

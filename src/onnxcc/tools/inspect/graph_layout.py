@@ -5,8 +5,6 @@ its last consumer, so no edge crosses a box. In each row, boxes and lanes are so
 of their sources, and then moved apart as little as possible.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Runs the compiler's stages on a model, as far as they succeed, and builds the report."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence

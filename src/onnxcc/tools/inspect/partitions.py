@@ -1,7 +1,5 @@
 """Adds the graph partitions of `--backends` to a report: which nodes go where, and why."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import onnx_ir as ir

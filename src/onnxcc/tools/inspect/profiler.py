@@ -1,7 +1,5 @@
 """Measures the time of each layer of a model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Traces each size of each tensor back to the nodes that set it, for `inspect --why`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 

@@ -1,12 +1,10 @@
 """The result of inspecting a model, as plain data."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from onnxcc.base.arrays import Port
 from onnxcc.base.errors import UsageError, nearest, quote
@@ -15,7 +13,7 @@ from onnxcc.tools.inspect.provenance import Reason, chain
 from onnxcc.tools.inspect.requirements import Requirement
 from onnxcc.tools.inspect.schedule import Memory
 
-Status: TypeAlias = Literal["compiles", "delegated", "unsupported", "fails", "unchecked", "dead"]
+type Status = Literal["compiles", "delegated", "unsupported", "fails", "unchecked", "dead"]
 
 
 @dataclass(frozen=True)

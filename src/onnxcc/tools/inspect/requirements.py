@@ -1,7 +1,5 @@
 """Describes in words the constraints that a model puts on its inputs' sizes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

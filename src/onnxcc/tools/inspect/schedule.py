@@ -1,7 +1,5 @@
 """A compiled model's schedule and memory plan, evaluated at concrete sizes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

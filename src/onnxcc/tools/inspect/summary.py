@@ -1,7 +1,5 @@
 """The text of a report that both the terminal and the HTML page show."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 

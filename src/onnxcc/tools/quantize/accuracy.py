@@ -1,7 +1,5 @@
 """Chooses the tensors at which accuracy is evaluated, and measures their signal-to-noise ratio."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 

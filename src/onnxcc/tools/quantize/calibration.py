@@ -1,7 +1,5 @@
 """Calibration: runs the float model on the samples, collects statistics, and derives a plan."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

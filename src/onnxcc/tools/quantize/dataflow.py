@@ -1,7 +1,5 @@
 """Dataflow analysis: which tensors are activations, rather than shapes, indices or settings."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """The quantizer's driver: calibrates, chooses the layers' precision, evaluates and writes."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import logging

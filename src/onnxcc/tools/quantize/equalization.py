@@ -6,8 +6,6 @@ that read the group absorb the inverse factors, which makes their weights round 
 are compared by the total noise at those layers' outputs.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass

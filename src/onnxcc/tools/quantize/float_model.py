@@ -1,7 +1,5 @@
 """The float model to quantize: loaded, simplified, and at an opset with per-channel scales."""
 
-from __future__ import annotations
-
 import re
 
 import onnx

@@ -1,7 +1,5 @@
 """Rounds weights to per-channel symmetric int8 with GPTQ, and biases to int32 with correction."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finds the layers to quantize: Conv, Gemm and MatMul with constant weights, in one common form."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

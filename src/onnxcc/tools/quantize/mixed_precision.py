@@ -1,7 +1,5 @@
 """Mixed precision: decides which layers are int8, and records why the others stay in float."""
 
-from __future__ import annotations
-
 import fnmatch
 from collections.abc import Collection, Sequence
 from dataclasses import replace

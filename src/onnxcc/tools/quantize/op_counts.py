@@ -3,8 +3,6 @@
 Only some of these nodes can be quantized, but the report accounts for all of them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Computes every scale, zero point and integer weight from the calibration statistics."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -4,11 +4,8 @@ A fake-quantized version (QuantizeLinear, then DequantizeLinear) is built beside
 tensor. The chosen consumers are switched to it, and dead nodes are then removed.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +20,7 @@ from onnxcc.tools.quantize.plan import Plan
 from onnxcc.tools.quantize.ranges import Grid
 from onnxcc.tools.quantize.scale_groups import moved_inputs
 
-Unit: TypeAlias = LinearLayer | str
+type Unit = LinearLayer | str
 """The unit of mixed precision: a layer, or a tensor as its other consumers read it."""
 
 _TAKES_QUANTIZED_CONSTANTS = {

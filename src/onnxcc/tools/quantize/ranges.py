@@ -1,7 +1,5 @@
 """Range estimation (min-max, percentile or MSE): from a tensor's values to scale and zero point."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,15 +1,13 @@
 """The quantizer's options, declared once for the command line and for Python."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from onnxcc.base.errors import UsageError, quote
 
-Ranges: TypeAlias = Literal["auto", "minmax", "percentile", "mse"]
+type Ranges = Literal["auto", "minmax", "percentile", "mse"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +38,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if isinstance(self.keep_float, str):
             object.__setattr__(self, "keep_float", [self.keep_float])
-        if self.ranges not in get_args(Ranges):
+        if self.ranges not in get_args(Ranges.__value__):
             raise UsageError(
                 f"--ranges is {quote(self.ranges)}. Give auto, minmax, percentile or mse."
             )

@@ -1,7 +1,5 @@
 """The results of quantizing, as plain data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,12 +1,9 @@
 """Calibration and validation data. It is read again for each use, one sample at a time."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 from rich.console import Console
@@ -21,13 +18,12 @@ from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.data.samples import Data, samples
 
-_Item = TypeVar("_Item")
 _HOLD_OUT_EVERY = 5
 _MAX_HELD_OUT = 100
 _log = logging.getLogger(__name__)
 
 
-def progress(items: Iterable[_Item], doing: str, total: int) -> Iterable[_Item]:
+def progress[Item](items: Iterable[Item], doing: str, total: int) -> Iterable[Item]:
     """Show a progress bar on a terminal, and log one line elsewhere."""
     console = Console(stderr=True)
     if not console.is_terminal:

@@ -1,7 +1,5 @@
 """Groups the tensors that share a scale, because one is only moved into another (as by Concat)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ One compiled model holds every layer in both precisions, behind switches, so a t
 compile.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The observers that collect calibration statistics, in memory independent of the sample count."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -159,7 +157,7 @@ class PatchStatistics:
         layer, rank = self._layer, len(self._layer.kernel)
         if not rank:
             rows = tensor.reshape(-1, tensor.shape[-1])
-            return rows[self._positions(rows.shape[:1], wanted)]
+            return np.asarray(rows[self._positions(rows.shape[:1], wanted)])
         sizes, settings = np.array(tensor.shape[2:]), layer.node.attributes
         strides = np.array(settings.get_ints("strides") or [1] * rank)
         dilations = np.array(settings.get_ints("dilations") or [1] * rank)

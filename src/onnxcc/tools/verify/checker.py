@@ -6,8 +6,6 @@ engine also outputs the tensors around each such node, and those are injected in
 Each continuous segment and each discontinuous node is then compared on equal inputs.
 """
 
-from __future__ import annotations
-
 import functools
 import logging
 import math

@@ -1,7 +1,5 @@
 """Compares a tensor with its expected value, within a tolerance."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -84,4 +82,4 @@ def _relative_errors(actual: Array, expected: Array) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         errors = np.abs(actual - expected) / scale
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+    return np.asarray(np.where(same, 0, np.where(np.isnan(errors), np.inf, errors)))

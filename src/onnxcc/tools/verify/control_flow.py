@@ -1,7 +1,5 @@
 """Inlines an If, or unrolls a Loop or Scan, so that the tensors inside it can be compared."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the discontinuous nodes: those where an input's last bit can change the result a lot."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass

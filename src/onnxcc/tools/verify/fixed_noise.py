@@ -5,8 +5,6 @@ element's position and the iteration counts of enclosing loops, so that a loop w
 certain value still ends.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

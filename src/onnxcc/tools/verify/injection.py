@@ -1,7 +1,5 @@
 """Builds a reference model into which the tested engine's intermediate tensors are injected."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

@@ -1,11 +1,9 @@
 """Loads a model into onnxruntime, OpenVINO or LiteRT, for comparing results and speed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxcc.extras import (
     engine_errors,
@@ -16,7 +14,7 @@ from onnxcc.extras import (
 )
 from onnxcc.tools.data.files import Feed
 
-Run: TypeAlias = Callable[[Feed], Feed]
+type Run = Callable[[Feed], Feed]
 
 
 def refusals(engine: str) -> AbstractContextManager[None]:

@@ -1,7 +1,5 @@
 """Writes instrumented copies of a model, which expose intermediate tensors as outputs."""
 
-from __future__ import annotations
-
 import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace

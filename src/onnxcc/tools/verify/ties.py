@@ -1,7 +1,5 @@
 """Validates the results of TopK and NonMaxSuppression, which ties make ambiguous."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

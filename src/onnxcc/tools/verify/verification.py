@@ -1,7 +1,5 @@
 """Compares a model's results with onnxruntime's, and finds the first tensor that differs."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import tempfile

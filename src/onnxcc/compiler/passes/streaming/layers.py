@@ -1,7 +1,5 @@
 """The steps of a model as the search sees them: what each reads, and how it can be cut up."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 

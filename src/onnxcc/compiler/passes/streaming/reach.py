@@ -1,11 +1,9 @@
 """Works out from an index expression which rows of a tensor one row of its reader needs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +16,9 @@ from onnxcc.symbolic import Apply, Atom, Dim
 from onnxcc.symbolic.expr import from_terms, terms_of
 
 # The reductions that a load is inside, innermost first: each variable with its extent.
-Enclosing: TypeAlias = tuple[tuple[Atom, Dim], ...]
+type Enclosing = tuple[tuple[Atom, Dim], ...]
 # Straight lines that all lie on one side of an expression: the offset for each slope.
-_Lines: TypeAlias = Mapping[Fraction, Fraction]
+type _Lines = Mapping[Fraction, Fraction]
 
 _FLAT = Fraction(0)
 _MOST_ROWS = 1 << 14  # that are tried one by one

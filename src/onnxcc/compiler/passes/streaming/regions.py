@@ -5,8 +5,6 @@ last layer has no lead, and every other is as far ahead as its readers need. A b
 outside the region uses shrinks to a window, which slides along at the rate of its writers.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence

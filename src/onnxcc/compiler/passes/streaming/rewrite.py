@@ -1,7 +1,5 @@
 """Applies the choices of the search: each region becomes a loop over its bands."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The counters of a region's loops, and the rows that its layers and windows have in each round."""
 
-from __future__ import annotations
-
 from onnxcc import symbolic
 from onnxcc.base import limits
 from onnxcc.compiler.ir.buffers import Buffer, View

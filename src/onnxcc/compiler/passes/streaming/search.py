@@ -1,11 +1,9 @@
 """Chooses the order of the layers, which of them to stream, and which to compute in place."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from onnxcc.base.dtypes import UINT8
 from onnxcc.compiler.ir.buffers import Buffer
@@ -19,7 +17,7 @@ from onnxcc.loops.scope import is_plan_time
 # Memory above the least possible buys wider bands and fewer streamed layers.
 _SLACKS = (1.0, 1.02, 1.05)
 
-Item: TypeAlias = Layer | Barrier
+type Item = Layer | Barrier
 
 
 class Alone(NamedTuple):
@@ -32,7 +30,7 @@ class Alone(NamedTuple):
     overhead: float = 0
 
 
-Choice: TypeAlias = Alone | Region
+type Choice = Alone | Region
 
 
 def search(items: Sequence[Item], outputs: Sequence[Buffer]) -> Sequence[Choice]:

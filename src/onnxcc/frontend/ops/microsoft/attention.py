@@ -1,7 +1,5 @@
 """onnxruntime's fused forms of attention."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Registration in the domain com.microsoft, and the conventions that its operators share."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from onnxcc.base.errors import UnsupportedError

@@ -1,7 +1,5 @@
 """onnxruntime's fused operators, defined by their parts. The scheduler fuses those again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """onnxruntime's GroupQueryAttention, which keeps a cache of keys and values between runs."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Quantized operators. Most dequantize, apply a standard operator, and quantize the result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

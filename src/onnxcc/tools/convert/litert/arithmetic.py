@@ -1,7 +1,5 @@
 """The primitives of `loops` as LiteRT operators, with NumPy's broadcasting and constant folding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -4,8 +4,6 @@ The baseline is release 20.08, which Debian ships. It lacks many operators, and 
 some options of others. The result is still valid for LiteRT.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace

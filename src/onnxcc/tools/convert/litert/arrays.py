@@ -4,8 +4,6 @@ Delegates take tensors of at most four axes. Above that, adjacent axes that an o
 are merged, and the reshapes that this adds cancel against those of neighbouring operators.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any

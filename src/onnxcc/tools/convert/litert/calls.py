@@ -1,7 +1,5 @@
 """Records the operator call behind each traced tensor, for operators that LiteRT has built in."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Collection

@@ -4,8 +4,6 @@ Positions that come from a resize or a window repeat a pattern. Each place in th
 strided slice, and those slices are interleaved, so their number does not grow with the image.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

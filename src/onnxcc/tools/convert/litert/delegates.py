@@ -10,8 +10,6 @@ The lists hold those of the operators that onnxcc writes which each project take
 A device's driver may refuse more, and a newer release may take more.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Lowers a simplified model to a LiteRT network: traces it, translates it, and runs the passes."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from onnxcc.base.errors import UnsupportedError, quote

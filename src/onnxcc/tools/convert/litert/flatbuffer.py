@@ -1,7 +1,5 @@
 """Writes a network as a .tflite file, with the schema that ai-edge-litert ships."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Fuses biases and activations into the layers before them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 

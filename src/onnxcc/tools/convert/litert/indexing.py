@@ -5,8 +5,6 @@ to be a slice, a reshape or a transpose, and all else is a gather. Indices are c
 in padding and in branches not taken may be out of range. Assertions check all others.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce

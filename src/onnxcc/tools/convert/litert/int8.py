@@ -3,8 +3,6 @@
 Nothing is calibrated again: what LiteRT cannot compute with the model's scales stays in float.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 

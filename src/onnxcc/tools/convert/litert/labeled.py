@@ -4,19 +4,16 @@ A transpose only changes labels, and a broadcast leaves a label out. Elements mo
 operator needs another order, so a convolution's NHWC result stays NHWC for the next one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.network import Node, check_size, constant
 
-Label: TypeAlias = Hashable
-Extents: TypeAlias = Mapping[Label, int]
+type Label = Hashable
+type Extents = Mapping[Label, int]
 
 
 class Labeled:

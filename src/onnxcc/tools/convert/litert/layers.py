@@ -1,7 +1,5 @@
 """Rules for operators that LiteRT has built in. Where one returns None, the definition is used."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 

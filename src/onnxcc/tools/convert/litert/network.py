@@ -1,19 +1,17 @@
 """The graph IR for LiteRT, with fixed shapes. Operators and options have the schema's names."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxcc.base.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT32, UINT64, Array, DType
 from onnxcc.base.errors import UnsupportedError
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 1 << 29  # LiteRT counts a tensor's bytes in 32 bits
 
@@ -78,7 +76,7 @@ class Network(NamedTuple):
         return [*self.assertions, *self.outputs.values()]
 
 
-NodeRewrite: TypeAlias = Callable[[Node, Counter[Node]], Node]
+type NodeRewrite = Callable[[Node, Counter[Node]], Node]
 
 
 def compute_type(dtype: DType) -> DType:

@@ -1,7 +1,5 @@
 """The passes that optimize a translated network: CSE, fusion, int8 and weight compression."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 from collections.abc import Hashable

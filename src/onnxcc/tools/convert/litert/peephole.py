@@ -1,7 +1,5 @@
 """Peephole rules that recognise LiteRT's activations, RSQRT and MEAN in plain arithmetic."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

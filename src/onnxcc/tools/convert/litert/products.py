@@ -1,7 +1,5 @@
 """Matrix products and convolutions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 

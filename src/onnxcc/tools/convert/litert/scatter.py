@@ -1,7 +1,5 @@
 """Translates the Scatter operators, and other routines that only store at computed indices."""
 
-from __future__ import annotations
-
 from onnxcc.base.dtypes import FLOAT32, INT32
 from onnxcc.loops import Routine, Scalar
 from onnxcc.loops.rewrite import loads

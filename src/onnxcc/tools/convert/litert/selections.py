@@ -1,7 +1,5 @@
 """TopK, ArgMax, CumSum, NonZero and NMS. Results of varying size are padded to their bound."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ Delegates need fixed shapes, so a tensor is padded to the upper bound of its siz
 is computed beside it as a scalar. Only the model's outputs are cut to their true sizes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

@@ -5,8 +5,6 @@ computed, and a select keeps one's results. A run-time check, such as that an in
 becomes an assertion.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress

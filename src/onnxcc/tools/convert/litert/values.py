@@ -1,10 +1,7 @@
 """Maps each traced tensor to a LiteRT tensor, by a rule or else by its definition."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
 
 from onnxcc.base.dtypes import FLOAT64, INTEGERS
 from onnxcc.base.errors import UnsupportedError
@@ -19,8 +16,8 @@ from onnxcc.tools.convert.litert.network import Node, compute_type, constant
 from onnxcc.tools.convert.litert.sizes import Sizes
 from onnxcc.tools.convert.litert.vectorizer import Vectorizer
 
-Results: TypeAlias = Sequence[Labeled] | None  # None leaves them to the operator's definition.
-Rule: TypeAlias = Callable[["Values", Call], Results]
+type Results = Sequence[Labeled] | None  # None leaves them to the operator's definition.
+type Rule = Callable[["Values", Call], Results]
 
 
 class Values:

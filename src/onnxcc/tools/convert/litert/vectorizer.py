@@ -4,8 +4,6 @@ This is why an operator needs no export rule of its own. Each loop counter becom
 load a slice or a gather, and each reduction a LiteRT reduction or a matrix product.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 
