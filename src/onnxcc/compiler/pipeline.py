@@ -26,6 +26,8 @@ from onnxcc.frontend import graph
 from onnxcc.frontend.infer import Facts, infer
 from onnxcc.targets import find_target
 
+_THREADS = 4  # that an export allows for by default, where there are any
+
 
 @contextmanager
 def compiling(source: Source | None = None) -> Iterator[None]:
@@ -75,14 +77,19 @@ def trace(
 
 
 def schedule(
-    facts: Facts, options: Options, choose: Chooser | None = None
+    facts: Facts, options: Options, choose: Chooser | None = None, serial: bool = False
 ) -> tuple[Schedule, Placement]:
     """Choose kernels and their order, and place the buffers. This uses up the facts."""
     if facts.error:
         raise facts.error
     target = find_target(options.target, options.optimize, options.precision)
-    result = build_schedule(facts, target, choose)
+    result = build_schedule(facts, target, choose, serial=serial)
     return result, place(result, options.capacity)
+
+
+def exported_threads(options: Options) -> int:
+    """How many threads an export allows for."""
+    return options.threads or (_THREADS if find_target(options.target).isa.has_threads else 1)
 
 
 def refuse_python_calls(facts: Facts) -> None:
@@ -102,7 +109,11 @@ def translate(
     rank: int = 0,
     values: int = 0,
     choose: Chooser | None = None,
+    serial: bool = False,
 ) -> Generated:
-    """Schedule the model and write its C. `name`, `rank` and `values` are as in `generate`."""
+    """Schedule the model and write its C, which with `serial` is for one thread alone.
+
+    `name`, `rank` and `values` are as in `generate`.
+    """
     refuse_python_calls(facts)
-    return generate(*schedule(facts, options, choose), name, rank, values)
+    return generate(*schedule(facts, options, choose, serial), name, rank, values)

@@ -222,6 +222,15 @@ class Schedule:
     steps: list[Step] = field(default_factory=list)
     band_sizes: set[Size] = field(default_factory=set)  # which change from band to band
 
+    @property
+    def is_serial(self) -> bool:
+        """Whether the code is for one thread alone, and so calls its steps directly."""
+        return self.threads.high == 1
+
+    @property
+    def thread_count(self) -> Dim:
+        return 1 if self.is_serial else self.threads.expr
+
     def view(self, tensor: Tensor) -> View:
         """A tensor that has no place yet gets its part of its parent's, or a buffer of its own."""
         if tensor in self.views:

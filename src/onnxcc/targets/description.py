@@ -92,6 +92,11 @@ class InstructionSet:
     lookup_cost: float = 12  # operations that take as long as a vector's lookups in a byte table
     extensions: Mapping[str, Extension] = field(default_factory=dict)
 
+    @property
+    def has_threads(self) -> bool:
+        """Whether its machines are known to have POSIX threads."""
+        return bool(self.machine) and not self.bare
+
     def extended(self, names: frozenset[str]) -> InstructionSet:
         result = self
         for name in sorted(names):

@@ -12,6 +12,7 @@ from onnxcc.compiler.ir.syntax import (
     Expression,
     Function,
     call,
+    expression,
     listed,
     name,
     pointer_type,
@@ -20,6 +21,11 @@ from onnxcc.compiler.ir.syntax import (
 from onnxcc.compiler.ir.vectors import VectorBuilder
 from onnxcc.loops.scope import Check, Define, Size, is_plan_time
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
+
+
+def _wide(values: Sequence[Expression]) -> Expression:
+    """An array for the fixed C, whose sizes have 64 bits on every target."""
+    return listed("const int64_t[]", *values) if values else NULL
 
 
 class Driver(VectorBuilder):
@@ -77,16 +83,24 @@ class Driver(VectorBuilder):
     def offset(self, buffer: Buffer) -> Expression:
         if (slot := self.tables.placement.slots.get(buffer)) is not None:
             return name(f"s->slot[{slot}].offset")
+        if self.tables.is_static:
+            return expression(self.tables.constant_offsets[buffer])
         return self.entries[self.tables.offsets[buffer]]
 
     def base(self, buffer: Buffer) -> Expression:
         return self.address(buffer).cast("const void *").cast(pointer_type(buffer.dtype))
 
     def listed(self, dims: Sequence[Dim]) -> Expression:
-        return listed(f"const {INDEX}[]", *map(self.dim, dims)) if dims else NULL
+        """A step's sizes, as an array."""
+        if not dims:
+            return NULL
+        if all(isinstance(dim, int) for dim in dims):
+            return self.table(INDEX, "sizes", map(self.dim, dims))
+        return listed(f"const {INDEX}[]", *map(self.dim, dims))
 
     def bytes_of(self, buffer: Buffer) -> Expression:
-        return call("bytes_of", buffer.dtype.itemsize, len(buffer.shape), self.listed(buffer.shape))
+        shape = list(map(self.dim, buffer.shape))
+        return call("bytes_of", buffer.dtype.itemsize, len(buffer.shape), _wide(shape))
 
     def status(self, word: str) -> Expression:
         return name(f"{self.tables.name.upper()}_{word}")
@@ -98,10 +112,9 @@ class Driver(VectorBuilder):
     def fail_if(
         self, wrong: Expression, status: str, message: str, *values: Expression, check: int = -1
     ) -> None:
-        given = listed(f"const {INDEX}[]", *values) if values else NULL
         fault = name(f"{self._state}fault"), self.status(status), string(message)
         with self.when(wrong):
-            self.jump("return", call("fail", *fault, check, len(values), given))
+            self.jump("return", call("fail", *fault, check, len(values), _wide(values)))
 
     def settle(self, item: Define | Check) -> None:
         """Give a size its value, or check a requirement."""

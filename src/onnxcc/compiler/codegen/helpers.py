@@ -199,8 +199,12 @@ def _header(target: Target) -> str:
     if target.lanes == 1:
         return """\
 #define NO_UNROLL
+#ifdef __GNUC__ /* each step keeps its own registers, stack frame and symbol */
+#define KERNEL static __attribute__((noinline))
+#else
 #define KERNEL static
-#define COLD static
+#endif
+#define COLD KERNEL
 #define HELPER static inline
 typedef float vf;
 typedef int32_t vi;

@@ -12,7 +12,7 @@ from onnxcc.compiler.codegen.support import TOO_LARGE, filled
 from onnxcc.compiler.codegen.tables import Tables
 from onnxcc.compiler.ir.buffers import Buffer
 from onnxcc.compiler.ir.builder import Library
-from onnxcc.compiler.ir.syntax import INDEX, Function, call, name
+from onnxcc.compiler.ir.syntax import Function, call, name, string
 from onnxcc.compiler.memory.bounds import at_worst
 from onnxcc.loops.scope import is_plan_time
 from onnxcc.symbolic import Dim, Expr
@@ -29,15 +29,15 @@ def _listed(values: Iterable[int]) -> str:
 def _read_input(buffer: Buffer, out: Driver) -> None:
     for axis, dim in enumerate(buffer.shape):
         given = name(f"inputs[{buffer.position}].shape")[axis]
-        if isinstance(dim, Expr):
-            out.assign(out.dim(dim), given)
-            wrong, wanted = (given < 0).either(given > limits.MAX_SIZE), "a size"
-        else:
-            wrong, wanted = given.ne(dim), str(dim)
         place = f"input {quote(buffer.name)}".replace("{}", "{ }")
-        out.fail_if(
-            wrong, "BAD_INPUT", f"{place} needs {wanted} on axis {axis} and has {{}}", given
-        )
+        wanted = "a size" if isinstance(dim, Expr) else dim
+        message = f"{place} needs {wanted} on axis {axis} and has {{}}"
+        if isinstance(dim, Expr):
+            out.fail_if((given < 0).either(given > limits.MAX_SIZE), "BAD_INPUT", message, given)
+            out.assign(out.dim(dim), given)
+        else:
+            pointer = name(f"&inputs[{buffer.position}].shape[{axis}]")
+            out.attempt("check_axis", name("fault"), pointer, dim, string(message))
 
 
 def _give_output(position: int, buffer: Buffer, out: Driver) -> None:
@@ -45,7 +45,7 @@ def _give_output(position: int, buffer: Buffer, out: Driver) -> None:
         out.assign(
             name(f"outputs[{position}].shape")[axis], out.dim(dim) if is_plan_time(dim) else -1
         )
-    if buffer not in out.tables.placement.slots:
+    if buffer not in out.tables.placement.slots and not out.tables.is_static:
         out.fail_if(out.bytes_of(buffer) > name("TOO_LARGE"), "TOO_LARGE", TOO_LARGE)
 
 
@@ -58,14 +58,28 @@ def _allow_for_slot(buffers: list[Buffer], out: Driver) -> None:
     """Add room for the slot's largest buffer, with every run-time size at its bound."""
     worst = (at_worst(buffer, out.tables.placement.capacities) for buffer in buffers)
     with out.block():
-        most = out.declare(INDEX, "most", 0)
+        most = out.declare("int64_t", "most", 0)
         for buffer in {(each.dtype.itemsize, each.shape): each for each in worst}.values():
-            out.assign(most, call("max64", most, out.bytes_of(buffer)))
+            out.assign(most, call("larger", most, out.bytes_of(buffer)))
         out.add(name("plan->arena_bytes"), most)
+
+
+def _fixed_plan_function(tables: Tables, library: Library, printer: Printer) -> str:
+    out, plan = Driver(library, tables, running=False), tables.fixed_plan()
+    assert plan is not None
+    for buffer in tables.schedule.inputs:
+        _read_input(buffer, out)
+    for position, buffer in enumerate(tables.schedule.outputs):
+        _give_output(position, buffer, out)
+    calls = printer.fragment(out.statements)
+    return filled("fixed_plan.c", tables.name, calls=calls, **plan._asdict())
 
 
 def plan_function(tables: Tables, library: Library, printer: Printer) -> str:
     """It has to come after the run function, which says what to derive from the sizes."""
+    if tables.is_static:
+        return _fixed_plan_function(tables, library, printer)
+    printer.called |= {"larger", "smaller"}
     schedule, below, numbers = tables.schedule, tables.placement.below, tables.offsets
     prefix, ready = tables.name, set[Dim]()
     parameters = {

@@ -175,6 +175,7 @@ class _Scope:
     def _declare(self, variable: Variable, value: Expression | None) -> str:
         initial = f" = {self.text(value)}" if value else ""
         name, constant = self._new_name(variable), bool(value) and variable not in self._assigned
+        constant = constant and not variable.kind.startswith("static const ")
         lengths = "".join(f"[{length}]" for length in variable.lengths)
         idle = "" if variable in self.read else f" (void){name};"
         return f"{_declaration(variable.kind, name, constant)}{lengths}{initial};{idle}"
@@ -247,6 +248,8 @@ class _Scope:
                 return "{} ? {} : {}".format(*(self.text(arg, _COMPARISON) for arg in args)), _LOOSE
             case "list":
                 return f"({detail}){{{', '.join(map(self.text, args))}}}", _UNARY
+            case "initializer":
+                return f"{{{', '.join(map(self.text, args))}}}", _ATOM
             case "string":
                 return string(detail), _ATOM
         return detail, _ATOM

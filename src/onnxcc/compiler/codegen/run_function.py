@@ -10,7 +10,7 @@ from onnxcc.compiler.codegen.tables import Tables
 from onnxcc.compiler.ir.buffers import Space
 from onnxcc.compiler.ir.builder import Library
 from onnxcc.compiler.ir.step_builder import StepFunction
-from onnxcc.compiler.ir.syntax import Comment, listed, name
+from onnxcc.compiler.ir.syntax import NULL, Comment, listed, name
 from onnxcc.compiler.schedule import Branch, Call, LoopNest, Repeat, Step
 from onnxcc.loops.rewrite import nodes
 from onnxcc.loops.scope import Check, Define, Size
@@ -53,7 +53,10 @@ def run_function(
                     if condition is not None:
                         with out.when(out.scalar(condition).negated()):
                             out.jump("break")
-                    out.attempt("poll_interrupt", _STATE, 0)
+                    if tables.schedule.is_serial:
+                        out.attempt("ask_to_stop", _STATE)
+                    else:
+                        out.attempt("poll_interrupt", _STATE, 0)
                     sequence(out, body)
                     out.add(counter, 1)
             case Define() | Check():
@@ -68,6 +71,8 @@ def run_function(
                 out.assign(name(f"outputs[{position}].shape")[axis], out.dim(dim))
     body = printer.fragment(out.statements)
     body = filled("random.c", tables.name, body=body) if tables.draws_random else body
+    if not tables.is_static:
+        body = filled("copy_sizes.c", tables.name, sizes=len(tables.sizes), body=body)
     has_weights = int(tables.weight_bytes > 0)
     return filled("run.c", tables.name, body=body, small_arena=SMALL_ARENA, has_weights=has_weights)
 
@@ -80,15 +85,17 @@ def _launch(out: Driver, call: Call, number: int, label: str, function: StepFunc
             if buffer in call.written and slot is not None:
                 out.attempt("reserve", _STATE, slot, out.bytes_of(buffer), int(call.grows))
         work, length, room = function.work, _operations(call), call.scratch
+        buffers = listed("void *const[]", *map(out.address, call.buffers))
+        sizes, units = out.listed(function.sizes), out.dim(work.units)
+        if out.tables.schedule.is_serial:
+            with out.unless_empty([work.units]):
+                scratch = out.address(room) if room else NULL
+                out.call(function.function, buffers, sizes, 0, units, scratch)
+            out.attempt("after_step", _STATE, number)
+            return
         out.attempt(
             "launch",
-            *(
-                _STATE,
-                number,
-                name(label),
-                listed("void *const[]", *map(out.address, call.buffers)),
-            ),
-            *(out.listed(function.sizes), out.dim(work.units), out.dim(work.grain)),
+            *(_STATE, number, name(label), buffers, sizes, units, out.dim(work.grain)),
             *(round(work.cycles), 0 if isinstance(length, int) else out.dim(length)),
             *((out.offset(room), out.dim(room.shape[1])) if room else (0, 0)),
         )

@@ -8,12 +8,25 @@ from string import Template
 from onnxcc.base import limits
 from onnxcc.compiler.codegen.tables import Tables
 from onnxcc.compiler.ir.buffers import ALIGNMENT
+from onnxcc.compiler.ir.syntax import INDEX
 
 TOO_LARGE = (
     f"a tensor would pass the limit of {limits.MAX_TENSOR_BYTES:,} bytes "
     f"or {limits.MAX_SIZE:,} on an axis"
 )
 SMALL_ARENA = "the arena is too small: at least {} bytes are needed"
+# The helpers, each in a template of its name, and the earlier ones that each calls.
+_HELPERS = {
+    "larger": (),
+    "smaller": (),
+    "bytes_of": (),
+    "check_axis": (),
+    "reserve": ("larger",),
+    "ask_to_stop": (),
+    "after_step": ("ask_to_stop",),
+    "poll_interrupt": ("ask_to_stop",),
+    "launch": ("larger", "smaller", "poll_interrupt"),
+}
 
 
 @cache
@@ -22,12 +35,13 @@ def _template(file: str) -> Template:
 
 
 def filled(file: str, name: str, **values: object) -> str:
-    return _template(file).substitute(name=name, NAME=name.upper(), alignment=ALIGNMENT, **values)
+    common = {"name": name, "NAME": name.upper(), "alignment": ALIGNMENT, "index": INDEX}
+    return _template(file).substitute(common, **values)
 
 
-def header(name: str, details: str = "", **lengths: int) -> str:
-    """`details` is C that tells of one model in particular."""
-    return filled("model.h", name, details=details, **lengths)
+def header(name: str, details: str = "", calls: str = "", /, **lengths: int) -> str:
+    """`details` is C that tells of one model in particular, and `calls` declares more of it."""
+    return filled("model.h", name, details=details, calls=calls, **lengths)
 
 
 def support(tables: Tables, called: Collection[str]) -> str:
@@ -44,6 +58,8 @@ def support(tables: Tables, called: Collection[str]) -> str:
         "too_large": TOO_LARGE,
         "small_arena": SMALL_ARENA,
     }
-    needed = {"state", *called, *(["poll_interrupt"] if "launch" in called else [])}
-    parts = ("state", "bytes_of", "reserve", "poll_interrupt", "launch")
-    return "\n".join(filled(f"{part}.c", tables.name, **values) for part in parts if part in needed)
+    needed = set(called)
+    for helper, callees in reversed(_HELPERS.items()):
+        needed.update(callees if helper in needed else ())
+    parts = ("state", *(helper for helper in _HELPERS if helper in needed))
+    return "\n".join(filled(f"{part}.c", tables.name, **values) for part in parts)

@@ -1,6 +1,6 @@
 """Builds the statements of one function."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
@@ -67,6 +67,13 @@ class Builder:
     def array(self, kind: str, name: str, *lengths: int) -> Variable:
         variable = Variable(kind, name, lengths)
         self.statements.append(Declare(variable, None))
+        return variable
+
+    def table(self, kind: str, name: str, values: Iterable[Operand]) -> Variable:
+        """An array of constants, which takes no room on the stack."""
+        elements = Expression("initializer", None, *values)
+        variable = Variable(f"static const {kind}", name, (len(elements.args),))
+        self.statements.append(Declare(variable, elements))
         return variable
 
     def assign(self, target: Expression, value: Operand) -> None:

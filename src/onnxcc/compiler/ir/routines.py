@@ -32,7 +32,7 @@ def build_routine(
             case tuple() if not value:
                 return NULL
             case tuple():
-                kind = "float" if isinstance(value[0], float) else INDEX
+                kind = "float" if isinstance(value[0], float) else "int64_t"
                 return listed(f"const {kind}[]", *map(argument, value))
             case str():
                 return string(value)

@@ -41,7 +41,7 @@ class Expression:
     cast        the C type
     list        the C type of the vector or array whose elements are `args`
     template    C from a table, in which {0} is the first of `args` and `$name` names a helper
-    index, conditional
+    index, conditional, initializer
                 nothing
     """
 

@@ -50,9 +50,11 @@ def build_schedule(
     target: Target,
     choose: Chooser | None = None,
     after_each: Callable[[str, Schedule], None] = lambda name, schedule: None,
+    serial: bool = False,
 ) -> Schedule:
     """This uses up the facts, whose tensors are rewritten. `choose` overrules the cost models."""
-    threads = facts.scope.size("threads", "", plan_time=True, low=1, limit=MOST_THREADS, nominal=1)
+    most = 1 if serial else MOST_THREADS
+    threads = facts.scope.size("threads", "", plan_time=True, low=1, limit=most, nominal=1)
     schedule = Schedule(facts, target, threads, choose or Cheapest())
     for run, goal in PASSES:
         if goal in (None, target.optimize):

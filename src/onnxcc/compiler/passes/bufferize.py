@@ -158,7 +158,7 @@ def bufferize(schedule: Schedule) -> None:
             return step
         call = _call(schedule, step) if isinstance(step, Compute) else _banded(schedule, step)
         if call.private_bytes != 0:
-            call.scratch = Buffer("scratch", UINT8, (schedule.threads.expr, call.private_bytes))
+            call.scratch = Buffer("scratch", UINT8, (schedule.thread_count, call.private_bytes))
         return call
 
     schedule.rewrite(lambda steps: list(map(change, steps)))

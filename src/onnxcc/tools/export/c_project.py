@@ -37,8 +37,6 @@ from onnxcc.tools.export.selftest import (
     random_inputs,
 )
 
-_THREADS = 4  # the default thread count that the arena's compile-time bound allows for
-
 
 def export_c(
     source: Source,
@@ -75,11 +73,11 @@ def export_c(
         project_name(source, name),
         find_target(options.target, precision=options.precision),
     )
-    threads = options.threads or (1 if target.isa.bare else _THREADS)
+    threads = pipeline.exported_threads(options)
     with drafting(Path(folder)) as draft:
         facts, vector = _traced(source, options, feed, check)
         with pipeline.compiling(source):
-            generated = pipeline.translate(facts, options, name)
+            generated = pipeline.translate(facts, options, name, serial=threads == 1)
         tables = generated.tables
         ceiling = arena_bound.ceiling(facts, tables, threads)
         if target.isa.bare and ceiling.arena_bytes is None:
@@ -158,7 +156,8 @@ def _write_texts(
     name, folder = project.name, project.folder
     schedule, placement = generated.tables.schedule, generated.tables.placement
     target, tensors = schedule.target, [*facts.inputs.values(), *dict(facts.outputs).values()]
-    pool, check = bool(target.isa.machine) and not target.isa.bare, vector is not None
+    pool, check = target.isa.has_threads, vector is not None
+    fixed_plan = generated.tables.fixed_plan() if project.max_arena_bytes is not None else None
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("onnxcc.tools.export"),
         undefined=jinja2.StrictUndefined,
@@ -185,6 +184,8 @@ def _write_texts(
         alignment=ALIGNMENT,
         rank=generated.lengths["rank"],
         plan_bytes=8 * generated.plan_words,
+        fixed_plan=fixed_plan,
+        parts=[name, f"{name}_weights", *[f"{name}_infer"] * bool(fixed_plan)],
         threads=threads,
         pool=pool,
         check=check,
@@ -196,7 +197,11 @@ def _write_texts(
     files += ["selftest.c"] * check + ["board.c", "board.ld"] * target.isa.bare
     texts = {file: templates.get_template(f"{file}.in").render() for file in files}
     texts[f"{name}_weights.c"] = templates.get_template("weights.c.in").render()
-    texts[f"{name}.h"] = generated.header_with(templates.get_template("details.h.in").render())
+    if fixed_plan:
+        texts[f"{name}_infer.c"] = templates.get_template("infer.c.in").render()
+    texts[f"{name}.h"] = generated.header_with(
+        *(templates.get_template(f"{part}.h.in").render() for part in ("details", "calls"))
+    )
     texts[f"{name}.c"] = generated.source
     for file, text in texts.items():
         (folder / file).write_text(text, encoding="utf-8")

@@ -76,7 +76,8 @@ class Project:
     def build_library(self) -> Path:
         """Build `libNAME.a` for the project's target with Zig's Clang, and no other tool."""
         library = self.folder / f"lib{self.name}.a"
-        sources = [self.folder / f"{self.name}{part}.c" for part in ("", "_weights")]
+        parts = (self.folder / f"{self.name}{part}.c" for part in ("", "_weights", "_infer"))
+        sources = [source for source in parts if source.exists()]
         build_archive(find_target(self.target), sources, library)
         return library
 

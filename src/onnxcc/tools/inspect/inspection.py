@@ -111,7 +111,7 @@ def planned_layers(source: Source, options: Options, feed: Feed) -> list[Layer]:
 
 def _generated(facts: Facts, options: Options) -> Generated:
     custom.connect(facts)
-    return pipeline.translate(facts, options)
+    return pipeline.translate(facts, options, serial=pipeline.exported_threads(options) == 1)
 
 
 def _compile(report: Report, facts: Facts, sizes: Sizes, options: Options, measure: bool) -> None:
