@@ -1,5 +1,6 @@
 """Prints the commands' results. Text goes through `_text`, so that names never act as markup."""
 
+import itertools
 import reprlib
 import shlex
 import sys
@@ -227,6 +228,14 @@ def quantization(result: Quantization, every_layer: bool) -> None:
     judged = judged if result.judged_on else "the only sample, which calibration saw too"
     rows_by_output = ((name, f"{snr:.1f} dB") for name, snr in result.accuracy.items())
     _table(rows_by_output, title=f"Signal to noise on {judged}")
+    scales = ((name, *map(_runs, port[:2])) for name, port in result.scales.items())
+    _table(scales, ("", ">scale", ">zero point"), "real = scale * (integer - zero point)")
+
+
+def _runs(values: Array) -> str:
+    """The values, with each run of equal ones written once."""
+    runs = [(f"{value:.9g}", len(list(run))) for value, run in itertools.groupby(values.flat)]
+    return ", ".join(f"{count} of {text}" if values.ndim else text for text, count in runs)
 
 
 def project(written: Project) -> None:

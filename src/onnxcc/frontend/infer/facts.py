@@ -13,6 +13,7 @@ from onnxcc.base import limits
 from onnxcc.base.errors import Error, ModelError, UnsupportedError, quote
 from onnxcc.base.variant import Aspect, Variant
 from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.graph.port_scales import PortScale, port_scales
 from onnxcc.frontend.infer.tracer import Tracer, UnknownOperator, live_nodes, origin_of, subgraphs
 from onnxcc.frontend.ops import BUILT_IN, Registry
 from onnxcc.frontend.ops.arguments import dtype_of
@@ -45,6 +46,7 @@ class Facts:
     declared: dict[str, tuple[Dim, ...]] = field(default_factory=dict)  # input shapes in `sizes`
     outputs: list[tuple[str, Tensor]] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    scales: dict[str, PortScale] = field(default_factory=dict)  # of quantized inputs and outputs
     unknown: list[ir.Node] = field(default_factory=list)
     error: Error | None = None
 
@@ -82,6 +84,7 @@ def _attempt(prepared: Prepared, variant: Variant, registry: Registry, dead_too:
             facts.error = _explain(errors[0], facts)
         else:
             _collect_outputs(facts, tracer, graph)
+            facts.scales = port_scales(graph)
         if dead_too:
             with facts.scope.nested():
                 reached = set(live)

@@ -178,6 +178,7 @@ def _write_texts(
         outputs=template_data.entries(facts.outputs),
         symbols=template_data.symbols(tensors, counts(schedule, placement.slots)),
         capacities=placement.capacities,
+        scales=facts.scales,
         requirements=template_data.requirements(schedule),
         cases=template_data.cases(generated.tables.checks),
         no_bound=limits.MAX_SIZE,

@@ -83,7 +83,8 @@ def _perturbed(array: Array, share: float, generator: np.random.Generator) -> Ar
 
 
 def _differs(actual: Array, expected: Array, tolerance: float) -> bool:
-    if actual.shape != expected.shape or kind_of(expected.dtype) != "float":
+    steps = expected.dtype in (INT8, UINT8) and tolerance == _NARROW_TOLERANCE
+    if actual.shape != expected.shape or not (steps or kind_of(expected.dtype) == "float"):
         return not np.array_equal(actual, expected)
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     allowed = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)

@@ -66,7 +66,7 @@ class Calibration:
 
     def plan(self, model: ir.Model, layers: Sequence[LinearLayer], recipe: Recipe) -> Plan:
         """The plan, without the groups that were empty or not finite, or their layers."""
-        plan = Plan(layers, activations(model.graph))
+        plan = Plan(layers, activations(model.graph), recipe.signed)
         for group in self._groups:
             if all(self.tensors[name].usable for name in group.sources):
                 plan.add_group(group, self.tensors, model.graph, recipe)

@@ -19,6 +19,7 @@ from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
 from onnxcc.frontend.graph.editor import tensors_by_name
+from onnxcc.frontend.graph.port_scales import port_scales
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.data.samples import Data
@@ -26,6 +27,7 @@ from onnxcc.tools.data.shapes import declared_inputs
 from onnxcc.tools.quantize import float_model
 from onnxcc.tools.quantize.accuracy import OutputPart, decibels, evaluated_parts, noise_ratios
 from onnxcc.tools.quantize.calibration import Calibration, TempCompiler
+from onnxcc.tools.quantize.integer_ports import data_ports, make_integer
 from onnxcc.tools.quantize.layers import find_layers
 from onnxcc.tools.quantize.mixed_precision import MixedPrecision, named_layers
 from onnxcc.tools.quantize.op_counts import count_macs
@@ -77,6 +79,7 @@ def quantize(
             model, accuracy = quantizer.mixed(partial(given.spread, used), evaluation)
     products = count_macs(prepared.model, pipeline.registry(options), next(given.at(used)))
     layers = quantizer.precision.report(products, quantizer.writer.int8_outputs)
+    make_integer(model, quantizer.ports)
     graph.save(model, out)
     worst = min(accuracy, key=accuracy.__getitem__)
     if recipe.min_snr is None and accuracy[worst] < _WARN_BELOW:
@@ -85,7 +88,7 @@ def quantize(
         _log.warning(message, quote(worst), accuracy[worst], remedy)
     if recipe.all_integer:
         _warn_of_floats(prepared.model, layers)
-    return Quantization(Path(out), accuracy, len(used), unseen, layers)
+    return Quantization(Path(out), accuracy, len(used), unseen, layers, port_scales(model.graph))
 
 
 def _warn_of_floats(model: ir.Model, layers: Sequence[LayerChoice]) -> None:
@@ -120,7 +123,8 @@ class _Quantizer:
             raise float_model.nothing_to_quantize(model, compiler.label)
         self._asked = named_layers(self._layers, recipe.keep_float)
         self._output_names = [part.tensor for part in self._parts]
-        groups = find_groups(model.graph, self._layers, recipe.all_integer)
+        self.ports = data_ports(model.graph) if recipe.integer_io else set()
+        groups = find_groups(model.graph, self._layers, recipe.all_integer, self.ports)
         self._seen = Calibration(groups, samples)
         self._float = compiler.compile(model, [*self._output_names, *self._seen.watched()])
 
@@ -136,6 +140,13 @@ class _Quantizer:
     def calibrate(self, samples: Iterable[Sample]) -> None:
         self._seen.observe(self._float, samples)
         self.plan = self._seen.plan(self._model, self._layers, self._recipe)
+        flag = "--all-integer" if self._recipe.all_integer else "--integer-io"
+        for name in self._seen.tensors if self._recipe.all_integer else sorted(self.ports):
+            if name not in self.plan.encodings:
+                raise InputError(
+                    f"tensor {quote(name)} was empty or not finite on this data, so it has no "
+                    f"range. Give other data, or leave out {flag}."
+                )
         self.precision = MixedPrecision(self._model, self.plan, self._seen)
 
     def _evaluate(self, model: ir.Model, evaluation: _SampleSource) -> _Evaluated:
@@ -156,13 +167,8 @@ class _Quantizer:
         return model, {str(part): decibels(ratios[part]) for part in self._parts if part in shown}
 
     def all_integer(self, evaluation: _SampleSource) -> _Evaluated:
-        for name in (name for name in self._seen.tensors if name not in self.plan.encodings):
-            raise InputError(
-                f"tensor {quote(name)} was empty or not finite on this data, so it has no range. "
-                "Give other data, or leave out --all-integer."
-            )
         self.writer = QdqWriter(self._model, self.plan)
-        model, accuracy = self._evaluate(self.writer.all_integer(), evaluation)
+        model, accuracy = self._evaluate(self.writer.all_integer(self.ports), evaluation)
         worst, floor = min(accuracy, key=accuracy.__getitem__), self._recipe.min_snr
         if floor is not None and accuracy[worst] < floor:
             raise UsageError(
@@ -193,7 +199,7 @@ class _Quantizer:
     def _chosen(self) -> ir.Model:
         self._require_int8()
         self.writer = QdqWriter(self._model, self.plan)
-        return self.writer.chosen(set(self.precision.units()))
+        return self.writer.chosen(set(self.precision.units()), self.ports)
 
     def _require_int8(self) -> None:
         if not self.precision.units():

@@ -40,6 +40,8 @@ class Plan:
 
     layers: Sequence[LinearLayer]
     activations: set[str]
+    signed: bool
+    """Whether activations are stored as int8: 128 less than on their grid."""
     encodings: dict[str, Encoding] = field(default_factory=dict)
     rounded: dict[LinearLayer, Int8Weights] = field(default_factory=dict)
     scaled: dict[LinearLayer, Equalizer] = field(default_factory=dict)

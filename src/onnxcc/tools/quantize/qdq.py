@@ -44,9 +44,10 @@ class QdqWriter:
         self._grids: dict[Grid, list[ir.Value]] = {}
         self._switches: dict[Unit, ir.Value] = {}
 
-    def chosen(self, units: Collection[Unit]) -> ir.Model:
-        """The model with these units in int8."""
+    def chosen(self, units: Collection[Unit], ports: Collection[str] = ()) -> ir.Model:
+        """The model with these units in int8, and these inputs and outputs rounded to 8 bits."""
         self._convert(units)
+        self._round_ports(ports)
         return self._finished()
 
     def switched(self, units: Sequence[Unit]) -> ir.Model:
@@ -59,7 +60,7 @@ class QdqWriter:
             self._switches[unit] = self._add("Gather", [switches, position], name)
         return self.chosen(units)
 
-    def all_integer(self) -> ir.Model:
+    def all_integer(self, ports: Collection[str]) -> ir.Model:
         """The model with every operator between DequantizeLinear and QuantizeLinear."""
         self._convert({*self._plan.rounded, *self._plan.encodings})
         for node in self._graph:
@@ -67,10 +68,19 @@ class QdqWriter:
                 self._round_transposed(node)
             elif kind(node) in _TAKES_QUANTIZED_CONSTANTS:
                 self._round_constants(node)
-        for position, value in enumerate(self._graph.outputs):
-            if value.name in self._plan.encodings and not value.is_graph_input():
-                self._graph.outputs[position] = self._restore(value.name)
+        outputs = (value for value in self._graph.outputs if not value.is_graph_input())
+        self._round_ports({*ports, *(str(x.name) for x in outputs)} & self._plan.encodings.keys())
         return self._finished()
+
+    def _round_ports(self, names: Collection[str]) -> None:
+        for value in (value for value in self._graph.inputs if value.name in names):
+            rounded = self._fake_quantized(str(value.name))
+            for node, position in list(value.uses()):
+                if kind(node) != "QuantizeLinear":
+                    node.replace_input_with(position, rounded)
+        for position, value in enumerate(self._graph.outputs):
+            if value.name in names:
+                self._graph.outputs[position] = self._restore(str(value.name))
 
     def _finished(self) -> ir.Model:
         for node in (node for node in self._graph if kind(node) in (*LAYER_TYPES, "ConvTranspose")):
@@ -174,9 +184,12 @@ class QdqWriter:
         if grid not in self._grids:
             self._grids[grid] = [
                 self._editor.constant(f"{stem}/scale", np.array(grid.scale, FLOAT32)),
-                self._editor.constant(f"{stem}/zero", np.array(grid.zero, UINT8)),
+                self._editor.constant(f"{stem}/zero", self._stored(np.array(grid.zero))),
             ]
         return self._grids[grid]
+
+    def _stored(self, codes: Array) -> Array:
+        return np.asarray(codes - 128, INT8) if self._plan.signed else codes.astype(UINT8)
 
     def _fake_quantized(self, name: str) -> ir.Value:
         """A tensor equalized, quantized and dequantized."""
@@ -229,7 +242,7 @@ class QdqWriter:
         for position, value in list(data_inputs(node)):
             if (array := float_constant(value)) is not None:
                 grid, name = Grid.covering(array.min(), array.max()), str(value.name)
-                codes = self._editor.constant(f"{name}/int8", grid.codes(array).astype(UINT8))
+                codes = self._editor.constant(f"{name}/int8", self._stored(grid.codes(array)))
                 restored = self._add("DequantizeLinear", [codes, *self._grid(grid, name)], name)
                 node.replace_input_with(position, restored)
 

@@ -20,6 +20,12 @@ class Recipe:
     all_integer: bool = False
     """Quantize every operator that can be, for processors that have only integers."""
 
+    integer_io: bool = False
+    """Make the inputs and outputs 8-bit integers too, each with a scale and a zero point."""
+
+    io_type: Literal["int8", "uint8"] | None = None
+    """The type of those integers, and of the activations. The default is int8."""
+
     keep_float: Sequence[str] = ()
     """Keep this layer in float. * matches any text."""
 
@@ -51,3 +57,12 @@ class Recipe:
             raise UsageError(f"--min-snr is {quote(floor)}. Give a number of decibels, such as 30.")
         if self.all_integer and self.keep_float:
             raise UsageError("--all-integer keeps nothing in float. Leave out --keep-float.")
+        if self.io_type not in (None, "int8", "uint8"):
+            raise UsageError(f"--io-type is {quote(self.io_type)}. Give int8 or uint8.")
+        if self.io_type and not self.integer_io:
+            raise UsageError("--io-type is the type for --integer-io. Give that too.")
+
+    @property
+    def signed(self) -> bool:
+        """Whether the activations are int8, and not uint8."""
+        return self.integer_io and self.io_type != "uint8"

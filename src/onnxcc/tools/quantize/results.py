@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxcc.frontend.graph.port_scales import PortScale
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Quantization:
     judged_on: int
     """The count of samples behind `accuracy`. If 0, it is from the calibration samples."""
     layers: list[LayerChoice]
+    scales: dict[str, PortScale]
+    """The scale and zero point of each input and output that `integer_io` made an integer."""
 
     @property
     def snr(self) -> float:

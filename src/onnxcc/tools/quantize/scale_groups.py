@@ -1,6 +1,6 @@
 """Groups the tensors that share a scale, because one is only moved into another (as by Concat)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,11 +40,14 @@ class ScaleGroup:
 
 
 def find_groups(
-    graph: ir.Graph, layers: Sequence[LinearLayer], all_integer: bool
+    graph: ir.Graph, layers: Sequence[LinearLayer], all_integer: bool, ports: Collection[str]
 ) -> list[ScaleGroup]:
-    """Group the layers' inputs and their sources, or with `all_integer` all activations."""
+    """Group the layers' inputs and their sources, or with `all_integer` all activations.
+
+    `ports` are the inputs and outputs that become integers. They are never equalized.
+    """
     data = activations(graph) | {layer.input for layer in layers}
-    held = {layer.input for layer in layers}
+    held = {layer.input for layer in layers}.union(ports)
     if all_integer:
         held = data - set(_fused_intermediates(graph, layers))
     moves = []
@@ -67,7 +70,8 @@ def find_groups(
         ]
         if _number_channels(group, values):
             _find_producers(group, values, by_output)
-        if group.axis is None or (all_integer and not group.producers):
+        plain = all_integer or not members.isdisjoint(ports)
+        if group.axis is None or (plain and not group.producers):
             group.axis, group.shiftable = None, False
             group.channels = {name: np.zeros(1, int) for name in members}
     return groups

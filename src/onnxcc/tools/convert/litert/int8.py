@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array, integer_range
-from onnxcc.loops import normalize_axis
+from onnxcc.frontend.graph.port_scales import PortScale
+from onnxcc.loops import Tensor, normalize_axis
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.calls import Call
 from onnxcc.tools.convert.litert.fusion import LAYERS
@@ -57,6 +58,8 @@ def dequantize_rule(values: Values, call: Call) -> Results:
         return None
     source = values.calls.get(call.input)
     paired = source and source.op_type == "QuantizeLinear" and _parameters(source)
+    if port := values.quantized_inputs.get(call.input):
+        return [Labeled.plain(_dequantized(_quantized(port, qparams)))]
     if source and paired and paired.equals(qparams):
         real = values[source.input]
     else:
@@ -66,6 +69,22 @@ def dequantize_rule(values: Values, call: Call) -> Results:
         return _dequantized(_quantized(arrays.cast(x, FLOAT32), qparams))
 
     return [real.map(lambda x: arrays.each(rounded, x))]
+
+
+def port_qparams(port: PortScale | None, tensor: Tensor) -> QParams | None:
+    """The parameters of an input or output, if LiteRT can compute with them."""
+    if port is None or port.axis is not None or tensor.dtype not in (INT8, UINT8):
+        return None
+    return _qparams(port.scale, port.zero_point)
+
+
+def quantized_output(values: Values, tensor: Tensor, qparams: QParams) -> Node:
+    """An output that a QuantizeLinear makes, as a quantized tensor of its own type."""
+    real = arrays.cast(values.in_layout(values.calls[tensor].input), FLOAT32)
+    if tensor.dtype == INT8:
+        return _quantized(real, qparams)
+    signed = _quantized(real, _qparams(qparams.scale, qparams.zero - 128))
+    return Node("QUANTIZE", (signed,), real.shape, UINT8, qparams=qparams)
 
 
 def _quantized(x: Node, qparams: QParams) -> Node:
@@ -113,7 +132,7 @@ class QdqFusion:
             self._exact[node] = node.inputs[0]
         elif node.op in _MOVING and (source := self._exact.get(node.inputs[0])):
             self._exact[node] = _like(node, source, *node.inputs[1:], qparams=source.qparams)
-        elif node.op == "QUANTIZE" and node.qparams:
+        elif node.op == "QUANTIZE" and node.qparams and node.inputs[0].dtype == FLOAT32:
             return self._computed(node.inputs[0], node.qparams) or node
         return node
 

@@ -71,4 +71,5 @@ def run_passes(network: Network, half_weights: bool, for_armnn: bool) -> Network
 def _copy(node: Node) -> Node:
     if node.varying:
         return replace(node)
-    return operator("RESHAPE", node, constant(node.shape), shape=node.shape, newShape=node.shape)
+    copy = operator("RESHAPE", node, constant(node.shape), shape=node.shape, newShape=node.shape)
+    return replace(copy, qparams=None if node.dtype == FLOAT32 else node.qparams)

@@ -16,6 +16,7 @@ import numpy as np
 from onnxcc import symbolic
 from onnxcc.base.dtypes import INT32, INT64
 from onnxcc.base.errors import ModelError, UnsupportedError
+from onnxcc.frontend.graph.port_scales import PortScale
 from onnxcc.frontend.infer import Facts
 from onnxcc.frontend.simplify.analysis import SAFE_ASSUMPTIONS
 from onnxcc.loops import Routine, Tensor
@@ -23,7 +24,7 @@ from onnxcc.loops.control import Assign, Branch, Repeat
 from onnxcc.loops.scalar import as_dim
 from onnxcc.loops.scope import Block, Check, Define, Origin
 from onnxcc.symbolic import Dim
-from onnxcc.tools.convert.litert import arrays, scatter, selections
+from onnxcc.tools.convert.litert import arrays, int8, scatter, selections
 from onnxcc.tools.convert.litert.arithmetic import where
 from onnxcc.tools.convert.litert.labeled import Extents, Labeled, combined, joined
 from onnxcc.tools.convert.litert.network import Network, Node, compute_type, constant, operator
@@ -39,12 +40,16 @@ def translate(facts: Facts, values: Values) -> Network:
     for name, tensor in facts.inputs.items():
         node = inputs[name] = Node("INPUT", (), tensor.static_shape or (), tensor.dtype)
         values.known[tensor] = Labeled.plain(arrays.cast(node, compute_type(tensor.dtype)))
+        if qparams := int8.port_qparams(facts.scales.get(name), tensor):
+            node.qparams, values.quantized_inputs[tensor] = qparams, node
     for size, (name, axis) in facts.sizes.items():  # sizes for which only one value is valid
         values.sizes.define(size, Labeled.plain(constant(inputs[name].shape[axis])))
     translator = _Translator(values)
     for item in (*facts.scope.plan, *facts.scope.root.items):
         translator.step(item, None)
-    outputs = {name: _output(values, tensor) for name, tensor in facts.outputs}
+    outputs = {
+        name: _output(values, tensor, facts.scales.get(name)) for name, tensor in facts.outputs
+    }
     assertions = [_assertion(translator.failures)] if translator.failures else []
     return Network(inputs, outputs, assertions)
 
@@ -68,7 +73,10 @@ def items_in(block: Block) -> Iterator[object]:
                 yield from items_in(inner)
 
 
-def _output(values: Values, tensor: Tensor) -> Node:
+def _output(values: Values, tensor: Tensor, scale: PortScale | None) -> Node:
+    qparams = int8.port_qparams(scale, tensor)
+    if qparams and tensor in values.calls and values.shape(tensor) is not None:
+        return int8.quantized_output(values, tensor, qparams)
     node = values.in_layout(tensor)
     sizes = [values.sizes.simplified(size) for size in tensor.shape]
     if tuple(sizes) == node.shape:

@@ -33,6 +33,7 @@ class Values:
         """The nodes in `exact` are computed as defined, without any operator that rounds more."""
         self.sizes, self.calls, self._rules, self._exact = sizes, calls, rules, exact
         self.known: dict[Tensor, Labeled | UnsupportedError] = {}
+        self.quantized_inputs: dict[Tensor, Node] = {}
         self._located: set[UnsupportedError] = set()
 
     def __getitem__(self, tensor: Tensor) -> Labeled:

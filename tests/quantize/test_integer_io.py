@@ -1,0 +1,66 @@
+"""Integer inputs and outputs, in the ONNX file, the C header and LiteRT."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+from converted import Lite
+from quantized_models import batches, branches, chain, snr
+from text_models import run
+
+import onnxcc
+
+
+def annotated(model):
+    """Each port's scale and zero point, read as another tool would."""
+    stored = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    return {
+        note.tensor_name: [
+            stored[{each.key: each.value for each in note.quant_parameter_tensor_names}[key]]
+            for key in ("SCALE_TENSOR", "ZERO_POINT_TENSOR")
+        ]
+        for note in model.graph.quantization_annotation
+    }
+
+
+def integers(real, scale, zero):
+    limits = np.iinfo(zero.dtype)
+    return (np.rint(real / scale) + zero).clip(limits.min, limits.max).astype(zero.dtype)
+
+
+@pytest.mark.parametrize("io_type", [None, "uint8"])
+@pytest.mark.parametrize("all_integer", [False, True])
+def test_ports_are_integers_that_stand_for_the_floats(tmp_path, io_type, all_integer):
+    path, data = tmp_path / "q.onnx", batches()
+    options = {"integer_io": True, "io_type": io_type, "all_integer": all_integer}
+    result = onnxcc.quantize(chain(), path, *data, **options)
+    onnx.checker.check_model(model := onnx.load(path), full_check=True)
+    scales = annotated(model)
+    assert {name: list(port[:2]) for name, port in result.scales.items()} == scales
+    x = integers(data[0]["x"], *scales["x"])
+    (y,) = run(model, x=x)
+    assert x.dtype == y.dtype == (io_type or "int8")
+    scale, zero = scales["y"]
+    assert snr(scale * (y - zero.astype(float)), run(chain(), **data[0])[0]) > 30
+
+    lite = Lite(model, {"x": x})
+    assert np.abs(lite.run(x=x)[0] - y.astype(int)).max() <= 2
+    ports = lite.interpreter.get_input_details() + lite.interpreter.get_output_details()
+    assert {port["name"]: list(port["quantization"]) for port in ports} == scales
+    if all_integer:
+        assert all(each["dtype"] != np.float32 for each in lite.interpreter.get_tensor_details())
+
+
+def test_the_header_has_the_scales(tmp_path):
+    result = onnxcc.quantize(branches(), tmp_path / "q.onnx", *batches(), integer_io=True)
+    onnxcc.export(result.path, tmp_path / "c", name="net", check=False)
+    macros = dict(re.findall(r"#define (\w+) \(?([-+.\de]+)", (tmp_path / "c/net.h").read_text()))
+    for stem, name in (("NET_INPUT_X", "x"), ("NET_OUTPUT_Y", "y")):
+        assert np.float32(macros[f"{stem}_SCALE"]) == result.scales[name].scale
+        assert int(macros[f"{stem}_ZERO_POINT"]) == result.scales[name].zero_point
+
+
+def test_a_type_alone_is_refused(tmp_path):
+    with pytest.raises(onnxcc.Error, match="--integer-io"):
+        onnxcc.quantize(chain(), tmp_path / "q.onnx", *batches(), io_type="uint8")
