@@ -136,6 +136,8 @@ NODES = [
     node("MatMulNBits", real(3, 40), u8(5, 3, 8), real(15) / 9, K=40, N=5, block_size=16, bits=4),
     node("MatMulNBits", real(3, 48), u8(5, 3, 8), real(15) / 9, u8(10), None, real(5), K=48, N=5,
          block_size=16, bits=4),
+    node("MatMulBnb4", real(2, 3, 41), u8(103), real(13), K=41, N=5, block_size=16, quant_type=0),
+    node("MatMulBnb4", real(3, 48), u8(120), real(8), K=48, N=5, block_size=32, quant_type=1),
     node("GatherBlockQuantized", u8(6, 16), ids(6, 2, 3), real(6, 2), block_size=16),
     grouped(1, 5, 0, 5, [4], 5, *rotations(9, 8), do_rotary=1),
     grouped(2, 1, 0, 6, [4, 2], 5),

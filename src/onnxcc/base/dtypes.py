@@ -24,13 +24,19 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-FLOATS = frozenset((BFLOAT16, FLOAT16, FLOAT32, FLOAT64))
+# The floats of eight bits or fewer. Each takes a byte in memory.
+MINIFLOATS: tuple[DType, ...] = tuple(
+    np.dtype(getattr(ml_dtypes, f"float{name}"))
+    for name in ("8_e4m3fn", "8_e4m3fnuz", "8_e5m2", "8_e5m2fnuz", "4_e2m1fn")
+)
+NARROW_FLOATS = (BFLOAT16, FLOAT16, *MINIFLOATS)  # computed as float32
+FLOATS = frozenset((*NARROW_FLOATS, FLOAT32, FLOAT64))
 SIGNED = frozenset((INT4, INT8, INT16, INT32, INT64))
 UNSIGNED = frozenset((UINT4, UINT8, UINT16, UINT32, UINT64))
 INTEGERS = SIGNED | UNSIGNED
 SUPPORTED = FLOATS | INTEGERS | {BOOL}
 
-_COMPUTED_AS = {BFLOAT16: FLOAT32, FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
+_COMPUTED_AS = {**dict.fromkeys(NARROW_FLOATS, FLOAT32), INT4: INT8, UINT4: UINT8}
 _C_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "uint8_t"}
 
 
@@ -46,7 +52,7 @@ def value_type(dtype: DType) -> str:
 
 def storage_type(dtype: DType) -> str:
     """The C type of such an element in memory."""
-    return "uint16_t" if dtype in (FLOAT16, BFLOAT16) else value_type(dtype)
+    return f"uint{8 * dtype.itemsize}_t" if dtype in NARROW_FLOATS else value_type(dtype)
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:

@@ -7,6 +7,7 @@ any of these. In a body, `$name` calls another helper, which must come earlier i
 from collections.abc import Iterable
 
 from onnxcc.compiler.codegen.mathematics import mathematics
+from onnxcc.compiler.codegen.minifloats import minifloats
 from onnxcc.compiler.codegen.printer import resolved
 from onnxcc.targets import Target
 from onnxcc.targets.description import by_lane
@@ -251,6 +252,7 @@ def prelude(target: Target, called: Iterable[str]) -> str:
     """The macros and types of a target, and the helpers that some calls need."""
     lanes, used, texts = target.lanes, set(called), []
     bodies = _SCALAR | (_vector(lanes) | mathematics(lanes) if lanes > 1 else _ONE_LANE)
+    bodies |= minifloats(vectors=False) | (minifloats(vectors=True) if lanes > 1 else {})
     for signature, body in reversed((bodies | _DOT_PRODUCTS).items()):
         if (name := signature.split("(")[0].split()[-1]) in used:
             for condition, faster in reversed(target.isa.intrinsics.get(name, ())):

@@ -27,7 +27,7 @@ from onnxcc.loops.scalar import Opaque
 from onnxcc.loops.scope import Size
 from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
 
-_ENCODED = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.INT4, dtypes.UINT4)  # not stored as computed
+_ENCODED = (*dtypes.NARROW_FLOATS, dtypes.INT4, dtypes.UINT4)  # not stored as computed
 _SHORT = 4  # trips, up to which a loop's bounds stay literals for the C compiler to unroll it
 
 

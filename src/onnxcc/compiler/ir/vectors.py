@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnxcc import symbolic
 from onnxcc.base import dtypes
-from onnxcc.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType, value_type
+from onnxcc.base.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, DType, value_type
 from onnxcc.compiler.ir import loop_costs
 from onnxcc.compiler.ir.buffers import Buffer
 from onnxcc.compiler.ir.loop_transforms import Loop
@@ -298,7 +298,7 @@ def _convert(vector: Expression, source: DType, target: DType) -> Expression:
         vector &= 1
     if vector_type(source) != vector_type(target):
         vector = call("vreal" if target in dtypes.FLOATS else "vtruncate", vector)
-    if target in (FLOAT16, BFLOAT16):
+    if target in dtypes.NARROW_FLOATS:
         return call(f"vround_{target}", vector)
     if target not in NARROW:
         return vector

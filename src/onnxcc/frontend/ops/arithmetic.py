@@ -5,7 +5,18 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from onnxcc.base.dtypes import BOOL, FLOAT64, FLOATS, UNSIGNED, computed_as
+import ml_dtypes
+
+from onnxcc.base.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    MINIFLOATS,
+    UNSIGNED,
+    DType,
+    computed_as,
+)
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import dtype_of, one_of
 from onnxcc.frontend.ops.registry import op
@@ -166,14 +177,22 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
     )
 
 
+def narrowed(x: Tensor, dtype: DType, saturate: int) -> Tensor:
+    """A cast. With `saturate`, what is too large for an 8-bit float becomes its largest number."""
+    if dtype not in MINIFLOATS or not saturate:
+        return x.cast(dtype)
+    most = float(ml_dtypes.finfo(dtype).max)
+    return x.map(lambda v: apply("min", apply("max", v.cast(FLOAT32), -most), most), dtype)
+
+
 @op("Cast")
 def cast_(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(dtype_of(to))  # the other attributes concern float8 alone
+    return narrowed(x, dtype_of(to), saturate)  # `round_mode` concerns float8e8m0 alone
 
 
 @op("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(like.dtype)
+    return narrowed(x, like.dtype, saturate)
 
 
 @op("BitCast")

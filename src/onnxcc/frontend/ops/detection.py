@@ -22,20 +22,26 @@ from onnxcc.loops import (
 from onnxcc.symbolic import clamp
 
 
-def _edges_and_area(box: Sequence[Scalar], centred: bool) -> list[Scalar]:
-    if centred:
-        lows = [box[k] - box[k + 2] / 2 for k in (0, 1)]
-        highs = [box[k] + box[k + 2] / 2 for k in (0, 1)]
-    else:
-        lows, highs = ([apply(pick, box[k], box[k + 2]) for k in (0, 1)] for pick in ("min", "max"))
-    return [*lows, *highs, (highs[0] - lows[0]) * (highs[1] - lows[1])]
+def corners(box: Sequence[Scalar], centred: bool) -> list[Scalar]:
+    """Two opposite corners of a box, which is given as those or by its centre and size."""
+    if not centred:
+        return list(box)
+    return [apply(side, box[k], box[k + 2] / 2) for side in ("sub", "add") for k in (0, 1)]
 
 
-def _overlaps(a: Sequence[Scalar], b: Sequence[Scalar], threshold: Scalar) -> Scalar:
+def edges_and_area(box: Sequence[Scalar], centred: bool) -> list[Scalar]:
+    """The two low edges, the two high edges and the area."""
+    ordered = [apply(pick, box[k], box[k + 2]) for pick in ("min", "max") for k in (0, 1)]
+    edges = corners(box, True) if centred else ordered
+    return [*edges, (edges[2] - edges[0]) * (edges[3] - edges[1])]
+
+
+def overlap(a: Sequence[Scalar], b: Sequence[Scalar]) -> Scalar:
+    """The intersection over the union of two boxes, each as `edges_and_area` gives it."""
     height, width = (apply("min", a[k + 2], b[k + 2]) - apply("max", a[k], b[k]) for k in (0, 1))
     # The select also prevents a fused multiply-add, whose rounding would break exact ties.
     shared = where((height > 0) & (width > 0), height * width, 0)
-    return (shared > 0) & (shared / (a[4] + b[4] - shared) > threshold)
+    return where(shared > 0, shared / (a[4] + b[4] - shared), 0)
 
 
 @op("NonMaxSuppression")
@@ -55,7 +61,7 @@ def non_max_suppression(
     count = require_equal(boxes.shape[1], scores.shape[2], "has {} boxes and {} scores")
     wanted = to_size(max_output_boxes_per_class.item()) if max_output_boxes_per_class else 0
     most, classes = clamp(wanted, 0, count), scores.shape[1]
-    overlap = cast(iou_threshold.item() if iou_threshold else 0, FLOAT32)
+    allowed = apply("max", cast(iou_threshold.item() if iou_threshold else 0, FLOAT32), 0)
     floor = score_threshold.item().cast(scores.dtype) if score_threshold else None
 
     with Routine() as routine:
@@ -69,14 +75,14 @@ def non_max_suppression(
                     heap.add(score, j)
             taken = routine.local(0)
             with heap.drain(taken.value < most) as (_, place):
-                corners = [boxes[image, place.index, k].cast(FLOAT32) for k in range(4)]
+                given = [boxes[image, place.index, k].cast(FLOAT32) for k in range(4)]
                 box = [
-                    routine.local(v).value for v in _edges_and_area(corners, bool(center_point_box))
+                    routine.local(v).value for v in edges_and_area(given, bool(center_point_box))
                 ]
 
                 def clash(k: Index) -> Scalar:
                     other = [kept[field, k[0]] for field in range(5)]
-                    return _overlaps(box, other, overlap).cast(FLOAT32)
+                    return (overlap(box, other) > allowed).cast(FLOAT32)
 
                 with routine.when(fold("add", [taken.index], clash).eq(0)):
                     for field, value in enumerate(box):

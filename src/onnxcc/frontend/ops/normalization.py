@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from onnxcc.base.dtypes import computed_as
-from onnxcc.base.errors import UnsupportedError
-from onnxcc.frontend.ops.arguments import dtype_of, expect_rank, one_of
+from onnxcc.frontend.ops.arguments import dtype_of, expect_rank, expect_shape, one_of
 from onnxcc.frontend.ops.arithmetic import to_compute_type
 from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.reduction import arg_extreme, lp_norm, mean_over, reduce_axes
@@ -93,13 +92,28 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
     outputs: int = 1,
-) -> Tensor:
-    if training_mode or outputs > 1:
-        raise UnsupportedError("is in training mode; export the model for inference")
-    scale, bias, mean, variance = (per_channel(p, x) for p in (scale, bias, mean, variance))
-    factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), scale, variance)
-    centred = elementwise(lambda v, m: v.cast(m.dtype) - m, x, mean, dtype=mean.dtype)
-    return scale_and_shift(centred, factor, bias).cast(x.dtype)
+) -> tuple[Tensor, ...]:
+    """In training mode it uses the batch's own statistics, and also gives the updated ones."""
+    wide, updated = to_compute_type(x), list[Tensor]()
+    centre, spread = per_channel(mean, x), per_channel(variance, x)
+    if training_mode or outputs > 1:  # before opset 14, asking for the statistics is the only sign
+        axes = [0, *range(2, x.rank)] if spatial else [0]
+        centre = mean_over(wide, axes)
+        spread = mean_over(elementwise(lambda v, m: (v - m) * (v - m), wide, centre), axes)
+
+        def running(old: Tensor, new: Tensor) -> Tensor:
+            expect_shape(old, "statistics", new.shape[1 : 2 if spatial else None] or [1])
+            pair = old.cast(new.dtype), reshape_to(new, old.shape)
+            return elementwise(
+                lambda a, b: a * momentum + b * (1 - momentum), *pair, dtype=old.dtype
+            )
+
+        inverse = spread.map(lambda v: 1 / apply("sqrt", v + epsilon))
+        updated = [running(mean, centre), running(variance, spread)]
+        updated += [reshape_to(each, mean.shape).cast(mean.dtype) for each in (centre, inverse)]
+    factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), per_channel(scale, x), spread)
+    centred = elementwise(lambda v, m: v - m, wide, centre)
+    return scale_and_shift(centred, factor, per_channel(bias, x)).cast(x.dtype), *updated
 
 
 def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

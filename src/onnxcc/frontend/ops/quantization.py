@@ -9,6 +9,7 @@ from onnxcc.base.dtypes import (
     INT32,
     INT64,
     INTEGERS,
+    MINIFLOATS,
     UINT8,
     DType,
     computed_as,
@@ -17,6 +18,7 @@ from onnxcc.base.dtypes import (
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.activations import clamp
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank
+from onnxcc.frontend.ops.arithmetic import narrowed
 from onnxcc.frontend.ops.convolution import add_bias, conv
 from onnxcc.frontend.ops.linear import matrix_product
 from onnxcc.frontend.ops.movement import reshape_to, scalar
@@ -113,7 +115,13 @@ def quantize(
         broadcast_parameter(scale, x, axis, block_size),
         dtype=exact,
     )
-    result = round_and_saturate(steps, broadcast_parameter(zero, x, axis, block_size))
+    zeros = broadcast_parameter(zero, x, axis, block_size)
+    if dtype in MINIFLOATS:
+        moved = elementwise(
+            lambda v, z: v.cast(working) + z.cast(working), steps, zeros, dtype=working
+        )
+        return narrowed(moved, dtype, saturate)
+    result = round_and_saturate(steps, zeros)
     if scale.size == 1 == zero.size and x.dtype == exact == FLOAT32:
         result.structure = Quantized(x, zero, scale)
     return result
@@ -130,10 +138,12 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    steps, scale = (
-        subtract_zero_point(x, zero_point, axis, block_size),
-        broadcast_parameter(scale, x, axis, block_size),
-    )
+    scale = broadcast_parameter(scale, x, axis, block_size)
+    if x.dtype in MINIFLOATS:
+        zeros = broadcast_parameter(zero_point or Tensor.constant(0, x.dtype), x, axis, block_size)
+        steps = elementwise(lambda v, z: v.cast(FLOAT32) - z.cast(FLOAT32), x, zeros, dtype=FLOAT32)
+    else:
+        steps = subtract_zero_point(x, zero_point, axis, block_size)
     result = rescale(steps, scale, dtype)
     if isinstance(steps.structure, Dequantized) and dtype == FLOAT32:
         result.structure = dataclasses.replace(steps.structure, scale=scale)

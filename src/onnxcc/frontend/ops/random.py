@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxcc.base.dtypes import BOOL, FLOAT64, INT64, UINT64
-from onnxcc.base.errors import UnsupportedError
+from onnxcc.base.dtypes import BOOL, FLOAT64, INT64, UINT64, computed_as
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank
 from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.reduction import arg_extreme
@@ -24,13 +23,15 @@ from onnxcc.loops import (
     apply,
     cast,
     const,
+    elementwise,
     flatten_index,
-    require,
     to_size,
+    where,
 )
 from onnxcc.loops.control import Assign
+from onnxcc.loops.scalar import is_const
 from onnxcc.loops.scope import Block, current_scope
-from onnxcc.symbolic import Dim, equal
+from onnxcc.symbolic import Dim
 
 _MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # SplitMix64's
 
@@ -159,13 +160,14 @@ def dropout(
     *,
     seed: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if training_mode is not None:
-        drops = training_mode.item().cast(BOOL) & (ratio.item() > 0 if ratio else True)
-        message = "is in training mode; export the model for inference"
-        if (dropping := to_size(drops, "training")) == 1:
-            raise UnsupportedError(message)
-        require(equal(dropping, 0), message)
-    return data, Tensor(data.shape, BOOL, lambda _: True)
+    share = ratio.item().cast(FLOAT64) if ratio else const(0.5, FLOAT64)
+    dropping = to_size(training_mode.item().cast(BOOL), "training") if training_mode else 0
+    if dropping == 0 or is_const(share, 0):
+        return data, Tensor(data.shape, BOOL, lambda _: True)
+    draw, working = _uniform(data.shape, seed), computed_as(data.dtype)
+    mask = _drawn_once(Tensor(data.shape, BOOL, lambda i: where(dropping, draw(i) > share, True)))
+    gain = where(dropping, 1 / (1 - share.cast(working)), 1)
+    return elementwise(lambda v, kept: v.cast(working) * where(kept, gain, 0), data, mask), mask
 
 
 @op("Dropout")

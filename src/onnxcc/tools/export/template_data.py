@@ -29,9 +29,8 @@ class Entry(NamedTuple):
     @property
     def code(self) -> str:
         """The kind of element as .npy files spell it, with V for the types that they lack."""
-        return (
-            "V" if self.dtype in (dtypes.BFLOAT16, dtypes.INT4, dtypes.UINT4) else self.dtype.kind
-        )
+        lacking = (dtypes.BFLOAT16, *dtypes.MINIFLOATS, dtypes.INT4, dtypes.UINT4)
+        return "V" if self.dtype in lacking else self.dtype.kind
 
 
 def entries(tensors: Iterable[tuple[str, Tensor]]) -> list[Entry]:

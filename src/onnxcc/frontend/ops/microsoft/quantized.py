@@ -304,6 +304,49 @@ def matmul_n_bits(
     return add_terms(matmul(a.cast(working), Tensor((K, N), working, element)), bias).cast(a.dtype)
 
 
+# What the sixteen codes stand for in bitsandbytes' two formats, FP4 and NF4.
+_FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    -1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+]  # fmt: skip
+
+
+@microsoft_op("MatMulBnb4")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """The weights are [N, K], flattened. Each byte holds two codes, the first in its high half."""
+    one_of("quant_type", quant_type, 0, 1)
+    if b.dtype != UINT8 or block_size < 1:
+        raise ModelError("needs packed bytes, and a block_size of at least 1")
+    b, absmax, working = (
+        reshape_to(b, [b.size]),
+        reshape_to(absmax, [absmax.size]),
+        computed_as(a.dtype),
+    )
+    require(2 * b.size >= N * K, "has too few bytes for {} values", N * K)
+    require(absmax.size * block_size >= N * K, "has too few scales for {} values", N * K)
+    table = Tensor.constant((_FP4, _NF4)[quant_type], working)
+
+    def element(i: Index) -> Scalar:
+        place = i[0] * K + i[1]
+        code = apply("shr", b[place // 2].cast(INT32), 4 - place % 2 * 4) & 15
+        return table[code.index(0, 15)] * absmax[place // block_size].cast(working)
+
+    weights = Tensor((N, K), working, element)
+    return matmul(a.cast(working), matrix_transpose(weights) if transB else weights).cast(a.dtype)
+
+
 @microsoft_op("GatherBlockQuantized")
 def gather_block_quantized(
     data: Tensor,
