@@ -110,7 +110,8 @@ def set_default_logger_severity(level: int) -> None:
 
 
 def _argument(declared: Declared) -> NodeArg:
-    return NodeArg(declared.name, f"tensor({declared.type})", list(declared.shape or ()))
+    kind = declared.type if "(" in declared.type else f"tensor({declared.type})"
+    return NodeArg(declared.name, kind, list(declared.shape or ()))
 
 
 class InferenceSession:

@@ -41,7 +41,7 @@ def coerce(port: Port, value: object) -> np.ndarray:
 
 
 def _convert(port: Port, array: np.ndarray, untyped: bool) -> np.ndarray:
-    if port.dtype.kind == "O" and array.dtype.kind == "U":  # strings, for another backend
+    if port.dtype.kind == "O" and array.dtype.kind in "UST":  # strings
         return array.astype(object)
     given, wanted = kind_of(array.dtype), kind_of(port.dtype)
     if given != wanted and not (untyped and (given in ("int", "bool") or not array.size)):

@@ -62,6 +62,7 @@ class For:
     counter: Counter
     value: Scalar
     body: list[Statement] = field(default_factory=list)
+    cycles: float = 0  # of one trip, if threads may share the trips
 
 
 @dataclass(eq=False)
@@ -139,6 +140,14 @@ class Routine:
         count = cast(extent, INT64)
         counter = Counter(2**62 if isinstance(extent, Scalar) or _varies(count) else extent)
         with self._inside(For(counter, count)):
+            yield counter.expr
+
+    @contextmanager
+    def parallel_loop(self, extent: Dim, cycles: float) -> Iterator[Dim]:
+        """A loop that is the whole routine, and whose trips of about `cycles` are independent."""
+        assert not self.body
+        counter = Counter(extent)
+        with self._inside(For(counter, cast(extent, INT64), cycles=cycles)):
             yield counter.expr
 
     @contextmanager

@@ -106,6 +106,7 @@ class Scope:
         self.cautious = False
         self.choices: list[str] = []
         self.random: Any = None  # the Tensor of the seed and the run's number, if a node reads it
+        self.vocabulary: dict[str, int] = {}  # the number that stands for each string
         # For each loop, the state sizes that vary, and the loops that may stop before their trip
         # count. An inner loop is traced repeatedly, and these save finding that out each time.
         self.varying: dict[tuple[Origin, bool], set[tuple[int, int]]] = {}

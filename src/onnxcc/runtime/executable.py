@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from onnxcc.base.arrays import Port
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError
 from onnxcc.runtime import native
@@ -41,9 +42,14 @@ class Executable:
         self.inputs = self.manifest.inputs[: len(self.manifest.inputs) - len(calls)]
         self._python_calls = calls  # each has an input of its own, after the model's
         self._call = native.glue().onnxcc_call
-        self._types = [port.dtype for port in self.manifest.outputs]
+        self._outputs = list(map(self._as_written, self.manifest.outputs))
+        self._types = [port.dtype for port in self._outputs]
         self._plans: dict[object, Plan | Fault] = {}
         self._idle: list[Workspace] = []
+
+    def _as_written(self, port: Port) -> Port:
+        """An output as the generated code writes it."""
+        return port
 
     def plan(self, arrays: Sequence[Array]) -> Plan:
         key: object = tuple([array.shape for array in arrays])
@@ -101,7 +107,7 @@ class Executable:
                     raise self._error(Fault.from_buffer_copy(space.session.fault), arrays)
                 space.grow(2 * space.session.fault.values[0] - plan.arena_bytes)
             if None in plan.shapes:
-                for k, port in enumerate(self.manifest.outputs):
+                for k, port in enumerate(self._outputs):
                     if plan.shapes[k] is None:
                         results[k] = space.result(k, port.dtype, len(port.shape or ()))
             return results

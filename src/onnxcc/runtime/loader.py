@@ -13,6 +13,7 @@ from onnxcc.base.variant import Variant
 from onnxcc.runtime import cache
 from onnxcc.runtime.executable import Executable
 from onnxcc.runtime.file_hashes import file_version
+from onnxcc.runtime.labelled import LabelledExecutable
 from onnxcc.runtime.manifest import Manifest
 from onnxcc.runtime.native import Library, glue
 from onnxcc.targets import Target
@@ -60,7 +61,8 @@ def load(
         if manifest.needs:
             return manifest
         try:
-            return Executable(Library(folder, manifest), threads, calls)
+            kind = LabelledExecutable if manifest.labels else Executable
+            return kind(Library(folder, manifest), threads, calls)
         except OSError as error:
             if error.errno == errno.ENOMEM:
                 raise

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxcc.base.arrays import Port
+from onnxcc.base.labels import Labels
 from onnxcc.base.variant import Aspect
 
 MANIFEST, LIBRARY, WEIGHTS = "manifest.json", "model.so", "weights.bin"
@@ -59,6 +60,7 @@ class Manifest:
     external: dict[str, str] = field(default_factory=dict)  # versions of the weights' files
     declared_inputs: list[Declared] = field(default_factory=list)
     declared_outputs: list[Declared] = field(default_factory=list)
+    labels: Labels = field(default_factory=Labels)
     metadata: dict[str, Any] = field(default_factory=dict)
 
     def text(self) -> str:
@@ -77,6 +79,7 @@ class Manifest:
         for name, reader in readers.items():
             fields[name] = [reader(*entry) for entry in fields[name]]
         fields["layers"] = [Layer(**entry) for entry in fields["layers"]]
+        fields["labels"] = Labels(**fields["labels"])
         return Manifest(**fields)
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.base.arrays import Port
+from onnxcc.base.labels import Labels
 from onnxcc.compiler.codegen import Generated
 from onnxcc.compiler.schedule import buffers_read
 from onnxcc.frontend.graph import Prepared
@@ -78,7 +79,8 @@ def declared(model: ir.Model) -> Manifest:
 def unfinished(prepared: Prepared, wanted: Specialize) -> Manifest:
     """The manifest of a model that can be compiled only once its inputs are known."""
     for value in prepared.model.graph.inputs:
-        dtype_of(value.dtype or 0)  # refuses what no build could take
+        if value.dtype != ir.DataType.STRING:
+            dtype_of(value.dtype or 0)  # refuses what no build could take
     return dataclasses.replace(declared(prepared.model), outputs=[], needs=wanted.needs)
 
 
@@ -112,4 +114,26 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
     ]
     manifest.plan_words = generated.plan_words
     manifest.draws_random = generated.tables.draws_random
+    _show_labels(manifest, facts.labels)
     return manifest
+
+
+def _show_labels(manifest: Manifest, labels: Labels) -> None:
+    """Describe the ports that hold strings or maps as callers see them."""
+
+    def seen(port: Port) -> Port:
+        is_object = port.name in labels.strings or port.name in labels.maps
+        return port._replace(dtype=np.dtype(object)) if is_object else port
+
+    def declared(output: Declared) -> Declared:
+        if keys := labels.maps.get(output.name):
+            kind = "string" if isinstance(keys[0], str) else "int64"
+            return Declared(output.name, f"seq(map({kind},tensor(float)))", None)
+        return output._replace(type="string") if output.name in labels.strings else output
+
+    manifest.labels = labels
+    manifest.inputs, manifest.outputs = (
+        list(map(seen, manifest.inputs)),
+        list(map(seen, manifest.outputs)),
+    )
+    manifest.declared_outputs = list(map(declared, manifest.declared_outputs))

@@ -50,6 +50,10 @@ def build_routine(
                     place = reads[tensor[index]]
                     with out.block():
                         out.store(place.detail, place.dims[0], reads[value])
+                case For(counter, value, body, cycles) if cycles:
+                    with out.units([reads[value].index()], cycles) as (trip,):
+                        out.bind(counter, out.dim(trip))
+                        build(body)
                 case For(counter, value, body):
                     with out.range("i", 0, evaluated(INDEX, value), unroll=None) as variable:
                         out.known[counter] = variable

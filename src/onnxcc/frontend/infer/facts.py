@@ -10,13 +10,16 @@ import onnx_ir as ir
 
 from onnxcc import symbolic
 from onnxcc.base import limits
+from onnxcc.base.dtypes import INT64
 from onnxcc.base.errors import Error, ModelError, UnsupportedError, quote
+from onnxcc.base.labels import Labels
 from onnxcc.base.variant import Aspect, Variant
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.port_scales import PortScale, port_scales
 from onnxcc.frontend.infer.tracer import Tracer, UnknownOperator, live_nodes, origin_of, subgraphs
 from onnxcc.frontend.ops import BUILT_IN, Registry
 from onnxcc.frontend.ops.arguments import dtype_of
+from onnxcc.frontend.ops.strings import Maps, Strings
 from onnxcc.loops import NeedsValue, Tensor, require
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Define, Origin, Scope, Size
@@ -47,6 +50,7 @@ class Facts:
     outputs: list[tuple[str, Tensor]] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     scales: dict[str, PortScale] = field(default_factory=dict)  # of quantized inputs and outputs
+    labels: Labels = field(default_factory=Labels)
     unknown: list[ir.Node] = field(default_factory=list)
     error: Error | None = None
 
@@ -149,24 +153,43 @@ def _declare_inputs(facts: Facts, tracer: Tracer, prepared: Prepared, variant: V
         try:
             if not isinstance(value.type, ir.TensorType):
                 raise UnsupportedError("is not a tensor; onnxcc takes and gives tensors only")
-            tensor = Tensor(shape, dtype_of(value.type.dtype))
+            is_text = value.type.dtype == ir.DataType.STRING
+            tensor = Tensor(shape, INT64 if is_text else dtype_of(value.type.dtype))
         except Error as error:
             raise type(error)(f"input {quote(name)} {error}") from None
         tensor.name, tensor.is_input = name, True
         facts.inputs[name], facts.declared[name] = tensor, tuple(shape)
         frozen = variant.value_of(name, tensor.dtype)
         tracer.values[value] = tensor if frozen is None else Tensor.constant(frozen)
+        if is_text:
+            tracer.values[value] = Strings(tensor)
+            facts.labels.strings.append(name)
 
 
 def _collect_outputs(facts: Facts, tracer: Tracer, graph: ir.Graph) -> None:
     for value in graph.outputs:
         try:
-            if not isinstance(tensor := tracer.value(value), Tensor):
+            if not isinstance(tensor := _as_numbers(facts, tracer, value), Tensor):
                 raise UnsupportedError("is not a tensor; onnxcc takes and gives tensors only")
         except Error as error:
             facts.error = type(error)(f"output {quote(value.name)} {error}")
             return
         facts.outputs.append((value.name or "", tensor))
+
+
+def _as_numbers(facts: Facts, tracer: Tracer, output: ir.Value) -> object:
+    """An output's value. Strings and maps become tensors, and `facts.labels` tells how."""
+    value = tracer.value(output)
+    facts.labels.vocabulary = list(facts.scope.vocabulary)
+    if isinstance(value, Strings):
+        facts.labels.strings.append(output.name or "")
+        value = value.codes
+    elif isinstance(value, Maps):
+        facts.labels.maps[output.name or ""] = value.keys
+        value = value.values
+    if isinstance(value, Tensor):
+        value.refresh(facts.scope)
+    return value
 
 
 def _unknown_nodes(tracer: Tracer, nodes: list[ir.Node]) -> Iterator[ir.Node]:

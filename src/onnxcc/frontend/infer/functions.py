@@ -1,6 +1,7 @@
 """The bodies of the standard operators that ONNX itself defines as functions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import onnx
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
+from onnxcc.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from onnxcc.base.errors import ModelError, UnsupportedError, printable, quote
 from onnxcc.frontend.graph import protos
 from onnxcc.frontend.ops.catalog import has_body
@@ -50,6 +52,29 @@ def _simplify_names(graph: onnx.GraphProto) -> None:
                 raise UnsupportedError(f"has a graph that reads {quote(captured[0])} from outside")
             node.input[:] = [plain[name] for name in node.input]
             node.output[:] = [plain[name] for name in node.output]
+
+
+def in_float32(
+    node: ir.Node, opset: int, inputs: Sequence[Any], body: Callable[[Sequence[Any]], list[Any]]
+) -> list[Any]:
+    """Run a body with 16-bit floats widened, and round its results once, as definitions do.
+
+    A node whose own graph is written for 16-bit floats keeps them.
+    """
+    narrow = [isinstance(x, Tensor) and x.dtype in (FLOAT16, BFLOAT16) for x in inputs]
+    graphs = [a.as_graph() for a in node.attributes.values() if isinstance(a.value, ir.Graph)]
+    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    if not any(narrow) or any(x.dtype in halves for graph in graphs for x in graph.inputs):
+        return body(inputs)
+    results = body([x.cast(FLOAT32) if widen else x for x, widen in zip(inputs, narrow)])
+    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    bound = {p.type_str: x.dtype for p, x in zip(schema.inputs, inputs) if isinstance(x, Tensor)}
+    first = inputs[narrow.index(True)].dtype
+    types = [bound.get(parameter.type_str, first) for parameter in schema.outputs]
+    return [
+        y.cast(dtype) if isinstance(y, Tensor) and y.dtype == FLOAT32 else y
+        for y, dtype in zip(results, chain(types, repeat(types[-1])))
+    ]
 
 
 def expansion(

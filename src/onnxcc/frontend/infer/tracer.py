@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxcc.base import limits
 from onnxcc.base.errors import Error, ModelError, UnsupportedError, quote
 from onnxcc.frontend.infer import functions
-from onnxcc.frontend.ops import Registry
+from onnxcc.frontend.ops import Registry, strings
 from onnxcc.frontend.ops.arguments import dtype_of
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Origin, current_scope
@@ -85,8 +85,9 @@ class Tracer:
             if value.const_value is None:
                 raise ModelError(f"needs {quote(value.name)}, which nothing defines")
             with scope.nested(scope.root):
-                self.values[value] = Tensor.constant(_array(value.const_value))
-            self.values[value].name = value.name
+                self.values[value] = strings.constant(_array(value.const_value))
+            if isinstance(self.values[value], Tensor):
+                self.values[value].name = value.name
         found = self.values[value]
         if isinstance(found, Tensor):
             found.refresh(scope)
@@ -135,12 +136,16 @@ class Tracer:
         attributes = dict(self._attributes(node.attributes.values()))
         if definition := self.registry.find(node.domain, node.op_type, opset, origin_of(node).name):
             plain = {name: self._plain(attribute) for name, attribute in attributes.items()}
-            return definition.call(inputs, plain, len(node.outputs))
+            return strings.call(definition, inputs, plain, len(node.outputs))
         if not self.knows(node):
             raise UnknownOperator(f"needs the operator {quote(node.op_type)}, which onnxcc lacks")
-        function, arguments = functions.expansion(node, attributes, inputs, opset)
-        opsets = {**self.opsets, **function.opset_imports}
-        return Tracer(self.registry, opsets, {}, arguments).call(function, inputs)
+
+        def expand(operands: Sequence[Any]) -> list[Any]:
+            function, arguments = functions.expansion(node, attributes, operands, opset)
+            opsets = {**self.opsets, **function.opset_imports}
+            return Tracer(self.registry, opsets, {}, arguments).call(function, operands)
+
+        return functions.in_float32(node, opset, inputs, expand)
 
     def _attributes(self, attributes: Iterable[ir.Attr]) -> Iterator[tuple[str, ir.Attr]]:
         for attribute in attributes:
@@ -168,6 +173,8 @@ def _with_short_sizes(value: Any) -> Any:
 
 
 def _array(tensor: ir.TensorProtocol) -> Any:
+    if tensor.dtype == ir.DataType.STRING:
+        return tensor.numpy().astype(object)
     return tensor.numpy().view(dtype_of(tensor.dtype))
 
 

@@ -23,7 +23,7 @@ BUILT_IN.defer(
     for module in (
         *("attention", "blocks", "control", "detection", "einsum", "microsoft", "ngrams", "packed"),
         *("random", "recurrent", "refusals", "sampling", "scanning", "scattering", "sequences"),
-        *("signal", "sorting", "mmdeploy", "qonnx", "tensorrt"),
+        *("signal", "sorting", "ml", "mmdeploy", "qonnx", "tensorrt"),
     )
 )
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from onnxcc.base.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, Array, computed_as
-from onnxcc.base.errors import ModelError, UnsupportedError
+from onnxcc.base.errors import ModelError
+from onnxcc.frontend.ops import strings
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import Tensor, apply, cast, const, require, to_size, where
@@ -13,13 +14,12 @@ from onnxcc.symbolic import Dim, ceil_div, equal, maximum
 
 
 @op("Constant")
-def constant(**attributes: Any) -> Tensor:
+def constant(**attributes: Any) -> Tensor | strings.Strings:
     if len(attributes) != 1:
         raise ModelError(f"needs one attribute and has {len(attributes)}")
     ((name, value),) = attributes.items()
-    if "string" in name:
-        raise UnsupportedError("holds strings, which onnxcc does not support")
-    return Tensor.constant(value, FLOAT32 if "float" in name else INT64 if "int" in name else None)
+    kind = FLOAT32 if "float" in name else INT64 if "int" in name else None
+    return strings.constant(np.asarray(value, object if "string" in name else kind))
 
 
 @op("ConstantOfShape")
