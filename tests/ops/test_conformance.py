@@ -95,9 +95,7 @@ def test_each_test_listed_as_different_runs_and_differs(pattern):
 @pytest.mark.parametrize("pattern", REFUSED)
 def test_refusals_name_their_cause(pattern):
     for case in (case for case in node_tests() if _matches(case, [pattern])):
-        with pytest.raises(
-            onnxcc.Error, match=r"not support|not a tensor|training|images|ai\.onnx\.ml"
-        ):
+        with pytest.raises(onnxcc.Error, match=r"not support|not a tensor|training|images"):
             backend.prepare(case.model).run(_arrays(case.data_sets[0][0]))
 
 

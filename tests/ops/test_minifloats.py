@@ -24,7 +24,7 @@ def test_casts(dtype):
     )
     x = x if np.isnan(exact).any() else x[~np.isnan(x)]
     model = parse(
-        f"""g (float[n] x, float[m] codes) => (stored, float[n] fused, float[n] clipped, float[m] read) {{
+        f"""g (float[n] x, float[m] codes) => (stored, fused, clipped, read) {{
             stored = Cast<to={to}, saturate=0>(x)
             a = Cast<to={to}, saturate=0>(x)  fused = Cast<to=1>(a)
             b = Cast<to={to}>(x)  clipped = Cast<to=1>(b)

@@ -67,7 +67,11 @@ def test_mmdeploys_deformable_convolutions():
             modulated = DeformConv<{shared}>(x, w, offset, b, mask)
             plain = DeformConv<{shared}>(x, w, offset) }}""",
         19,
-        **{"x": x, "w": w, "b": b, "offset": offset, "mask": mask},
+        x=x,
+        w=w,
+        b=b,
+        offset=offset,
+        mask=mask,
     )
     given = {"stride": [2, 1], "dilation": [1, 2], "groups": 2, "deform_groups": 2}
     actual = apply(

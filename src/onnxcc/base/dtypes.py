@@ -55,6 +55,11 @@ def storage_type(dtype: DType) -> str:
     return f"uint{8 * dtype.itemsize}_t" if dtype in NARROW_FLOATS else value_type(dtype)
 
 
+def float_info(dtype: DType) -> Any:
+    """`numpy.finfo`, for the types that NumPy lacks too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def integer_range(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer type, or of bool."""
     if dtype == BOOL:

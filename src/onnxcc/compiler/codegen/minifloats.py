@@ -6,10 +6,9 @@ or NaN in a type without infinities, or the largest number in a type with neithe
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
-from onnxcc.base.dtypes import MINIFLOATS, UINT8, DType
+from onnxcc.base.dtypes import MINIFLOATS, UINT8, DType, float_info
 
 
 def _literal(value: float) -> str:
@@ -18,7 +17,7 @@ def _literal(value: float) -> str:
 
 
 def _helpers(dtype: DType, vectors: bool) -> dict[str, str]:
-    info = ml_dtypes.finfo(dtype)
+    info = float_info(dtype)
     with np.errstate(all="ignore"):
         special = np.array([np.inf, np.nan, -0.0], np.float32).astype(dtype)
     overflow_code, nan_code, negative_zero_code = special.view(UINT8).tolist()

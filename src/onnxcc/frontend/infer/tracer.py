@@ -186,4 +186,7 @@ class _Subgraph:
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != self.input_count:
             raise ModelError(f"gives {len(inputs)} values to a graph of {self.input_count} inputs")
-        return self._tracer.call(self._graph, inputs)
+        results = self._tracer.call(self._graph, inputs)
+        if any(isinstance(result, strings.Strings | strings.Maps) for result in results):
+            raise UnsupportedError(strings.REFUSAL)
+        return results

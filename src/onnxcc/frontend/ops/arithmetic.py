@@ -5,8 +5,6 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-import ml_dtypes
-
 from onnxcc.base.dtypes import (
     BOOL,
     FLOAT32,
@@ -16,6 +14,7 @@ from onnxcc.base.dtypes import (
     UNSIGNED,
     DType,
     computed_as,
+    float_info,
 )
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import dtype_of, one_of
@@ -181,7 +180,7 @@ def narrowed(x: Tensor, dtype: DType, saturate: int) -> Tensor:
     """A cast. With `saturate`, what is too large for an 8-bit float becomes its largest number."""
     if dtype not in MINIFLOATS or not saturate:
         return x.cast(dtype)
-    most = float(ml_dtypes.finfo(dtype).max)
+    most = float(float_info(dtype).max)
     return x.map(lambda v: apply("min", apply("max", v.cast(FLOAT32), -most), most), dtype)
 
 

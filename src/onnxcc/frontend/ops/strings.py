@@ -16,6 +16,10 @@ from onnxcc.loops import Tensor
 from onnxcc.loops.scope import current_scope
 
 DOMAIN = "ai.onnx.ml"  # whose definitions take `Strings` themselves
+REFUSAL = (
+    "works on strings or maps, which onnxcc does not support except as labels; "
+    "cut it from the graph with --input or --output"
+)
 _MOVING = frozenset((
     "Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity",
     "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where",
@@ -71,10 +75,7 @@ def call(
     if name == "Identity" or (name == "Cast" and attributes.get("to") == _STRING):
         return list(inputs)
     if name not in _MOVING | _DESCRIBING or any(isinstance(each, Maps) for each in inputs):
-        raise UnsupportedError(
-            "works on strings or maps, which onnxcc does not support except as labels; "
-            "cut it from the graph with --input or --output"
-        )
+        raise UnsupportedError(REFUSAL)
     codes = [each.codes if isinstance(each, Strings) else each for each in inputs]
     results = definition.call(codes, attributes, outputs)
     return list(map(Strings, results)) if name in _MOVING else results

@@ -99,7 +99,8 @@ class _Nodes:
 
     def _of_splits(self, by_split: Array, for_leaves: float) -> Array:
         """A table by node, from one by split."""
-        return np.append(by_split, np.array(for_leaves, by_split.dtype))[self._held.clip(-1)]
+        padded: Array = np.append(by_split, np.array(for_leaves, by_split.dtype))
+        return padded[np.maximum(self._held, -1)]
 
     def of_leaves(self, by_leaf: Array) -> Array:
         """A table by node, from one by leaf."""
