@@ -88,19 +88,21 @@ def test_integers_by_way_of_float64_are_refused():
         Lite(net, {"x": integers(0, 9, 4)})
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        """top = ReduceMax <keepdims = 0> (x)
+def test_a_sequence_whose_length_a_branch_decides():
+    text = """g (float[4] x) => (float[] y) {
+        top = ReduceMax <keepdims = 0> (x)
         high = Greater(top, zero)
         start = SequenceConstruct(x)
         parts = If(high) <then_branch = a () => (seq(float[4]) u) { u = SequenceInsert(start, x) },
             else_branch = b () => (seq(float[4]) v) { v = SequenceConstruct(x) }>
-        y = ConcatFromSequence <axis = 0> (parts)""",
-        "high = Greater(x, zero)  kept = Compress(x, high)  y = Squeeze(kept)",
-    ],
-)
-def test_a_structure_that_depends_on_the_data_is_refused(body):
+        y = ConcatFromSequence <axis = 0> (parts)
+    }"""
+    lite = checked(parse(text, zero=np.float32(0)), {"x": abs(floats(4))})
+    lite.assert_right(x=-abs(floats(4)))
+
+
+def test_a_rank_that_depends_on_the_data_is_refused():
+    body = "high = Greater(x, zero)  kept = Compress(x, high)  y = Squeeze(kept)"
     net = parse(f"g (float[4] x) => (float[] y) {{ {body} }}", zero=np.float32(0))
     with pytest.raises(onnxcc.UnsupportedError, match="depends on the data"):
         Lite(net, {"x": floats(4)})

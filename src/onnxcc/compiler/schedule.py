@@ -27,7 +27,7 @@ type Chooser = Callable[[Tensor, Sequence[Kernel]], Kernel]
 
 
 class Part(NamedTuple):
-    """A place from `start` along an axis of a tensor. Without an axis: all of it, or one row."""
+    """A place from `start` along an axis of a tensor. Without an axis: all of it, or some rows."""
 
     parent: Tensor
     axis: int | None
@@ -183,6 +183,7 @@ class Repeat:
     trips: Dim | None
     condition: Scalar | None
     body: list[Step]
+    kept: Sequence[Buffer] = ()  # these hold their contents from one trip to the next
 
 
 type Step = Compute | Banded | Call | Define | Check | Branch | Repeat
@@ -260,8 +261,11 @@ class Schedule:
                 return [*step.buffers, *filter(None, [step.scratch])]
             case Define():
                 return buffers_read(step.value)
-            case Repeat() if step.condition is not None:
-                return buffers_read(step.condition)
+            case Repeat():
+                return [
+                    *step.kept,
+                    *([] if step.condition is None else buffers_read(step.condition)),
+                ]
         return []
 
     def temporary(self, like: Tensor, shape: Shape, dtype: DType) -> Tensor:

@@ -5,7 +5,7 @@ checks them and lays out the arena. At run time the kernels execute, and find th
 on data, such as a count of detections.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ from onnxcc.loops.equalities import Equalities
 from onnxcc.loops.scalar import Scalar
 from onnxcc.symbolic import Apply, Dim, Expr, Symbol
 
+FEW_TRIPS = 8
 _SCAN = 512  # how many values to try in looking for the least size that meets a requirement
 _DEEPEST_BOUND = 16  # a longer chain of sizes that bound each other is cut by a constant bound
 
@@ -95,21 +96,25 @@ class Scope:
     """Everything recorded while one model is traced.
 
     `flipped` names the assumptions to reverse in this trace. A `cautious` scope makes no
-    assumptions, so what it records holds for every input that the model accepts.
+    assumptions, so what it records holds for every input that the model accepts. A loop that
+    carries a sequence is unrolled if it is known to make at most `most_unrolled` trips.
     """
 
-    def __init__(self, flipped: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, flipped: frozenset[str] = frozenset(), most_unrolled: int = FEW_TRIPS
+    ) -> None:
         self.root = self.block = Block()
         self.plan: list[Define | Check] = []
         self.origin = Origin("Model", "inputs")
         self.flipped = flipped
         self.cautious = False
+        self.most_unrolled = most_unrolled
         self.choices: list[str] = []
         self.random: Any = None  # the Tensor of the seed and the run's number, if a node reads it
         self.vocabulary: dict[str, int] = {}  # the number that stands for each string
         # For each loop, the state sizes that vary, and the loops that may stop before their trip
         # count. An inner loop is traced repeatedly, and these save finding that out each time.
-        self.varying: dict[tuple[Origin, bool], set[tuple[int, int]]] = {}
+        self.varying: dict[Hashable, set[tuple[int, int]]] = {}
         self.stopping: set[Origin] = set()
         self._uses: dict[Hashable, int] = {}
         self._names: set[str] = set()
@@ -131,6 +136,24 @@ class Scope:
             yield self.block
         finally:
             self.block = outer
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets what is traced from now on, so that it can be traced again.
+
+        Plan-time sizes and checks stay. An assumption gets the same name each time.
+        """
+        block, origin, length = self.block, self.origin, len(self.block.items)
+        known, choices = dict(block.known), len(self.choices)
+        uses = {key: count for key, count in self._uses.items() if isinstance(key, Origin)}
+
+        def restore() -> None:
+            self.origin = origin
+            del block.items[length:], self.choices[choices:]
+            planned = {item.size.expr for item in self.plan if isinstance(item, Define)}
+            block.known = known | {k: v for k, v in block.known.items() if v in planned}
+            self._uses = uses | {k: n for k, n in self._uses.items() if not isinstance(k, Origin)}
+
+        return restore
 
     def count(self, key: Hashable) -> int:
         """How many times this has been called with the key, this call included."""

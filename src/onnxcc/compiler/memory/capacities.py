@@ -1,13 +1,13 @@
 """Capacities: a user's bounds on the sizes that depend on data, such as a count of detections."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onnxcc import symbolic
 from onnxcc.base import limits
 from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.compiler.ir.buffers import Buffer
-from onnxcc.compiler.schedule import Schedule, walk
+from onnxcc.compiler.schedule import Schedule, buffers_read, walk
 from onnxcc.loops.scope import Define, Size
 from onnxcc.symbolic import Dim
 
@@ -31,13 +31,25 @@ def counts(schedule: Schedule, dynamic: Iterable[Buffer]) -> list[Size]:
     return [size for size in dict.fromkeys(defined) if size in deciding]
 
 
-def read_capacities(text: str, sizes: list[Size]) -> dict[Size, int]:
-    """Read `100`, for every one of the sizes, or `count=100,count_2=20`."""
+def planned_counts(schedule: Schedule, buffers: Iterable[Buffer]) -> list[Size]:
+    """The sizes that the plan reads from a small input, and that decide how large a buffer is."""
+    deciding = sizes_behind(dim for buffer in buffers for dim in buffer.shape)
+    reading = (d for d in schedule.planning if isinstance(d, Define) and buffers_read(d.value))
+    return [item.size for item in reading if item.size in deciding]
+
+
+def read_capacities(text: str, sizes: list[Size], planned: Sequence[Size] = ()) -> dict[Size, int]:
+    """Read `100`, for every one of the sizes, or `count=100,count_2=20`.
+
+    A `planned` size with no natural bound may be a setting, such as an image's size. A lone number
+    bounds it only if there is nothing else to bound.
+    """
+    by_name = {size.name: size for size in (*sizes, *planned)}
+    sizes = [*sizes, *(s for s in planned if s.high < limits.MAX_SIZE)] or [*planned]
     if not sizes:
         raise UsageError(
             "--capacity has no use: no size in this model depends on data. Leave it out."
         )
-    by_name = {size.name: size for size in sizes}
     result: dict[Size, int] = {}
     for entry in text.split(","):
         match = re.fullmatch(r"\s*(?:(\w+)\s*=\s*)?([0-9]{1,10})\s*", entry)

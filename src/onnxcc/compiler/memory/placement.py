@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from onnxcc import symbolic
 from onnxcc.compiler.ir.buffers import ALIGNMENT, Buffer, aligned
-from onnxcc.compiler.memory.capacities import counts, read_capacities
+from onnxcc.compiler.memory.capacities import counts, planned_counts, read_capacities
 from onnxcc.compiler.memory.liveness import Lifetime, lifetimes, live_bytes
 from onnxcc.compiler.memory.offsets import colour, stack, starts_of
 from onnxcc.compiler.memory.thread_affinity import stretches
@@ -58,9 +58,10 @@ def place(schedule: Schedule, capacity: str | int | None = None) -> Placement:
     }
     planned = {buffer: span for buffer, span in spans.items() if buffer not in dynamic}
     sizes = {buffer: max(aligned(buffer.nominal_bytes), ALIGNMENT) for buffer in planned}
-    capacities = (
-        {} if capacity is None else read_capacities(str(capacity), counts(schedule, dynamic))
-    )
+    capacities = {}
+    if capacity is not None:
+        early = planned_counts(schedule, [*spans, *schedule.outputs])
+        capacities = read_capacities(str(capacity), counts(schedule, dynamic), early)
     below = stack(planned, sizes, *_smaller(schedule, planned))
     roomy = {} if schedule.target.saves_memory else stretches(planned, sizes)
     return Placement(spans, below, colour(dynamic), capacities, roomy)

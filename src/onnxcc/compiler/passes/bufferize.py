@@ -75,9 +75,10 @@ def linearize(schedule: Schedule) -> None:
                     yield settled(item)
                 case control.Branch(condition, (first, second)):
                     yield Branch(condition, (list(steps(first)), list(steps(second))))
-                case control.Repeat(counter, trips, going, body):
+                case control.Repeat(counter, trips, going, body, kept):
                     test = None if going is None else lowered(going)
-                    yield Repeat(counter, trips, test, list(steps(body)))
+                    buffers = [schedule.view(x).buffer for x in kept if 0 not in x.shape]
+                    yield Repeat(counter, trips, test, list(steps(body)), buffers)
 
     schedule.planning = list(map(settled, schedule.facts.scope.plan))
     schedule.steps = list(steps(schedule.facts.scope.root))

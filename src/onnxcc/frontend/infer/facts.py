@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import onnx_ir as ir
 
@@ -22,7 +23,7 @@ from onnxcc.frontend.ops.arguments import dtype_of
 from onnxcc.frontend.ops.strings import Maps, Strings
 from onnxcc.loops import NeedsValue, Tensor, require
 from onnxcc.loops.rewrite import loads
-from onnxcc.loops.scope import Define, Origin, Scope, Size
+from onnxcc.loops.scope import FEW_TRIPS, Define, Origin, Scope, Size
 from onnxcc.symbolic import Atom, Dim
 
 _SMALL_INPUT = 1024  # the most elements of an input on whose value code is specialised
@@ -60,20 +61,24 @@ def infer(
     variant: Variant | None = None,
     registry: Registry = BUILT_IN,
     dead_too: bool = False,
+    most_unrolled: int = FEW_TRIPS,
 ) -> Facts:
     """Trace the model. `dead_too` also traces the nodes that no output needs, for reports."""
     variant = variant or Variant()
-    facts = _attempt(prepared, variant, registry, dead_too)
+    attempt = partial(_attempt, prepared, registry, dead_too, most_unrolled)
+    facts = attempt(variant)
     if isinstance(facts.error, ModelError) and not variant.flipped:
         for choice in facts.scope.choices[: -_RETRIES - 1 : -1]:
-            if not (other := _attempt(prepared, variant.flip(choice), registry, dead_too)).error:
+            if not (other := attempt(variant.flip(choice))).error:
                 return other
     return facts
 
 
-def _attempt(prepared: Prepared, variant: Variant, registry: Registry, dead_too: bool) -> Facts:
+def _attempt(
+    prepared: Prepared, registry: Registry, dead_too: bool, most_unrolled: int, variant: Variant
+) -> Facts:
     graph = prepared.model.graph
-    facts = Facts(Scope(variant.flipped))
+    facts = Facts(Scope(variant.flipped, most_unrolled))
     tracer, live = Tracer(registry, prepared.model.opset_imports), live_nodes(graph)
     with facts.scope.active():
         try:

@@ -1,61 +1,27 @@
 """If and Loop."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from onnxcc.base import limits
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.ops.arguments import constant_size
+from onnxcc.frontend.ops.carrying import branch_values, repeat_values
+from onnxcc.frontend.ops.containers import MAX_LISTED, Value
 from onnxcc.frontend.ops.movement import stack
 from onnxcc.frontend.ops.registry import Subgraph, op
-from onnxcc.frontend.ops.sequences import MAX_LENGTH, Nothing, TensorSequence, Value
-from onnxcc.loops import NeedsValue, Tensor, branch, choose, repeat, to_size
+from onnxcc.loops import NeedsValue, Tensor, to_size
 from onnxcc.loops.scope import current_scope
 from onnxcc.symbolic import Dim, maximum
 
-Form = tuple[type, int]  # the kind of a value, and how many tensors it holds
+type Body = Callable[[Dim, Tensor, Sequence[Value]], list[Any]]
 
 
 @op("If")
 def if_(cond: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
-    condition = to_size(cond.item().cast(BOOL), "condition")
-    scope, forms = current_scope(), list[list[Form]]()
-    origin = scope.origin
-
-    def flattened(graph: Subgraph) -> list[Tensor]:
-        values = graph()
-        groups = [_tensors_in(value) for value in values]
-        forms.append([(type(value), len(group)) for value, group in zip(values, groups)])
-        if forms[-1] != forms[0] and len(forms[-1]) == len(forms[0]):
-            raise _FormsDiffer
-        return [tensor for group in groups for tensor in group]
-
-    try:
-        flat = iter(
-            branch(condition, lambda: flattened(then_branch), lambda: flattened(else_branch))
-        )
-    except _FormsDiffer:
-        scope.origin = origin
-        return then_branch() if choose(condition, "its condition") else else_branch()
-    return [_assembled(kind, list(itertools.islice(flat, count))) for kind, count in forms[-1]]
-
-
-class _FormsDiffer(Exception):
-    """The branches give sequences of different lengths, or only one gives an optional value."""
-
-
-def _tensors_in(value: Value) -> list[Tensor]:
-    if isinstance(value, TensorSequence):
-        return value.tensors()
-    return [] if isinstance(value, Nothing) else [value]
-
-
-def _assembled(kind: type, tensors: list[Tensor]) -> Value:
-    if kind is TensorSequence:
-        return TensorSequence.of(tensors)
-    return Nothing() if kind is Nothing else tensors[0]
+    return branch_values(to_size(cond.item().cast(BOOL), "condition"), then_branch, else_branch)
 
 
 def _always(condition: Tensor) -> bool:
@@ -66,10 +32,10 @@ def _always(condition: Tensor) -> bool:
 def loop(
     trip_count: Tensor | None = None,
     cond: Tensor | None = None,
-    *initial: Tensor,
+    *initial: Value,
     body: Subgraph,
     outputs: int,
-) -> list[Tensor]:
+) -> list[Value]:
     if body.input_count != 2 + len(initial):
         raise ModelError(f"carries {len(initial)} values into a body of {body.input_count} inputs")
     trips = None if trip_count is None else maximum(to_size(trip_count.item(), "trips"), 0)
@@ -77,24 +43,44 @@ def loop(
         trips = None
     start, carried = Tensor.constant(True) if cond is None else cond, len(initial)
 
-    def run(iteration: Dim, going: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    def run(iteration: Dim, going: Tensor, state: Sequence[Value]) -> list[Any]:
         results = body(Tensor((), INT64, lambda _: iteration), going, *state)
         if len(results) <= carried:
             raise ModelError(f"carries {carried} values and has a body of {len(results)} outputs")
         return results
 
-    if not all(isinstance(value, Tensor) for value in initial):
-        if len(results := _unrolled(run, trips, start, initial)) == carried < outputs:
-            raise UnsupportedError("carries a sequence and stacks rows, but makes no trips")
-        return results
+    never = trips == 0 or (start.is_constant and not start.numpy().any())
+    if never and outputs == carried:
+        return list(initial)
+    if all(isinstance(value, Tensor) for value in initial):
+        return _rolled(run, trips, start, initial)
+    # Unrolling keeps each tensor of a sequence apart, with sizes and values of its own.
+    scope = current_scope()
+    restore = scope.checkpoint()
+    if trips is None or isinstance(trips, int):
+        with suppress(NeedsValue):
+            if results := _unrolled(run, trips, start, initial, scope.most_unrolled):
+                return results
+        restore()
+    try:
+        return _rolled(run, trips, start, initial)
+    except UnsupportedError:  # as when an axis or a rank depends on the trip
+        restore()
+        if results := _unrolled(run, trips, start, initial, MAX_LISTED):
+            return results
+        raise
 
-    def counted_step(i: Dim, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+
+def _rolled(run: Body, trips: Dim | None, start: Tensor, initial: Sequence[Value]) -> list[Value]:
+    carried = len(initial)
+
+    def counted_step(i: Dim, state: list[Value]) -> tuple[list[Value], list[Tensor]]:
         going, *results = run(i, start, state)
         if not _always(going):
             raise _MayStop
         return results[:carried], results[carried:]
 
-    def conditional_step(i: Dim, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def conditional_step(i: Dim, state: list[Any]) -> tuple[list[Value], list[Tensor]]:
         going, *results = run(i, state[0], state[1:])
         goes_on = going.item()
         return [Tensor(start.shape, BOOL, lambda _: goes_on), *results[:carried]], results[carried:]
@@ -103,12 +89,12 @@ def loop(
     origin = scope.origin
     if trips is not None and _always(start) and origin not in scope.stopping:
         try:
-            state, stacks = repeat(trips, initial, counted_step)
+            state, stacks = repeat_values(trips, initial, counted_step)
             return [*state, *stacks]
         except _MayStop:
             scope.origin = origin
             scope.stopping.add(origin)
-    state, stacks = repeat(trips, [start, *initial], conditional_step, conditional=True)
+    state, stacks = repeat_values(trips, [start, *initial], conditional_step, conditional=True)
     return [*state[1:], *stacks]
 
 
@@ -117,22 +103,17 @@ class _MayStop(Exception):
 
 
 def _unrolled(
-    run: Callable[[Dim, Tensor, Sequence[Any]], list[Any]],
-    trips: Dim | None,
-    going: Tensor,
-    state: Sequence[Any],
-) -> list[Any]:
-    """Unroll a loop that carries a sequence, since sequences exist only while compiling."""
+    run: Body, trips: Dim | None, going: Tensor, state: Sequence[Value], most: int
+) -> list[Value] | None:
+    """The loop's results, if it makes from one to `most` trips. Raises if data decides that."""
+    count = None if trips is None else constant_size(trips)
+    if count is not None and count > most:
+        return None
     rows: list[list[Tensor]] = []
-    try:
-        count = None if trips is None else constant_size(trips)
-        while len(rows) != count and all(going.constant_ints()):
-            if len(rows) == MAX_LENGTH:
-                raise UnsupportedError(f"carries a sequence through more than {MAX_LENGTH:,} trips")
-            going, *results = run(len(rows), going, state)
-            rows.append(results[len(state) :])
-            state = results[: len(state)]
-    except NeedsValue as error:
-        error.args = ("carries a sequence, so its trips must be known when compiling",)
-        raise
-    return [*state, *(stack(column, 0) for column in zip(*rows))]
+    while len(rows) != count and all(going.constant_ints()):
+        if len(rows) == most:
+            return None
+        going, *results = run(len(rows), going, state)
+        rows.append(results[len(state) :])
+        state = results[: len(state)]
+    return [*state, *(stack(column, 0) for column in zip(*rows))] if rows else None

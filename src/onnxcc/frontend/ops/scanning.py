@@ -149,5 +149,5 @@ def _cumulative(primitive: str) -> Callable[..., Tensor]:
     return definition
 
 
-op("CumSum")(_cumulative("add"))
+cumulative_sum = op("CumSum")(_cumulative("add"))
 op("CumProd")(_cumulative("mul"))

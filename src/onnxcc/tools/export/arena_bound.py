@@ -7,7 +7,7 @@ from onnxcc import symbolic
 from onnxcc.base import limits
 from onnxcc.base.errors import quote
 from onnxcc.compiler.codegen.tables import Tables
-from onnxcc.compiler.memory.bounds import most_arena_bytes
+from onnxcc.compiler.memory.bounds import Capacities, most_arena_bytes
 from onnxcc.compiler.memory.capacities import counts, sizes_behind
 from onnxcc.compiler.schedule import buffers_read
 from onnxcc.frontend.infer import Facts
@@ -31,9 +31,13 @@ def _is_free(size: Symbol) -> bool:
     return size.high >= limits.MAX_SIZE
 
 
-def _computed_ranges(facts: Facts) -> dict[Atom, Dim]:
+def _computed_ranges(facts: Facts, capacities: Capacities) -> dict[Atom, Dim]:
     """Tighter ranges for sizes such as `floor(0.7 * height)`, found by trying every height."""
-    narrowed: dict[Atom, Dim] = {}
+    narrowed: dict[Atom, Dim] = {
+        size: Symbol("range", size.low, int(min(most, size.high))).expr
+        for size, most in capacities.items()
+        if size.plan_time
+    }
     for item in facts.scope.plan:
         if isinstance(item, Define) and not list(loads(item.value)):
             leaves = [leaf.expr for leaf in item.value.leaves]
@@ -46,7 +50,7 @@ def _computed_ranges(facts: Facts) -> dict[Atom, Dim]:
 
 
 def ceiling(facts: Facts, tables: Tables, threads: int) -> ArenaBound:
-    placement, narrowed = tables.placement, _computed_ranges(facts)
+    placement, narrowed = tables.placement, _computed_ranges(facts, tables.placement.capacities)
     fixed = narrowed | {tables.schedule.threads: threads}
     most = sum(most_arena_bytes(placement, tables.slack, fixed))
     sizes = sizes_behind(dim for buffer in placement.spans for dim in buffer.shape)

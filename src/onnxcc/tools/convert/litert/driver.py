@@ -9,6 +9,7 @@ from onnxcc.compiler.memory.capacities import read_capacities, sizes_behind
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, infer
 from onnxcc.frontend.infer.tracer import origin_of
+from onnxcc.frontend.ops.containers import MAX_LISTED
 from onnxcc.frontend.simplify.exactness import must_be_exact
 from onnxcc.loops import Tensor
 from onnxcc.loops.control import Repeat
@@ -34,7 +35,7 @@ _MAY_ROUND_MORE = ("Div", "Mul", "Reciprocal", "ReduceMean", "GlobalAveragePool"
 def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Network:
     operators = pipeline.registry(options)
     recorder = Recorder(operators, {*_RULES, "QuantizeLinear"})
-    facts = infer(prepared, None, recorder)
+    facts = infer(prepared, None, recorder, most_unrolled=MAX_LISTED)
     operators.review(prepared.model, facts)
     if facts.error:
         raise facts.error

@@ -158,6 +158,11 @@ class _Translator:
 
     def _assign(self, item: Assign, active: Labeled | None) -> None:
         known, value = self._values.known, self._values[item.source]
+        if item.row is not None and item.source.rank == item.target.rank:
+            raise UnsupportedError(
+                f"{item.target.origin} appends a varying amount to a sequence in each trip, and "
+                "LiteRT has no sequences"
+            )
         if item.row is not None:
             self._rows.setdefault(item.target, []).append(value)
             return
