@@ -149,3 +149,22 @@ def test_an_interrupt_passes_through_and_the_model_still_runs():
     with pytest.raises(KeyboardInterrupt):
         model.run({"x": X[:1]})
     np.testing.assert_array_equal(model.run({"x": X})["y"], -X)
+
+
+def test_a_run_that_outgrows_the_arena_goes_on_from_where_it_is():
+    calls = []
+
+    def op(x):
+        calls.append(x)
+        return x
+
+    text = """g (float[n, 3] x) => (float[] y) {
+        a = local.Op(x)  top = ReduceMax <keepdims = 0> (a)  count = Cast <to = 7> (top)
+        repeats = Mul(count, steps)  y = Tile(a, repeats)
+    }"""
+    model = compiled(op, parse(text, steps=[1, 1]))
+    model.run({"x": np.ones((2, 3), np.float32)})
+    calls.clear()
+    x = np.float32([[1, 2, 3], [4, 5, 900]])
+    np.testing.assert_array_equal(model.run({"x": x})["y"], np.tile(x, (900, 900)))
+    assert len(calls) == 1

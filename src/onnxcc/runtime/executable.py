@@ -11,7 +11,7 @@ from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError
 from onnxcc.runtime import native
 from onnxcc.runtime.diagnostics import check_shapes, refusal
-from onnxcc.runtime.native import Fault, Library, Plan, Status, Workspace
+from onnxcc.runtime.native import Fault, Library, Plan, Workspace
 
 if TYPE_CHECKING:
     from onnxcc.custom import PythonCall
@@ -102,10 +102,12 @@ class Executable:
             space.session.seconds = None if seconds is None else seconds.ctypes.data
             if stream:
                 space.session.stream[:] = stream
-            while status := self._call(space.address, plan.address, arrays + results):
-                if status != Status.SMALL_ARENA:
-                    raise self._error(Fault.from_buffer_copy(space.session.fault), arrays)
-                space.grow(2 * space.session.fault.values[0] - plan.arena_bytes)
+
+            def extend(needed: int) -> None:
+                space.grow(2 * needed - plan.arena_bytes, keep=True)
+
+            if self._call(space.address, plan.address, arrays + results, extend):
+                raise self._error(Fault.from_buffer_copy(space.session.fault), arrays)
             if None in plan.shapes:
                 for k, port in enumerate(self._outputs):
                     if plan.shapes[k] is None:

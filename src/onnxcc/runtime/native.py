@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
-from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -22,14 +21,6 @@ from onnxcc.runtime import cache as disk
 from onnxcc.runtime.manifest import FAULT_VALUES, LIBRARY, WEIGHTS, Manifest
 
 _HUGE_PAGE = 2 << 20
-
-
-class Status(IntEnum):
-    OK = 0
-    BAD_INPUT = 1
-    SMALL_ARENA = 2
-    TOO_LARGE = 3
-    INTERRUPTED = 4
 
 
 class CTensor(ctypes.Structure):
@@ -50,11 +41,11 @@ class Session(ctypes.Structure):
     _fields_ = (
         *(("weights", c_void_p), ("arena", c_void_p), ("arena_bytes", c_int64)),
         *((name, c_void_p) for name in ("parallel", "pool", "interrupted", "finished", "user")),
-        *(("random", c_void_p), ("stream", c_uint64 * 2)),
+        *(("random", c_void_p), ("grow", c_void_p), ("stream", c_uint64 * 2)),
         *(("fault", Fault), ("run", c_void_p), ("tensors", c_void_p)),
         *((name, c_int64) for name in ("inputs", "arrays", "data_offset")),
         *(("seconds", c_void_p), ("clock", c_double), ("next_poll", c_double)),
-        ("thread", c_void_p),
+        *(("thread", c_void_p), ("extend", c_void_p)),
     )
 
 
@@ -67,7 +58,7 @@ def glue() -> ctypes.PyDLL:
 
     with disk.entry(f"glue {os.uname().machine} {disk.toolchain_fingerprint()}", build) as folder:
         library = ctypes.PyDLL(str(folder / LIBRARY))
-    library.onnxcc_call.argtypes = (c_void_p, c_void_p, ctypes.py_object)
+    library.onnxcc_call.argtypes = (c_void_p, c_void_p, ctypes.py_object, ctypes.py_object)
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # models are not linked, and find libm this way
     return library
 
@@ -161,10 +152,13 @@ class Workspace:
         self.arena_bytes = -1
         self.process = 0
 
-    def grow(self, size: int) -> None:
-        self.arena = allocate(size)
-        self.session.arena = self.arena.ctypes.data
-        self.session.arena_bytes = self.arena_bytes = self.arena.size
+    def grow(self, size: int, keep: bool = False) -> None:
+        """Replace the arena. With `keep`, the new one starts with the old one's contents."""
+        arena = allocate(size)
+        if keep:
+            arena[: self.arena.size] = self.arena
+        self.arena, self.session.arena = arena, arena.ctypes.data
+        self.session.arena_bytes = self.arena_bytes = arena.size
 
     def result(self, position: int, dtype: np.dtype[np.generic], rank: int) -> Array:
         """A copy of an output that the run left in the arena."""

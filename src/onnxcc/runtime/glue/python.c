@@ -10,6 +10,8 @@ void *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *);
 int PyErr_CheckSignals(void);
 void *PyList_GetItem(void *, ptrdiff_t);
+void *PyObject_CallFunction(void *, const char *, ...);
+void Py_DecRef(void *);
 
 /* `native.Session` has the same fields. */
 typedef struct {
@@ -25,6 +27,7 @@ typedef struct {
     double clock;        /* when the last step ended */
     double next_poll;    /* when to look for signals again */
     void *thread;
+    void *extend; /* a Python function that enlarges the arena to a number of bytes */
 } session;
 
 const size_t onnxcc_pool_bytes = sizeof(onnxcc_pool);
@@ -57,12 +60,22 @@ static int interrupted(void *user) {
     return raised;
 }
 
-int onnxcc_call(session *s, const model_plan *plan, void *arrays) {
+/* If this raises, the arena is still too small. The run then ends, and Python finds the exception. */
+static void grow(void *user, int64_t bytes) {
+    session *s = user;
+    PyEval_RestoreThread(s->thread);
+    Py_DecRef(PyObject_CallFunction(s->extend, "L", (long long)bytes));
+    s->thread = PyEval_SaveThread();
+}
+
+int onnxcc_call(session *s, const model_plan *plan, void *arrays, void *extend) {
     for (int64_t k = 0; k < s->arrays; k++)
         s->tensors[k].data = *(void **)((char *)PyList_GetItem(arrays, k) + s->data_offset);
     s->context.parallel = s->context.pool ? onnxcc_pool_run : NULL;
     s->context.interrupted = interrupted;
     s->context.finished = s->seconds ? finished : NULL;
+    s->context.grow = grow;
+    s->extend = extend;
     s->context.user = s;
     s->context.random = &s->stream;
     s->next_poll = 0;
