@@ -208,6 +208,8 @@ def export(
     check: bool = True,
     library: bool = False,
     tolerance: float | None = None,
+    compact_weights: bool = False,
+    c_array: bool = False,
     **options: Any,
 ) -> Project | Conversion:
     """Write a standalone C project, or a .tflite file or IR .xml if `out` is named like one.
@@ -224,8 +226,11 @@ def export(
     named = (kind for kind, suffix in convert.SUFFIXES.items() if os.fspath(out).endswith(suffix))
     kind: str = format or next(named, "c")
     if kind in convert.SUFFIXES:
-        if name or library:
-            raise UsageError("--name and --library are for a C project. Leave them out.")
+        if name or library or compact_weights or c_array:
+            raise UsageError(
+                "--name, --library, --compact_weights and --c_array are for a C project. "
+                "Leave them out."
+            )
         if data and not check:  # Read it anyway: a mistyped option would land in `data`.
             first_sample(source, settings, data)
         with _protecting_inputs(source, settings, data):
@@ -236,7 +241,17 @@ def export(
         raise UsageError("--tolerance is for --format litert, armnn and openvino. Leave it out.")
     feed = first_sample(source, settings, data) if data else None
     with _protecting_inputs(source, settings, data):
-        return export_c(source, settings, out, name, feed=feed, check=check, library=library)
+        return export_c(
+            source,
+            settings,
+            out,
+            name,
+            feed=feed,
+            check=check,
+            library=library,
+            compact_weights=compact_weights,
+            c_array=c_array,
+        )
 
 
 def operators(plugin: Sequence[Output] = ()) -> list[Entry]:

@@ -61,6 +61,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+class OperatorBuildError(UsageError):
+    """The C of a custom operator does not compile or link for this process."""
+
+
 def quote(name: object) -> str:
     """A user's name or path as it appears in a message."""
     return f'"{printable(str(name))}"'

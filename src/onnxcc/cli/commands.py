@@ -210,6 +210,12 @@ def export(
         ),
     ] = True,
     library: Annotated[bool, Parameter(help="Build libNAME.a for the target too.")] = False,
+    compact_weights: Annotated[
+        bool, Parameter(help="Ship the weights at the model's size, and pack them at start-up.")
+    ] = False,
+    c_array: Annotated[
+        bool, Parameter(help="Write the weights as a C array, for toolchains without .incbin.")
+    ] = False,
     tolerance: Annotated[
         float | None, Parameter(help="The error allowed in LiteRT's or OpenVINO's results.")
     ] = None,
@@ -229,6 +235,8 @@ def export(
         name=name,
         check=check,
         library=library,
+        compact_weights=compact_weights,
+        c_array=c_array,
         tolerance=tolerance,
         **vars(options),
     )

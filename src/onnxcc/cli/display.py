@@ -242,7 +242,28 @@ def project(written: Project) -> None:
     folder, most = printable(shlex.quote(str(written.folder))), written.max_arena_bytes
     lines(f"Wrote {folder} for {written.target}. Build it with: make -C {folder}")
     arena = f"has no bound; {written.remedy}" if most is None else f"at most {byte_count(most)}"
-    _table([("Arena", arena), ("Weights", byte_count(written.weight_bytes))])
+    rows = [("Arena", arena), ("Stack", f"at most {byte_count(written.stack_bytes)}")]
+    rows += _weight_rows(written)
+    if written.flash_bytes is not None:
+        rows.append(("Flash", f"{byte_count(written.flash_bytes)}: weights and code"))
+    if written.ram_bytes is not None:
+        rows.append(("RAM", f"at most {byte_count(written.ram_bytes)} in all"))
+    _table(rows + [("No test", written.no_vector)] * bool(written.no_vector))
+
+
+def _weight_rows(written: Project) -> list[tuple[str, str]]:
+    """The weights' sizes, and where packing has made them much larger, the other choices."""
+    packed, model = byte_count(written.weight_bytes), byte_size(written.model_bytes)
+    if written.compact_bytes is None:
+        rows = [("Weights", f"{packed}, packed for the kernels; the model is {model}")]
+        choices = ["--compact_weights ships them at about the model's size, to pack at start-up"]
+    else:
+        shipped = f"{byte_count(written.compact_bytes)} as they ship; the model is {model}"
+        rows, choices = [("Weights", shipped), ("Packed", f"{packed} of RAM, at start-up")], []
+    if written.provenance and "--optimize memory" not in written.provenance.options:
+        choices.append("--optimize memory packs them smaller, and runs slower")
+    grown = written.weight_bytes > 1.25 * written.model_bytes + (1 << 16)
+    return rows + [("Choice", choice) for choice in choices if grown]
 
 
 def conversion(written: Conversion) -> None:

@@ -165,6 +165,7 @@ class Call:
     buffers: list[Buffer]
     written: set[Buffer]
     flops: Dim = 0
+    fused: tuple[Origin, ...] = ()  # every node that it does some of the work of
     grows: bool = False  # it adds a row to its result, whose earlier rows must be kept
     private: dict[Buffer, Dim] = field(default_factory=dict)  # by their offsets in its scratch
     private_bytes: Dim = 0
@@ -212,6 +213,7 @@ class Schedule:
     # From last to first, with no step for a Concat or for a copy that is elided.
     stored: dict[Tensor, Compute | None] = field(default_factory=dict)
     inlined: dict[Tensor, bool] = field(default_factory=dict)  # whether to round to their type
+    fused: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # into each stored one
     orders: dict[Tensor, Order] = field(default_factory=dict)
 
     views: dict[Tensor, View] = field(default_factory=dict)

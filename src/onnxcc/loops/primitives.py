@@ -57,8 +57,8 @@ def _bitwise(numpy: Callable[..., Any], sign: str) -> Primitive:
 
 
 def _extreme(numpy: Callable[..., Any], name: str, sign: str) -> Primitive:
-    real = f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
-    integer = f"{{0}} {sign} {{1}} ? {{0}} : {{1}}"
+    real = f"(({{0}} {sign} {{1}}) || ({{0}} != {{0}})) ? {{0}} : {{1}}"
+    integer = f"({{0}} {sign} {{1}}) ? {{0}} : {{1}}"
     lanes = f"$vpick({{0}} {sign} {{1}}, {{0}}, {{1}})"
     return Primitive(numpy, real, integer, f"$v{name}({{0}}, {{1}})", lanes)
 

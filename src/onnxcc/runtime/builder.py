@@ -13,7 +13,7 @@ from pathlib import Path
 
 from onnxcc import custom
 from onnxcc.base import limits
-from onnxcc.base.errors import UsageError, printable
+from onnxcc.base.errors import OperatorBuildError, UsageError, printable
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
@@ -122,7 +122,7 @@ class Draft:
             try:
                 build_library([code], code.with_suffix(".so"), cpu)
             except UsageError as error:
-                raise UsageError(f"{call.origin} has C source on which {error}") from None
+                raise OperatorBuildError(f"{call.origin} has C source on which {error}") from None
 
 
 def draft(

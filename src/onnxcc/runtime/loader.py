@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxcc.base import startup
-from onnxcc.base.errors import UsageError, printable, quote, reporting_lack_of_memory
+from onnxcc.base.errors import (
+    OperatorBuildError,
+    UsageError,
+    printable,
+    quote,
+    reporting_lack_of_memory,
+)
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
@@ -66,11 +72,12 @@ def load(
         except OSError as error:
             if error.errno == errno.ENOMEM:
                 raise
-            remedy = (
-                "The C of a custom operator may call libc and libm only."
-                if "undefined symbol" in str(error)
-                else "Set XDG_CACHE_HOME to a folder from which programs may be run."
-            )
+            problem = f"cannot load the code for {quote(source.label)}: {printable(str(error))}."
+            if "undefined symbol" in problem:
+                raise OperatorBuildError(
+                    f"{problem} In process, a custom operator's C may call libc and libm only. "
+                    "Put other calls under #ifndef ONNXCC_IN_PROCESS, or export with --no-check."
+                ) from error
             raise UsageError(
-                f"cannot load the code for {quote(source.label)}: {printable(str(error))}. {remedy}"
+                f"{problem} Set XDG_CACHE_HOME to a folder from which programs may be run."
             ) from error

@@ -18,7 +18,16 @@ from onnxcc.runtime.processes import run_program
 from onnxcc.targets import SEMANTICS, Target
 
 _NATIVE = ("cc", "-target", "native-linux-gnu")
-_IN_PROCESS = (*_NATIVE, "-O2", "-g0", "-w", "-DONNXCC_ROOMY", "-fPIC", *SEMANTICS)
+_IN_PROCESS = (
+    *_NATIVE,
+    "-O2",
+    "-g0",
+    "-w",
+    "-DONNXCC_ROOMY",
+    "-DONNXCC_IN_PROCESS",
+    "-fPIC",
+    *SEMANTICS,
+)
 # As arm-none-eabi-gcc has it, with whose objects the library will be linked.
 _BARE = ("-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables")
 _OUT_OF_MEMORY = ("OutOfMemory", "out of memory", "bad_alloc", "Cannot allocate memory")
@@ -83,7 +92,7 @@ def _options_for(target: Target) -> list[str]:
         "-g0",
         "-fno-stack-protector",
     ]
-    return [*options, *(_BARE if target.isa.bare else ["-fPIC"]), *SEMANTICS]
+    return [*options, *(_BARE if target.isa.bare else ["-fPIC"]), *target.isa.semantics]
 
 
 def build_library(sources: Sequence[Path], library: Path, cpu: str = "baseline") -> None:

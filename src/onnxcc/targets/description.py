@@ -9,6 +9,11 @@ from typing import Literal, NamedTuple
 
 KB = 1024
 
+# What every build of the generated C is told. There is no fast-math: the only liberty taken with
+# floats is to fuse a multiply and an add, and `rounded` marks where that is not allowed.
+_FLOAT_SEMANTICS = ("-ffp-contract=fast", "-fno-math-errno")
+SEMANTICS = (*_FLOAT_SEMANTICS, "-fno-strict-aliasing", "-fwrapv")
+
 type Goal = Literal["speed", "memory"]
 type Precision = Literal["f32", "bf16"]
 
@@ -96,6 +101,15 @@ class InstructionSet:
     def has_threads(self) -> bool:
         """Whether its machines are known to have POSIX threads."""
         return bool(self.machine) and not self.bare
+
+    @property
+    def is_strict_c(self) -> bool:
+        """Whether its code keeps to C99's rules on overflow and aliasing."""
+        return not self.has_threads
+
+    @property
+    def semantics(self) -> tuple[str, ...]:
+        return _FLOAT_SEMANTICS if self.is_strict_c else SEMANTICS
 
     def extended(self, names: frozenset[str]) -> InstructionSet:
         result = self

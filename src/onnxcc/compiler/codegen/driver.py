@@ -72,13 +72,14 @@ class Driver(VectorBuilder):
     def address(self, buffer: Buffer) -> Expression:
         match buffer.space:
             case Space.WEIGHTS:
-                return (name("s->weights") + self.tables.weight_offset(buffer)).cast("void *")
+                place = name("s->weights")[self.tables.weight_offset(buffer)]
+                return place.address().cast("void *")
             case Space.RANDOM:
                 self.tables.draws_random = True
                 return name("s->random")
             case Space.INPUT | Space.OUTPUT:
                 return name(f"{self._state}{buffer.space.value}s[{buffer.position}].data")
-        return name("s->arena") + self.offset(buffer)
+        return name("s->arena")[self.offset(buffer)].address()
 
     def offset(self, buffer: Buffer) -> Expression:
         if (slot := self.tables.placement.slots.get(buffer)) is not None:

@@ -6,8 +6,10 @@ from functools import cache
 from string import Template
 from typing import NamedTuple
 
+from onnxcc.compiler.codegen import stack
 from onnxcc.compiler.codegen.text import comment, literal, string
 from onnxcc.compiler.ir.syntax import (
+    NULL,
     Assign,
     Block,
     Comment,
@@ -20,20 +22,22 @@ from onnxcc.compiler.ir.syntax import (
     Statement,
     Variable,
 )
+from onnxcc.targets import Target
 
 # How loosely an expression binds. An operand that is looser than its place allows gets parentheses.
 _ATOM, _UNARY, _PRODUCT, _SUM, _COMPARISON, _LOOSE = range(6)
-# For each operator: its own level, and the loosest for its left and its right operand. Where C
-# needs no parentheses but compilers ask for them, the table asks too.
+# For each operator: its own level, and the loosest for its left and its right operand. As MISRA C
+# asks, operators of different precedence are always kept apart by parentheses.
 _BINARY = {
     **dict.fromkeys(("*", "/", "%"), (_PRODUCT, _PRODUCT, _UNARY)),
-    **dict.fromkeys(("+", "-"), (_SUM, _SUM, _PRODUCT)),
-    **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), (_COMPARISON, _SUM, _SUM)),
-    **dict.fromkeys(("&&", "||"), (_LOOSE, _COMPARISON, _COMPARISON)),
+    **dict.fromkeys(("+", "-"), (_SUM, _SUM, _UNARY)),
+    **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), (_COMPARISON, _UNARY, _UNARY)),
+    **dict.fromkeys(("&&", "||"), (_LOOSE, _UNARY, _UNARY)),
     **dict.fromkeys(("&", "|", "<<", ">>"), (_LOOSE, _UNARY, _UNARY)),
 }
 
 Constants = Sequence[int | Variable] | None  # what to print for a layer's numbers, in turn
+_GIVE_THEIR_ARGUMENT = ("memcpy", "memmove", "memset")
 _HOLE = Variable("", "")
 
 
@@ -43,6 +47,7 @@ class Printed(NamedTuple):
     body: str  # with its braces
     inline: bool
     cold: bool
+    stack: int  # bytes at most, with those of the functions that it calls
 
 
 @cache
@@ -56,8 +61,10 @@ def resolved(template: str) -> tuple[str, list[str]]:
 class Printer:
     """Prints a model's functions, each after those that it calls, and notes the names they use."""
 
+    target: Target
     functions: dict[Function, Printed] = field(default_factory=dict)
     called: set[str] = field(default_factory=set)  # helpers, and functions of the C library
+    fragment_stack: int = 0  # the most that any fragment needs
     _uses: dict[str, int] = field(default_factory=dict)
 
     def define(self, function: Function, constants: Constants = None) -> Printed:
@@ -68,8 +75,10 @@ class Printer:
             name = function.name if number == 1 else f"{function.name}_{number}"
             parameters = ", ".join(_declaration(p.kind, p.detail) for p in function.parameters)
             signature = f"{function.returns} {name}({parameters})"
+            given = sum(stack.value_bytes(self.target, p.kind) for p in function.parameters)
+            needed = stack.call_bytes(self.target) + given + scope.stack
             self.functions[function] = Printed(
-                name, signature, body, function.inline, function.cold
+                name, signature, body, function.inline, function.cold, needed
             )
         return self.functions[function]
 
@@ -81,7 +90,9 @@ class Printer:
     def fragment(self, statements: list[Statement]) -> str:
         """For a place inside a function of the fixed C."""
         lines: list[str] = []
-        _Scope(self, statements, None).statements(statements, "    ", lines)
+        scope = _Scope(self, statements, None)
+        scope.statements(statements, "    ", lines)
+        self.fragment_stack = max(self.fragment_stack, scope.stack)
         return "\n".join(lines)
 
 
@@ -89,6 +100,22 @@ def _declaration(kind: str, name: str, constant: bool = False) -> str:
     if kind.endswith("*"):
         return f"{kind}const {name}" if constant else kind + name
     return f"const {kind} {name}" if constant else f"{kind} {name}"
+
+
+def _is_pointer(node: Expression) -> bool:
+    """Whether it evidently is one."""
+    if isinstance(node, Variable):
+        return node.kind.endswith("*") or bool(node.lengths)
+    if node.op == "binary":
+        return node.detail == "+" and _is_pointer(node.args[0])
+    return node.op == "cast" and node.detail.endswith("*")
+
+
+def _as_test(node: Expression) -> Expression:
+    """A condition as a comparison, if it is a number or a pointer."""
+    if node.op in ("variable", "call", "index", "cast"):
+        return node.ne(NULL if _is_pointer(node) else 0)
+    return node
 
 
 class _Scope:
@@ -100,7 +127,16 @@ class _Scope:
         self.numbers: list[int] = []
         self.read: set[Expression] = {c for c in constants or () if isinstance(c, Variable)}
         self._assigned: set[Expression] = set()
+        self._in_scope = self._frame = self._deepest_call = 0  # bytes of the stack
         self._scan(body)
+
+    @property
+    def stack(self) -> int:
+        return self._frame + self._deepest_call
+
+    def _make_room(self, kind: str, *lengths: int) -> None:
+        self._in_scope += stack.value_bytes(self._printer.target, kind, *lengths)
+        self._frame = max(self._frame, self._in_scope)
 
     def _scan(self, statements: Sequence[Statement]) -> None:
         """Backwards, so that a variable's uses are known when its declaration is reached."""
@@ -150,6 +186,7 @@ class _Scope:
         return "\n".join(["{", *lines, "}\n"])
 
     def _new_name(self, variable: Variable) -> str:
+        self._make_room(variable.kind, *variable.lengths)
         self.names[variable] = name = f"{variable.detail}{len(self.names)}"
         return name
 
@@ -161,15 +198,20 @@ class _Scope:
             elif isinstance(statement, Assign):
                 lines.append(indent + self._assign(statement.target, statement.value))
             elif isinstance(statement, Evaluate):
-                lines.append(f"{indent}{self.text(statement.value)};")
+                ignored = "(void)" * (statement.value.detail in _GIVE_THEIR_ARGUMENT)
+                lines.append(f"{indent}{ignored}{self.text(statement.value)};")
             elif isinstance(statement, Jump):
                 value = f" {self.text(statement.value)}" if statement.value else ""
                 lines.append(f"{indent}{statement.keyword}{value};")
             elif isinstance(statement, Comment):
                 lines.append(indent + comment(statement.text))
             else:
+                outside = self._in_scope
                 lines += (indent + line for line in self._header(statement))
                 self.statements(statement.body, indent + "    ", lines)
+                if isinstance(statement, Block) and statement.header == "switch":
+                    lines += (f"{indent}    default:", f"{indent}        break;")
+                self._in_scope = outside
                 lines.append(indent + "}")
 
     def _declare(self, variable: Variable, value: Expression | None) -> str:
@@ -181,13 +223,14 @@ class _Scope:
         return f"{_declaration(variable.kind, name, constant)}{lengths}{initial};{idle}"
 
     def _assign(self, target: Expression, value: Expression) -> str:
-        if value.op == "binary" and value.detail == "+" and value.args[0] is target:
+        adds = value.op == "binary" and value.detail == "+" and value.args[0] is target
+        if adds and not _is_pointer(target):
             return f"{self.text(target)} += {self.text(value.args[1])};"
         return f"{self.text(target)} = {self.text(value)};"
 
     def _header(self, statement: Block | For) -> list[str]:
         if isinstance(statement, For):
-            start, end = self.text(statement.start), self.text(statement.end, _SUM)
+            start, end = self.text(statement.start), self.text(statement.end, _UNARY)
             step, name = self.text(statement.step), self._new_name(statement.counter)
             advance = f"{name}++" if step == "1" else f"{name} += {step}"
             header = (
@@ -200,7 +243,8 @@ class _Scope:
             )
         if statement.value is None:
             return [f"{statement.header} {{".lstrip()]
-        value = self.text(statement.value)
+        tests = statement.header in ("if", "while")
+        value = self.text(_as_test(statement.value) if tests else statement.value)
         return [
             f"case {value}: {{"
             if statement.header == "case"
@@ -219,16 +263,11 @@ class _Scope:
             case "polynomial":
                 return self._polynomial(node)
             case "binary":
-                level, left, right = _BINARY[detail]
-                first, second = self.text(args[0], left), self.text(args[1], right)
-                return (
-                    (first, left)
-                    if (detail, second) == ("+", "0")
-                    else (f"{first} {detail} {second}", level)
-                )
+                return self._binary(node)
             case "call":
                 if isinstance(detail, Function):
-                    detail = self._printer.define(detail).name
+                    callee = self._printer.define(detail)
+                    detail, self._deepest_call = callee.name, max(self._deepest_call, callee.stack)
                 else:
                     self._printer.called.add(detail)
                 return f"{detail}({', '.join(map(self.text, args))})", _ATOM
@@ -245,14 +284,30 @@ class _Scope:
             case "unary":
                 return detail + self.text(args[0], _ATOM), _UNARY
             case "conditional":
-                return "{} ? {} : {}".format(*(self.text(arg, _COMPARISON) for arg in args)), _LOOSE
+                return "{} ? {} : {}".format(*(self.text(arg, _UNARY) for arg in args)), _LOOSE
             case "list":
+                self._make_room(detail, *[len(args)] * detail.endswith("[]"))
                 return f"({detail}){{{', '.join(map(self.text, args))}}}", _UNARY
             case "initializer":
                 return f"{{{', '.join(map(self.text, args))}}}", _ATOM
             case "string":
                 return string(detail), _ATOM
         return detail, _ATOM
+
+    def _binary(self, node: Expression) -> tuple[str, int]:
+        sign, (level, left, right) = node.detail, _BINARY[node.detail]
+        if sign == "+" and _is_pointer(node):  # MISRA C prefers &p[k] to p + k
+            pointer, offset = self.text(node.args[0], _ATOM), self.text(node.args[1])
+            return (pointer, _ATOM) if offset == "0" else (f"&{pointer}[{offset}]", _UNARY)
+        first, first_level = self._operand(node.args[0])
+        second = self.text(node.args[1], right)
+        if (sign, second) == ("+", "0"):
+            return first, first_level
+        plain = first_level <= _UNARY or first_level == left
+        return f"{first if plain else f'({first})'} {sign} {second}", level
+
+    def _operand(self, node: Expression) -> tuple[str, int]:
+        return (self.names[node], _ATOM) if node.op == "variable" else self._expression(node)
 
     def _polynomial(self, node: Expression) -> tuple[str, int]:
         """A factor of one is part of the code's shape, and no layer's number."""
@@ -264,17 +319,22 @@ class _Scope:
         terms.append((self._constant(constant) if layer else constant, None))
         terms = [(factor, term) for factor, term in terms if factor != 0]
         if len(terms) == 1 and terms[0][0] == 1 and (term := terms[0][1]):
-            return (self.names[term], _ATOM) if term.op == "variable" else self._expression(term)
+            return self._operand(term)
         text = ""
         for factor, term in terms:
             negative = isinstance(factor, int) and factor < 0
             number = (
                 literal(abs(factor)) if isinstance(factor, int) else self.names.get(factor, "#")
             )
-            part = number if term is None else self.text(term, _PRODUCT)
-            part = part if term is None or number == "1" else f"{number} * {part}"
+            part = number
+            if term is not None and number == "1":
+                part = self.text(term, _UNARY)
+            elif term is not None:
+                part = f"{number} * {self.text(term, _PRODUCT)}"
+                part = f"({part})" if len(terms) > 1 else part
             text += (
                 (" - " if negative else " + ") + part if text else "-" + part if negative else part
             )
-        single = len(terms) < 2 and not text.startswith("-")
-        return text or "0", _SUM if not single else _PRODUCT if terms and terms[0][1] else _ATOM
+        if len(terms) > 1 or text.startswith("-"):
+            return text, _SUM
+        return text or "0", _PRODUCT if terms and terms[0][1] else _ATOM

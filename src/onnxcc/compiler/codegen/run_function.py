@@ -73,12 +73,14 @@ def run_function(
     body = filled("random.c", tables.name, body=body) if tables.draws_random else body
     if not tables.is_static:
         body = filled("copy_sizes.c", tables.name, sizes=len(tables.sizes), body=body)
-    has_weights = int(tables.weight_bytes > 0)
-    return filled("run.c", tables.name, body=body, small_arena=SMALL_ARENA, has_weights=has_weights)
+    check = filled("check_weights.c", tables.name) if tables.weight_bytes else ""
+    return filled("run.c", tables.name, body=body, small_arena=SMALL_ARENA, check_weights=check)
 
 
 def _launch(out: Driver, call: Call, number: int, label: str, function: StepFunction) -> None:
-    out.statements.append(Comment(f"{call.origin}: {call.kind}, {call.summary}"))
+    others = ", ".join(str(origin) for origin in call.fused if origin != call.origin)
+    what = f"{call.origin}: {call.kind}, {call.summary}" + f"; with {others}" * bool(others)
+    out.statements.append(Comment(f"Step {number}. {what}"))
     with out.block():  # so that the calls' arrays share their place on the stack
         for buffer in call.buffers:
             slot = out.tables.placement.slots.get(buffer)

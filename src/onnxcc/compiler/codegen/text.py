@@ -10,6 +10,8 @@ from onnxcc.base import dtypes
 from onnxcc.base.dtypes import DType
 
 _PLAIN = frozenset(f"{ascii_letters}{digits}_ .,:;/()[]{{}}<>=+-".encode())
+_SPELLINGS = [chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in range(256)]
+_SPELLINGS[ord('"')] = '\\"'
 
 
 def literal(value: float, dtype: DType = dtypes.INT64) -> str:
@@ -33,7 +35,9 @@ def comment(text: str) -> str:
 
 def string(text: str | bytes) -> str:
     data = text.encode() if isinstance(text, str) else text
-    return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in data) + '"'
+    spelled = "".join(_SPELLINGS[byte] for byte in data)
+    # MISRA C wants a literal to end after a number's escape, unless another escape follows.
+    return '"' + re.sub(r"(\\[0-7]{3})(?=[^\\])", r'\1" "', spelled) + '"'
 
 
 def identifier(text: str) -> str:

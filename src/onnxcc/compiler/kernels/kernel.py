@@ -133,6 +133,17 @@ class Kernel(ABC):
     @abstractmethod
     def workspace(self, epilogue: Epilogue) -> Workspace: ...
 
+    def mixing(self, name: str) -> Array | None:
+        """The matrix of [products, taps], if that entry of the workspace holds sums of taps."""
+        return None
+
+    def arranged(self, name: str, weights: Array, epilogue: Epilogue) -> Iterable[Array]:
+        """That entry's content for other weights. Those have been through any `mixing` already."""
+        other = replace(self, problem=replace(self.problem, weights=weights))
+        buffer = other.workspace(epilogue)[name]
+        assert buffer.content is not None
+        return (np.asarray(piece, buffer.dtype) for piece in buffer.content())
+
     @abstractmethod
     def build(
         self, out: StepBuilder, views: Sequence[View], epilogue: Epilogue, workspace: Workspace

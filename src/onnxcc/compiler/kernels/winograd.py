@@ -8,7 +8,7 @@ drown is computed again by the plain definition. So is a map that turns out to b
 fetching the transformed weights would take longer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, product
@@ -119,9 +119,10 @@ class Winograd(Kernel):
         line = self.panels.spec.target.core.line // 4
         return round_up(self.products_at + self.tiling.products * self.tiling.pitch, line) | line
 
-    def workspace(self, epilogue: Epilogue) -> Workspace:
-        tiling, down, across, spec = self.tiling, self.down, self.across, self.panels.spec
-        # Each product's factors for the taps, in the order of the points.
+    @property
+    def _filter_transform(self) -> Array:
+        """Each product's factors for the taps, in the order of the points."""
+        down, across = self.down, self.across
         pairs = product(range(down.points), range(across.points))
         factors = (
             np.einsum(
@@ -131,7 +132,22 @@ class Winograd(Kernel):
             ).reshape(-1, self.problem.taps)
             for row, column in pairs
         )
-        matrix = np.vstack(list(factors), dtype=FLOAT32)
+        return np.vstack(list(factors), dtype=FLOAT32)
+
+    def mixing(self, name: str) -> Array | None:
+        return self._filter_transform if name == self.transformed.name else None
+
+    def arranged(self, name: str, weights: Array, epilogue: Epilogue) -> Iterable[Array]:
+        if name != self.transformed.name:
+            return super().arranged(name, weights, epilogue)
+        whole = padded(weights, 3, self.tiling.channels)
+        content = self.transformed.buffers(whole, epilogue)[name].content
+        assert content is not None
+        return content()
+
+    def workspace(self, epilogue: Epilogue) -> Workspace:
+        tiling, down, across, spec = self.tiling, self.down, self.across, self.panels.spec
+        matrix = self._filter_transform
 
         def transform(block: Array) -> Array:
             taps = padded(block, 2, tiling.channels).reshape(self.problem.taps, -1)

@@ -15,7 +15,7 @@ from onnxcc.compiler.memory.liveness import live_ranges
 from onnxcc.compiler.memory.offsets import colour
 from onnxcc.compiler.passes.blocks import expressions_of
 from onnxcc.compiler.passes.inlining import inline
-from onnxcc.compiler.passes.views import view_for
+from onnxcc.compiler.passes.views import is_movement, view_for
 from onnxcc.compiler.schedule import (
     Banded,
     BandedCalls,
@@ -34,7 +34,7 @@ from onnxcc.compiler.schedule import (
     walk,
 )
 from onnxcc.loops import Index, Routine, Scalar, Tensor, control, routine
-from onnxcc.loops.rewrite import Rewriter
+from onnxcc.loops.rewrite import Rewriter, nodes
 from onnxcc.loops.scalar import Counter
 from onnxcc.loops.scope import Block, Check, Define
 from onnxcc.symbolic import Dim
@@ -134,6 +134,7 @@ def copy_operands(schedule: Schedule) -> None:
                 if operand_view(schedule, operand, source) is None:
                     shape, (at, base, place) = operand.shape, source
                     copy = schedule.temporary(base, shape, base.dtype)
+                    copy.origin = step.product.origin
                     buffer = Buffer(base.name, base.dtype, tuple(map(largest, shape)), space)
                     schedule.views[copy] = View.dense(
                         buffer, shape, operand.order or range(len(shape))
@@ -174,7 +175,11 @@ def _call(schedule: Schedule, step: Compute) -> Call:
         LoopNest(loops_over(step.index, step.shape), store),
         [view.buffer, *buffers_read(store.value)],
     )
-    call = Call(tensor.origin, "loops", repr(tensor), nest, buffers, {view.buffer})
+    fused = schedule.fused.get(tensor, [tensor])
+    call = Call(
+        max(fused, key=_prominence).origin, "loops", repr(tensor), nest, buffers, {view.buffer}
+    )
+    call.fused = tuple(dict.fromkeys(each.origin for each in reversed(fused)))
     call.grows = part is not None and part.axis is None and part.start is not None
     if product := step.product:
         kernel = product.kernel
@@ -196,15 +201,23 @@ def _call(schedule: Schedule, step: Compute) -> Call:
     return call
 
 
+def _prominence(tensor: Tensor) -> tuple[bool, bool]:
+    """A step is named for a reduction in it, or else for its last node that does arithmetic."""
+    if tensor.body is None or is_movement(tensor):
+        return False, False
+    converts = tensor.origin.op_type in ("QuantizeLinear", "DequantizeLinear", "Cast")
+    return any(node.op == "reduce" for node in nodes(tensor.body)), not converts
+
+
 def _banded(schedule: Schedule, step: Banded) -> Call:
     """A thread's scratch holds the inner calls' own, and then the bands that they hand on."""
     calls = [_call(schedule, inner) for inner in step.body]
     spans = live_ranges(inner.buffers for inner in calls)
     shared = [buffer for buffer in spans if buffer.space is not Space.SCRATCH]
     body, written = BandedCalls(step.grid, calls), calls[-1].written
-    call = Call(
-        step.origin, "attention", step.summary, body, shared, written, step.flops, calls[-1].grows
-    )
+    call = Call(step.origin, "attention", step.summary, body, shared, written, step.flops)
+    call.grows = calls[-1].grows
+    call.fused = tuple(dict.fromkeys(origin for inner in calls for origin in inner.fused))
     call.private_bytes = symbolic.maximum(*(inner.private_bytes for inner in calls))
     bands = [buffer for buffer in spans if buffer.space is Space.SCRATCH]
     for shape, dtype in dict.fromkeys((band.shape, band.dtype) for band in bands):

@@ -19,8 +19,7 @@ def insert_copies(schedule: Schedule) -> None:
     followers: dict[object, list[Tensor]] = {}
 
     def copy(source: Tensor, elidable: bool = False, made: Tensor | None = None) -> Tensor:
-        """`made` is the copy, if the caller has built it."""
-        scope.origin = source.origin
+        """`made` is the copy, if the caller has built it. The caller has set the origin."""
         result = made or source.map(lambda value: value)
         result.name, result.is_constant = source.name, False
         if elidable and source.block is result.block and source.body is not None:
@@ -58,11 +57,13 @@ def insert_copies(schedule: Schedule) -> None:
                         scope.origin = item.origin
                         concatenate(item, item.structure)
                 if isinstance(item, Assign):
+                    scope.origin = item.target.origin
                     schedule.required.add(assigned := copy(item.source))
                     schedule.parts[assigned] = Part(item.target, None, item.row)
                 else:
                     block.items.append(item)
             for _, tensor in schedule.facts.outputs if block is scope.root else ():
+                scope.origin = tensor.origin
                 schedule.results.append(copy(tensor, elidable=True))
         follow(block, followers)
 

@@ -161,6 +161,8 @@ class _Fuser:
             if tensor in self.pinned:
                 (source,) = tensor.sources
                 self.pinned[source] = max(self.pinned.get(source, 0), self.pinned[tensor] + 1)
+        for stage, _ in sites:
+            self._schedule.fused.setdefault(stage.tensor, []).append(tensor)
         if tensor in self._schedule.kernels:
             ((stage, index),) = sites
             stage.claimed = (tensor, index)

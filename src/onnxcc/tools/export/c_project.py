@@ -1,40 +1,37 @@
 """Exports a model as the files of a standalone C project."""
 
 import os
-import shutil
 from collections.abc import Mapping
-from importlib import resources
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
+import onnx_ir as ir
 
-from onnxcc import symbolic
-from onnxcc.base import limits
-from onnxcc.base.errors import InputError, UsageError, printable, quote
+from onnxcc.base.errors import InputError, OperatorBuildError, UsageError, quote
 from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
 from onnxcc.compiler import pipeline
-from onnxcc.compiler.codegen import Generated
-from onnxcc.compiler.codegen.text import comment, string
-from onnxcc.compiler.ir.buffers import ALIGNMENT
-from onnxcc.compiler.memory.capacities import counts
+from onnxcc.compiler.memory.bounds import most_bytes
 from onnxcc.frontend.infer import Facts
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.manifest_builder import port
-from onnxcc.targets import SEMANTICS, find_target
-from onnxcc.tools.export import arena_bound, template_data
+from onnxcc.targets import find_target
+from onnxcc.tools.export import arena_bound
+from onnxcc.tools.export.code_size import code_bytes
+from onnxcc.tools.export.compact import Archive, CompactChooser, quantization_scales
 from onnxcc.tools.export.folder import drafting
 from onnxcc.tools.export.names import project_name
+from onnxcc.tools.export.node_table import node_table
 from onnxcc.tools.export.project import Project
-from onnxcc.tools.export.selftest import (
-    ARENA_FOR_DATA,
-    SelfTestVector,
-    arena_bytes,
-    make_vector,
-    pack,
-    random_inputs,
+from onnxcc.tools.export.provenance import provenance
+from onnxcc.tools.export.selftest import SelfTestVector, make_vector, pack, random_inputs
+from onnxcc.tools.export.texts import write_texts
+
+_TARGET_ONLY = (
+    "The C of a custom operator does not build on this machine. For a test vector, give it a "
+    "portable version under #ifdef ONNXCC_IN_PROCESS."
 )
 
 
@@ -47,6 +44,8 @@ def export_c(
     feed: Mapping[str, Any] | None = None,
     check: bool = True,
     library: bool = False,
+    compact_weights: bool = False,
+    c_array: bool = False,
 ) -> Project:
     """Write a standalone C project into `folder`, whole or not at all.
 
@@ -56,28 +55,32 @@ def export_c(
             on the inputs, the project holds the case that these take.
         check: Whether to carry a test vector, for which the model is also run in this process.
         library: Whether to build `libNAME.a` too, with the compiler that comes with onnxcc.
+        compact_weights: Whether the weights ship as small as in the model, and are packed later.
+        c_array: Whether the weights are a C array, which needs no assembler.
     """
     if options.backends != NATIVE:
         raise UsageError("a C project holds onnxcc's own code alone. Leave out --backends.")
-    if options.half_weights():
+    if options.half_weights() and not compact_weights:
         raise UsageError(
-            "a C project stores float32 weights as float32, so --compress_to_fp16 and --data_type "
-            "FP16 would round them and save nothing. Leave the option out, or make the weights "
-            "smaller with onnxcc quantize."
+            "a C project's weights are packed as the kernels read them, so --compress_to_fp16 and "
+            "--data_type FP16 would round them and save nothing. Leave the option out, or add "
+            "--compact_weights."
         )
     if options.seed is not None:
         raise UsageError(
             "a C project takes its seed when it runs, in the context's `random`. Leave out --seed."
         )
-    name, target = (
-        project_name(source, name),
-        find_target(options.target, precision=options.precision),
-    )
+    name = project_name(source, name)
+    target = find_target(options.target, options.optimize, options.precision)
     threads = pipeline.exported_threads(options)
+    own = {"name": name, "compact_weights": compact_weights, "c_array": c_array}
     with drafting(Path(folder)) as draft:
-        facts, vector = _traced(source, options, feed, check)
+        plain = replace(options, optimize=None)  # so that the test vector does not depend on it
+        graph, facts, vector, no_vector = _traced(source, plain, feed, check)
         with pipeline.compiling(source):
-            generated = pipeline.translate(facts, options, name, serial=threads == 1)
+            scales = quantization_scales(facts) if compact_weights else []
+            choose = CompactChooser() if compact_weights else None
+            generated = pipeline.translate(facts, options, name, choose=choose, serial=threads == 1)
         tables = generated.tables
         ceiling = arena_bound.ceiling(facts, tables, threads)
         if target.isa.bare and ceiling.arena_bytes is None:
@@ -85,6 +88,13 @@ def export_c(
                 f"{quote(source.label)} has no bound on its memory that suits {target.name}.\n"
                 f"  To give it one, {ceiling.remedy}."
             )
+        weights, archive = draft / f"{name}_weights.bin", None
+        if compact_weights:
+            with weights.open("wb") as file:
+                archive = Archive(generated, scales, file)
+        else:
+            tables.write_weights(weights, available_cpus())
+        ports = {*tables.schedule.inputs, *tables.schedule.outputs} - tables.placement.spans.keys()
         project = Project(
             draft,
             name,
@@ -93,40 +103,72 @@ def export_c(
             [port(*pair) for pair in facts.outputs],
             tables.weight_bytes,
             *ceiling,
+            compact_bytes=weights.stat().st_size if compact_weights else None,
+            model_bytes=sum(f.stat().st_size for f in set(source.files()) if f.is_file())
+            or len(source.encoded()),
+            code_bytes=code_bytes(generated) if target.isa.bare else None,
+            stack_bytes=generated.stack_bytes,
+            port_bytes=sum(most_bytes(port, {}) for port in ports)
+            if ceiling.arena_bytes is not None
+            else None,
+            no_vector=no_vector,
+            provenance=provenance(source, options, target, own),
         )
         project.save()
-        tables.write_weights(draft / f"{name}_weights.bin", available_cpus())
         if vector:
             (draft / "test_vector.bin").write_bytes(pack(vector, generated.lengths["rank"]))
-        _write_texts(project, facts, generated, threads, vector)
+        write_texts(
+            project,
+            facts,
+            generated,
+            threads=threads,
+            vector=vector,
+            archive=archive,
+            node_rows=node_table(graph, facts, generated),
+            c_array=c_array,
+        )
         if library:
             project.build_library()
     return Project.open(folder)
 
 
+class _Traced(NamedTuple):
+    graph: ir.Graph
+    facts: Facts
+    vector: SelfTestVector | None = None
+    no_vector: str = ""  # why there is none, if one was asked for
+
+
 def _traced(
     source: Source, options: Options, feed: Mapping[str, Any] | None, check: bool
-) -> tuple[Facts, SelfTestVector | None]:
+) -> _Traced:
     """Infer shapes and make the test vector. If a rank depends on the inputs, use the vector's."""
 
-    def trace(variant: Variant) -> Facts:
+    def trace(variant: Variant) -> _Traced:
         with pipeline.compiling(source):
-            facts = pipeline.trace(pipeline.prepare(source, options), options, variant)
+            prepared = pipeline.prepare(source, options)
+            facts = pipeline.trace(prepared, options, variant)
             if facts.error:
                 raise facts.error
             pipeline.refuse_python_calls(facts)
-        return facts
+        return _Traced(prepared.model.graph, facts)
 
-    facts = trace(Variant())
-    if feed is not None:
-        vector = make_vector(source, options, facts, feed)
-    elif check:
-        vector = _random_vector(source, options, facts)
-    else:
-        return facts, None
+    traced = trace(Variant())
+    if feed is None and not check:
+        return traced
+    facts = traced.facts
+    try:
+        if feed is None:
+            vector = _random_vector(source, options, facts)
+        else:
+            vector = make_vector(source, options, facts, feed)
+    except OperatorBuildError:
+        if options.target == "host":
+            raise
+        return traced._replace(no_vector=_TARGET_ONLY)
     if vector.flipped != facts.scope.flipped:
-        facts = trace(Variant(vector.flipped))
-    return facts, vector if check else None
+        traced = trace(Variant(vector.flipped))
+    return traced._replace(vector=vector if check else None)
 
 
 def _random_vector(source: Source, options: Options, facts: Facts) -> SelfTestVector:
@@ -139,72 +181,3 @@ def _random_vector(source: Source, options: Options, facts: Facts) -> SelfTestVe
             f"random inputs will not do for the test vector: {error}\n"
             "  Give DATA that the model takes, or leave the vector out with --no-check."
         ) from None
-
-
-def _code(text: object) -> str:
-    """Text as a Markdown code span, escaped so that nothing in it can end the span."""
-    return "`" + printable(str(text)).replace("`", "'").replace("|", "\\|") + "`"
-
-
-def _write_texts(
-    project: Project,
-    facts: Facts,
-    generated: Generated,
-    threads: int,
-    vector: SelfTestVector | None,
-) -> None:
-    name, folder = project.name, project.folder
-    schedule, placement = generated.tables.schedule, generated.tables.placement
-    target, tensors = schedule.target, [*facts.inputs.values(), *dict(facts.outputs).values()]
-    pool, check = target.isa.has_threads, vector is not None
-    fixed_plan = generated.tables.fixed_plan() if project.max_arena_bytes is not None else None
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("onnxcc.tools.export"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters.update(
-        comment=comment, printable=printable, c_string=string, code=_code, show=symbolic.show
-    )
-    templates.globals.update(
-        project=project,
-        name=name,
-        NAME=name.upper(),
-        target=target,
-        flags=(*SEMANTICS, *target.isa.flags),
-        inputs=template_data.entries(facts.inputs.items()),
-        outputs=template_data.entries(facts.outputs),
-        symbols=template_data.symbols(tensors, counts(schedule, placement.slots)),
-        capacities=placement.capacities,
-        scales=facts.scales,
-        requirements=template_data.requirements(schedule),
-        cases=template_data.cases(generated.tables.checks),
-        no_bound=limits.MAX_SIZE,
-        alignment=ALIGNMENT,
-        rank=generated.lengths["rank"],
-        plan_bytes=8 * generated.plan_words,
-        fixed_plan=fixed_plan,
-        parts=[name, f"{name}_weights", *[f"{name}_infer"] * bool(fixed_plan)],
-        threads=threads,
-        pool=pool,
-        check=check,
-        vector=vector,
-        vector_arena=vector and arena_bytes(vector, facts, generated.tables),
-        arena_for_data=ARENA_FOR_DATA,
-    )
-    files = ["README.md", "Makefile", "CMakeLists.txt", "example.c", "npy.c", "npy.h", "ports.h"]
-    files += ["selftest.c"] * check + ["board.c", "board.ld"] * target.isa.bare
-    texts = {file: templates.get_template(f"{file}.in").render() for file in files}
-    texts[f"{name}_weights.c"] = templates.get_template("weights.c.in").render()
-    if fixed_plan:
-        texts[f"{name}_infer.c"] = templates.get_template("infer.c.in").render()
-    texts[f"{name}.h"] = generated.header_with(
-        *(templates.get_template(f"{part}.h.in").render() for part in ("details", "calls"))
-    )
-    texts[f"{name}.c"] = generated.source
-    for file, text in texts.items():
-        (folder / file).write_text(text, encoding="utf-8")
-    for file in ("pool.c", "pool.h") * pool:
-        shutil.copyfile(str(resources.files("onnxcc.runtime") / "glue" / file), folder / file)

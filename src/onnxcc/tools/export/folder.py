@@ -14,7 +14,7 @@ from onnxcc.base.files import refuse_input
 _RECORD = ".onnxcc-files"  # what was written, with a hash of each file
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -26,7 +26,9 @@ def _untouched(folder: Path) -> set[str]:
     except FileNotFoundError, ValueError, TypeError:
         return set()
     plain = (path for path in folder.iterdir() if path.is_file() and not path.is_symlink())
-    return {_RECORD} | {p.name for p in plain if p.name in record and record[p.name] == _digest(p)}
+    return {_RECORD} | {
+        p.name for p in plain if p.name in record and record[p.name] == file_digest(p)
+    }
 
 
 def _merge(draft: Path, folder: Path, aside: Path) -> None:
@@ -58,7 +60,7 @@ def drafting(folder: Path) -> Iterator[Path]:
             draft = Path(scratch, "draft")
             draft.mkdir()
             yield draft
-            record = {path.name: _digest(path) for path in sorted(draft.iterdir())}
+            record = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
             (draft / _RECORD).write_text(json.dumps(record, indent=0) + "\n")
             if folder.exists():
                 _merge(draft, folder, Path(scratch))

@@ -17,6 +17,7 @@ from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.runtime.processes import run_program
 from onnxcc.runtime.toolchain import build_archive
 from onnxcc.targets import find_target, runs_here
+from onnxcc.tools.export.provenance import Provenance
 
 _DESCRIPTION = "project.json"
 _REFUSED = 1  # the example's exit status when the model or the files are at fault
@@ -52,9 +53,30 @@ class Project:
     weight_bytes: int
     max_arena_bytes: int | None
     remedy: str
+    compact_bytes: int | None = None  # of the weights as they ship, if they are packed at start-up
+    model_bytes: int = 0  # of the ONNX file, with its external data
+    code_bytes: int | None = None  # measured only for a microcontroller
+    stack_bytes: int = 0  # at most
+    port_bytes: int | None = None  # of the inputs and outputs in the caller's memory, at most
+    no_vector: str = ""  # why there is no test vector, if one was asked for
+    provenance: Provenance | None = None
+
+    @property
+    def flash_bytes(self) -> int | None:
+        shipped = self.weight_bytes if self.compact_bytes is None else self.compact_bytes
+        return None if self.code_bytes is None else self.code_bytes + shipped
+
+    @property
+    def ram_bytes(self) -> int | None:
+        """At most, with the weights if they are packed at start-up."""
+        if self.max_arena_bytes is None or self.port_bytes is None:
+            return None
+        packed = 0 if self.compact_bytes is None else self.weight_bytes
+        return self.max_arena_bytes + self.port_bytes + self.stack_bytes + packed
 
     def save(self) -> None:
         fields = {key: value for key, value in vars(self).items() if key != "folder"}
+        fields["provenance"] = self.provenance and self.provenance._asdict()
         (self.folder / _DESCRIPTION).write_text(json.dumps(fields, default=str) + "\n")
 
     @staticmethod
@@ -63,6 +85,8 @@ class Project:
             fields = json.loads(Path(folder, _DESCRIPTION).read_bytes())
             for side in ("inputs", "outputs"):
                 fields[side] = [Port(n, np.dtype(t), tuple(shape)) for n, t, shape in fields[side]]
+            if recorded := fields.get("provenance"):
+                fields["provenance"] = Provenance(**recorded)
             return Project(Path(folder), **fields)
         except OSError, ValueError, TypeError, KeyError:
             raise UsageError(
@@ -76,7 +100,9 @@ class Project:
     def build_library(self) -> Path:
         """Build `libNAME.a` for the project's target with Zig's Clang, and no other tool."""
         library = self.folder / f"lib{self.name}.a"
-        parts = (self.folder / f"{self.name}{part}.c" for part in ("", "_weights", "_infer"))
+        parts = (
+            self.folder / f"{self.name}{part}.c" for part in ("", "_weights", "_infer", "_pack")
+        )
         sources = [source for source in parts if source.exists()]
         build_archive(find_target(self.target), sources, library)
         return library

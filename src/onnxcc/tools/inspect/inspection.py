@@ -25,8 +25,8 @@ from onnxcc.targets import find_target
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
 from onnxcc.tools.data.shapes import declared_inputs, trace_at_bounds, trace_for
+from onnxcc.tools.export.code_size import code_bytes
 from onnxcc.tools.inspect import schedule
-from onnxcc.tools.inspect.code_size import code_bytes
 from onnxcc.tools.inspect.partitions import add_partitions
 from onnxcc.tools.inspect.profiler import timed
 from onnxcc.tools.inspect.provenance import reasons
@@ -120,8 +120,7 @@ def _compile(report: Report, facts: Facts, sizes: Sizes, options: Options, measu
     generated = _generated(facts, options)
     sizes.values[generated.tables.schedule.threads] = options.threads or 1
     report.schedule = schedule.layers(generated, sizes)
-    name, target = generated.tables.name, generated.tables.schedule.target
-    measure_code = functools.partial(code_bytes, name, generated.header, generated.source, target)
+    measure_code = functools.partial(code_bytes, generated)
     report.measured_code_bytes = measure_code() if measure else None
     report.measure_code = measure_code
     report.memory = schedule.memory(generated, sizes)

@@ -90,7 +90,7 @@ class Report:
     schedule: list[Layer] = field(default_factory=list)
     memory: Memory | None = None
     pieces: list[PartitionFact] = field(default_factory=list)  # only with --backends
-    measure_code: Callable[[], int] | None = field(default=None, repr=False, compare=False)
+    measure_code: Callable[[], int | None] | None = field(default=None, repr=False, compare=False)
     measured_code_bytes: int | None = None
 
     @property

@@ -35,6 +35,7 @@ class Memory:
     inputs: int
     outputs: int
     regions: list[Region]
+    stack: int  # at most
 
 
 def layers(generated: Generated, sizes: Sizes) -> list[Layer]:
@@ -88,6 +89,7 @@ def memory(generated: Generated, sizes: Sizes) -> Memory:
         weights=tables.weight_bytes,
         inputs=sum(map(bytes_of, schedule.inputs)),
         outputs=sum(map(bytes_of, schedule.outputs)),
+        stack=generated.stack_bytes,
         regions=[
             Region(buffer.name, offset, planned[buffer], *span(*placement.spans[buffer]))
             for buffer, offset in placement.offsets(planned).items()

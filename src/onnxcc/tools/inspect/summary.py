@@ -42,6 +42,13 @@ def headlines(report: Report) -> Iterator[tuple[str, str]]:
     yield "Weights", byte_count(memory.weights)
     if report.measured_code_bytes is not None:
         yield "Code", byte_count(report.measured_code_bytes)
+        yield (
+            "Flash",
+            f"{byte_count(memory.weights + report.measured_code_bytes)}: weights and code",
+        )
+    yield "Stack", f"at most {byte_count(memory.stack)}"
+    ram = memory.arena_at_most + memory.inputs + memory.outputs + memory.stack
+    yield "RAM", f"at most {byte_count(ram)}: arena, caller's arrays and stack"
 
 
 def ports(tensors: Iterable[TensorFact]) -> list[tuple[str, str]]:

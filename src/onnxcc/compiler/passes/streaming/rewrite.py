@@ -83,6 +83,7 @@ def _running_total(
     assert total is not None
     (op, variables), shape = total.detail, narrowed(step.shape, image)
     running, index = schedule.temporary(step.tensor, step.shape, total.dtype), counters(shape)
+    schedule.fused[running] = schedule.fused.get(step.tensor, [])
     place, row = shifted(index, image), Counter(rows.length, "k")
     rewriter = Rewriter(bindings(step.index, place) | {cut.row: rows.start + row.expr})
     fold = Fold(op, tuple(row if variable is cut.row else variable for variable in variables))

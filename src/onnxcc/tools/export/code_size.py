@@ -3,16 +3,30 @@
 import struct
 from pathlib import Path
 
+from onnxcc.base.errors import UsageError
+from onnxcc.compiler.codegen import Generated
 from onnxcc.runtime import cache
 from onnxcc.runtime.toolchain import object_code
-from onnxcc.targets import Target
+from onnxcc.targets import Target, host
 
 _ALLOCATED = 2  # SHF_ALLOC: the section is part of the program's image
 
 
-def code_bytes(name: str, header: str, source: str, target: Target) -> int:
-    """The bytes of machine code and its tables, without the weights and the C library."""
+def code_bytes(generated: Generated) -> int | None:
+    """The bytes of machine code and its tables, without the weights and the C library.
 
+    It is None if a custom operator's C needs the headers of the target's own toolchain.
+    """
+    target = generated.tables.schedule.target
+    try:
+        return _measured(generated.tables.name, generated.header, generated.source, target)
+    except UsageError:
+        if target.name != host().name and any("#" in text for text in generated.foreign):
+            return None
+        raise
+
+
+def _measured(name: str, header: str, source: str, target: Target) -> int:
     def build(folder: Path) -> None:
         (folder / f"{name}.h").write_text(header, "utf-8")
         (folder / "code.c").write_text(source, "utf-8")
