@@ -1,16 +1,86 @@
-"""64-bit Arm with NEON."""
+"""64-bit Arm with NEON, and the Cortex-A and Neoverse cores that have it."""
+
+from dataclasses import replace
 
 from onnxcc.targets.description import (
-    PORTABLE_MULTIPLIES,
+    KB,
+    Core,
     Extension,
     InstructionSet,
     Intrinsic,
-    dot_product,
+    Multiply,
+    Target,
     given,
     opaque,
 )
 
 _NEON = "defined(__aarch64__)"
+
+# GCC's first scheduling pass hoists so many loads that a tile's sums no longer fit in registers.
+# A multiply-add overwrites its addend. Loading that anew is free, where a copy takes a multiplier.
+_PREAMBLE = """\
+#include <arm_neon.h>
+#ifndef __clang__
+#pragma GCC optimize("no-schedule-insns")
+#endif
+#define ADDEND(c) ({ static const volatile float32x4_t constant = {c, c, c, c}; constant; })
+"""
+
+
+def _by_lane(left: str, step: str, instructions: float = 1) -> Multiply:
+    return Multiply(left, left, step, instructions, by_lane=True, temporaries=2)
+
+
+def _pair(half: int) -> str:
+    """Two of a row's bytes, in every 16-bit lane."""
+    return f"(int8x16_t)vdupq_laneq_s16((int16x8_t){{2}}, 2 * {{lane}} + {half})"
+
+
+_FLOAT = _by_lane("float32", "vfmaq_laneq_f32({0}, {1}, {2}, {lane})")
+_DOT = _by_lane("int8", "vdotq_laneq_s32({0}, (int8x16_t){1}, (int8x16_t){2}, {lane})")
+_MATRIX = Multiply("int8", "int8", "vmmlaq_s32({0}, (int8x16_t){2}, (int8x16_t){1})")
+
+# Without a dot product, bytes are multiplied into 16 bits and added to the sums in pairs. For
+# that a vector of weights holds the first two bytes of each word, and then the other two.
+_HALVES = (0, 2, 4, 6, 1, 3, 5, 7)
+_LOW = f"vmull_s8(vget_low_s8((int8x16_t){{1}}), vget_low_s8({_pair(0)}))"
+_HIGH = f"(int8x16_t){{1}}, {_pair(1)}"
+_WIDENING = replace(
+    _by_lane("int8", f"vpadalq_s16(vpadalq_s16({{0}}, {_LOW}), vmull_high_s8({_HIGH}))", 5),
+    pair_order=_HALVES,
+    temporaries=6,
+)
+# Two products fit in 16 bits if no weight is -128.
+_SYMMETRIC = replace(
+    _WIDENING, step=f"vpadalq_s16({{0}}, vmlal_high_s8({_LOW}, {_HIGH}))", instructions=4
+)
+
+_INTRINSICS = given(
+    _NEON,
+    vload="return vld1q_f32(p);",
+    vstore="vst1q_f32(p, x);",
+    viload="return (vi)vld1q_s8(p);",
+    vabove="return vmaxq_f32(a, b);",
+    vbelow="return vminq_f32(a, b);",
+    vmax="return vmaxq_f32(a, b);",
+    vmin="return vminq_f32(a, b);",
+    vabs="return vabsq_f32(x);",
+    vfloor="return vrndmq_f32(x);",
+    vceil="return vrndpq_f32(x);",
+    vround="return vrndnq_f32(x);",
+    vsqrt="return vsqrtq_f32(x);",
+    vnearest="return vcvtnq_s32_f32(x);",
+    vjoin="return (vi)vcombine_s8(vld1_s8(a), vld1_s8(b));",
+    vany="return vmaxvq_u32((uint32x4_t)x) != 0;",
+    vf_add="return vaddvq_f32(x);",
+    vf_max="return vmaxvq_f32(x);",
+    vf_min="return vminvq_f32(x);",
+    vround_float16="return vcvt_f32_f16(vcvt_f16_f32(x));",
+    # An estimate of the reciprocal and two of Newton's steps take a third of a division's time.
+    vratio="""vf r = vrecpeq_f32(b);
+        r *= vrecpsq_f32(b, r);
+        return a * (r * vrecpsq_f32(b, r));""",
+)
 
 
 def _widen(steps: str) -> str:
@@ -24,29 +94,21 @@ AARCH64 = InstructionSet(
     registers=32,
     triple="aarch64-linux-gnu",
     cross_compiler="aarch64-linux-gnu-gcc",
-    multiplies=PORTABLE_MULTIPLIES | {"int8": dot_product("int8", "int8", instructions=6)},
+    architecture="-march=armv8.2-a",
+    preamble=_PREAMBLE,
+    multiplies={"f32": _FLOAT, "int8": _WIDENING, "symmetric int8": _SYMMETRIC},
     extensions={
-        "dotprod": Extension(
-            "asimddp", "dotprod", "-march=armv8.2-a+dotprod", {"int8": dot_product("int8", "int8")}
-        )
+        "dotprod": Extension("asimddp", "dotprod", "+dotprod", {"int8": _DOT}),
+        "fp16": Extension("asimdhp", "fullfp16", "+fp16"),
+        "i8mm": Extension("i8mm", "i8mm", "+i8mm", {"matrix int8": _MATRIX}),
     },
     intrinsics={
-        **dict.fromkeys(("vrounded", "rounded_float", "rounded_double"), opaque(_NEON, "w")),
-        "vdot_int8": (
-            Intrinsic(
-                "defined(__ARM_FEATURE_DOTPROD)",
-                '__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));\n'
-                "return sums;",
-            ),
-            Intrinsic(
-                _NEON,
-                """vi low, high;
-                __asm__("smull %0.8h, %2.8b, %3.8b; smull2 %1.8h, %2.16b, %3.16b;"
-                "saddlp %0.4s, %0.8h; saddlp %1.4s, %1.8h; addp %0.4s, %0.4s, %1.4s"
-                : "=&w"(low), "=&w"(high) : "w"(x), "w"(w));
-                return (vi)((vu)sums + (vu)low);""",
-            ),
+        **dict.fromkeys(
+            ("vheld", "vrounded", "rounded_float", "rounded_double"), opaque(_NEON, "w")
         ),
+        "held_index": opaque(_NEON, "r"),
+        "held_address": (Intrinsic(_NEON, '__asm__ volatile("" : "+r"(x));\nreturn x;'),),
+        **_INTRINSICS,
         **given(
             f"{_NEON} && !defined(__clang__)",  # GCC 12 would convert lane by lane
             vfrom_int8=_widen("sxtl %0.8h, %1.8b; sxtl %0.4s, %0.4h"),
@@ -58,3 +120,30 @@ AARCH64 = InstructionSet(
         ),
     },
 )
+
+
+def _core(name: str, extensions: str, core: Core) -> Target:
+    isa = AARCH64.extended(frozenset(extensions.split()))
+    return Target(replace(isa, name=name, flags=(*isa.flags, f"-mtune={name}")), core)
+
+
+def _memory(core: Core, bandwidth: float, from_l3: float) -> Core:
+    rates = replace(core, memory_bandwidth=bandwidth, peak_bandwidth=bandwidth)
+    return replace(rates, l3_bandwidth=from_l3, streams=True)
+
+
+# The caches and the bandwidth are those of a common chip with each core: the Raspberry Pi 3, an
+# RK3566, the Raspberry Pi 4 and 5, and a server. Where the last level is the second, both fields
+# name it, and `l2` is one core's share.
+_IN_ORDER = Core(l2=256 * KB, l3=512 * KB, multiplies_per_cycle=1, loads_per_cycle=0.5)
+_A72 = Core(l3=1024 * KB, multiplies_per_cycle=1, loads_per_cycle=1, multiply_latency=3)
+_A76 = Core(l1=64 * KB, l2=512 * KB, l3=2048 * KB)
+_N2 = Core(l1=64 * KB, l2=1024 * KB, l3=8192 * KB, loads_per_cycle=3)
+TYPICAL = _memory(Core(l3=2048 * KB), 6, 12)
+CORES = {  # by the part number in /proc/cpuinfo, the weakest first
+    0xD03: _core("cortex-a53", "", _memory(_IN_ORDER, 1.7, 8)),
+    0xD05: _core("cortex-a55", "dotprod fp16", _memory(_IN_ORDER, 2, 8)),
+    0xD08: _core("cortex-a72", "", _memory(_A72, 3, 8)),
+    0xD0B: _core("cortex-a76", "dotprod fp16", _memory(_A76, 6, 12)),
+    0xD49: _core("neoverse-n2", "dotprod fp16 i8mm", _memory(_N2, 10, 16)),
+}

@@ -1,15 +1,16 @@
 """The targets by name, each an instruction set on a typical core, and finding the host's."""
 
 import platform
+import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from onnxcc.base.errors import UsageError, nearest, quote
-from onnxcc.targets.aarch64 import AARCH64
+from onnxcc.targets.aarch64 import AARCH64, CORES, TYPICAL
 from onnxcc.targets.armv7 import ARMV7
 from onnxcc.targets.cortex_m import CORTEX_M4, CORTEX_M7
-from onnxcc.targets.description import KB, Core, Goal, InstructionSet, Precision, Target
+from onnxcc.targets.description import KB, Core, Extension, Goal, InstructionSet, Precision, Target
 from onnxcc.targets.x86 import AVX2, AVX512, SSE2
 
 # The best for each kind of machine comes first.
@@ -17,9 +18,10 @@ TARGETS = {
     target.name: target
     for target in (
         Target(AVX512, Core(l2=1024 * KB)),
-        Target(AVX2, Core()),
+        Target(AVX2, Core(memory_bandwidth=6)),
         Target(SSE2, Core()),
-        Target(AARCH64, Core(l3=2048 * KB)),
+        Target(AARCH64, TYPICAL),
+        *CORES.values(),
         Target(ARMV7, Core(l2=256 * KB, l3=512 * KB, multiplies_per_cycle=1, loads_per_cycle=1)),
         Target(CORTEX_M7, Core(cached=False), "memory"),
         Target(CORTEX_M4, Core(cached=False), "memory"),
@@ -29,24 +31,28 @@ TARGETS = {
 
 
 @cache
-def _cpuinfo() -> frozenset[str]:
-    """What Linux says that the first processor has."""
-    for path in Path("/proc").glob("cpuinfo"):
-        with path.open() as lines:
-            listed = (line for line in lines if line.startswith(("flags", "Features")))
-            return frozenset(next(listed, "").split())
-    return frozenset()
+def _cpuinfo(*keys: str) -> frozenset[str]:
+    """The words that Linux gives under some keys, for any of the processors."""
+    lines = (
+        line for path in Path("/proc").glob("cpuinfo") for line in path.read_text().split("\n")
+    )
+    pairs = {line.partition(":")[::2] for line in lines if line.startswith(keys)}
+    return frozenset(word for _, words in pairs for word in words.split())
+
+
+def _has(extension: Extension) -> bool:
+    return extension.cpuinfo in _cpuinfo("flags", "Features")
 
 
 def runs_here(target: Target) -> bool:
     from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
     isa, machine = target.isa, platform.machine().replace("arm64", "aarch64")
-    extensions = (isa.extensions[name] for name in isa.name.split("+")[1:])
+    extensions = (isa.extensions[name] for name in isa.enabled)
     return (
         isa.machine in ("", machine)
         and all(map(__cpu_features__.get, isa.features))
-        and all(extension.cpuinfo in _cpuinfo() for extension in extensions if extension.feature)
+        and all(_has(extension) for extension in extensions if extension.feature)
     )
 
 
@@ -59,8 +65,10 @@ def host() -> Target:
         if (size := folder / "size").exists()
     }
     best = next(filter(runs_here, TARGETS.values()))
-    present = (name for name, each in best.isa.extensions.items() if each.cpuinfo in _cpuinfo())
-    core = replace(best.core, **caches)  # type: ignore[arg-type]
+    present = (name for name, each in best.isa.extensions.items() if _has(each))
+    # Of big and little cores, the big ones do most of the work.
+    known = [each.core for part, each in CORES.items() if f"{part:#x}" in _cpuinfo("CPU part")]
+    core = known[-1] if known else replace(best.core, **caches)  # type: ignore[arg-type]
     return Target(best.isa.extended(frozenset(present)), core)
 
 
@@ -74,10 +82,22 @@ def find_target(name: str, optimize: Goal | None = None, precision: Precision = 
     return replace(target, optimize=optimize or target.optimize, precision=precision)
 
 
+def _instead_of(name: str) -> str:
+    """A suggestion. A core with a similar name may have instructions that this one lacks."""
+    if found := re.fullmatch(r"(?:cortex|neoverse)[-_ ]?([axnvmr])(\d+).*", name.lower()):
+        family, number = found[1], int(found[2])
+        if family not in "mr":
+            old = family == "a" and number < 34
+            safe = "armv7-linux, if it has NEON and VFPv4" if old else "aarch64-linux"
+            return f" For that core, use {safe}."
+        return " The target scalar runs on any core."
+    portable = [each for each in TARGETS if not each.startswith(("cortex", "neoverse"))]
+    return nearest(name, portable) or f" The targets are host, {', '.join(TARGETS)}."
+
+
 def _named(name: str, *extensions: str) -> Target:
     if name not in TARGETS:
-        remedy = nearest(name, TARGETS) or f" The targets are host, {', '.join(TARGETS)}."
-        raise UsageError(f"there is no target {quote(name)}.{remedy}")
+        raise UsageError(f"there is no target {quote(name)}.{_instead_of(name)}")
     isa = TARGETS[name].isa
     for extension in extensions:
         if extension not in isa.extensions:

@@ -37,7 +37,8 @@ class Multiply:
 
     Operands are read a 32-bit word at a time. A word holds one float32, or the two or four narrow
     values that one instruction multiplies and adds up. In `step`, {0} is the vector of sums, {1}
-    a vector of weights and {2} the first element of the word to broadcast.
+    a vector of weights and {2} the first element of the word to broadcast. With `by_lane`, {2}
+    is a vector of a row's words, of which the step takes the one in {lane}.
     """
 
     left: str | None  # of the activations; None takes signed and unsigned bytes as they come
@@ -45,6 +46,9 @@ class Multiply:
     step: str
     instructions: float = 1  # for each word, in units of one float multiply-add
     paired: bool = False  # by Winograd's inner product, which has a micro-kernel of its own
+    by_lane: bool = False
+    pair_order: tuple[int, ...] = ()  # of the 16-bit parts of a vector of weights, if unusual
+    temporaries: int = 0  # registers
 
 
 def dot_product(left: str | None, right: str, instructions: float = 1) -> Multiply:
@@ -74,7 +78,7 @@ class Extension:
 
     cpuinfo: str  # its word in /proc/cpuinfo
     feature: str = ""  # under LLVM's name; without one it only tunes, and the code runs anywhere
-    flag: str = ""
+    flag: str = ""  # one that starts with a plus is appended to the set's `architecture`
     multiplies: Mapping[str, Multiply] = field(default_factory=dict)
     lookup_cost: int | None = None
 
@@ -88,6 +92,8 @@ class InstructionSet:
     triple: str = "native-linux-gnu"  # for `zig cc -target`
     cpu: str = "baseline"  # for `zig cc -mcpu`
     flags: tuple[str, ...] = ()  # for GCC and Clang
+    architecture: str = ""  # the flag to which extensions are appended
+    preamble: str = ""  # C that comes before the helpers
     cross_compiler: str = ""  # GCC's name on another kind of machine
     features: tuple[str, ...] = ()  # what the processor must have, under NumPy's names
     bare: bool = False  # there is no operating system, and so no threads and no heap
@@ -96,6 +102,7 @@ class InstructionSet:
     intrinsics: Intrinsics = field(default_factory=dict)
     lookup_cost: float = 12  # operations that take as long as a vector's lookups in a byte table
     extensions: Mapping[str, Extension] = field(default_factory=dict)
+    enabled: frozenset[str] = frozenset()  # of those
 
     @property
     def has_threads(self) -> bool:
@@ -113,13 +120,19 @@ class InstructionSet:
 
     def extended(self, names: frozenset[str]) -> InstructionSet:
         result = self
-        for name in sorted(names):
-            extension = self.extensions[name]
+        for name in sorted(names - self.enabled):
+            extension, flags = self.extensions[name], result.flags
+            if extension.flag.startswith("+"):
+                first, *others = flags if result.enabled else (self.architecture, *flags)
+                flags = (first + extension.flag, *others)
+            else:
+                flags = (*flags, *extension.flag.split())
             result = replace(
                 result,
                 name=f"{result.name}+{name}",
+                enabled=result.enabled | {name},
                 cpu=f"{result.cpu}+{extension.feature}" if extension.feature else result.cpu,
-                flags=(*result.flags, *extension.flag.split()),
+                flags=flags,
                 multiplies={**result.multiplies, **extension.multiplies},
                 lookup_cost=extension.lookup_cost or result.lookup_cost,
             )
@@ -138,6 +151,7 @@ class Core:
     l3: int = 16 * KB * KB
     line: int = 64
     cached: bool = True  # if not, data is neither blocked, padded nor prefetched for a cache
+    streams: bool = False  # whether runs of layers go band by band, to stay in the last cache
     multiplies_per_cycle: float = 2  # vector multiply-adds
     loads_per_cycle: float = 2
     multiply_latency: float = 4

@@ -55,6 +55,8 @@ _SCALAR = {
     # A product that is not fused into the addition that follows.
     "float rounded_float(float x)": "volatile float stored = x; return stored;",
     "double rounded_double(double x)": "volatile double stored = x; return stored;",
+    # An index that moves on step by step, for want of registers to hold all its values.
+    "int64_t held_index(int64_t x)": "return x;",
     "int8_t int4_of(int64_t b)": "return (int8_t)(((b & 15) ^ 8) - 8);",
     "int8_t int4_bits(int8_t x)": "return x & 15;",
     "uint8_t uint4_of(int64_t b)": "return b & 15;",
@@ -140,7 +142,7 @@ def _vector(lanes: int) -> dict[str, str]:
         "vi vlookup(const char *bytes, vi k)": (
             f"return (vi){by_lane('bytes[k[{}] & 255]', lanes)};"
         ),
-        # These two give b where either is NaN, so a constant goes first.
+        # These two give NaN where b is, and need not where a is. So a constant goes first.
         "vf vabove(vf a, vf b)": "return $vselect(a > b, a, b);",
         "vf vbelow(vf a, vf b)": "return $vselect(a < b, a, b);",
         "vf vmax(vf a, vf b)": "return (vf)((vi)$vabove(b, a) | (b != b));",
@@ -153,6 +155,7 @@ def _vector(lanes: int) -> dict[str, str]:
         "vf vceil(vf x)": elementwise("ceil"),
         "vf vround(vf x)": elementwise("rint"),
         "vi vnearest(vf x)": "return $vtruncate($vround(x));",
+        "vf vratio(vf a, vf b)": "return a / b;",  # where the last bit may be wrong
         "vf vsqrt(vf x)": elementwise("sqrt"),
         "vf vrounded(vf x)": "volatile vf stored = x; return stored;",
         "vf vround_bfloat16(vf x)": """const vu bits = (vu)x, up = bits + 0x7fff + (bits >> 16 & 1);
@@ -172,6 +175,13 @@ def _vector(lanes: int) -> dict[str, str]:
         "int32_t vi_min(vi x)": across("vi", "$vpick(x < y, x, y)"),
         "int32_t vi_max(vi x)": across("vi", "$vpick(x > y, x, y)"),
         # The rest are the multiply forms of micro-kernels.
+        "vi vjoin(const int8_t *a, const int8_t *b)": f"""vi x; memcpy(&x, a, {2 * lanes});
+            memcpy((char *)&x + {2 * lanes}, b, {2 * lanes});
+            return x;""",
+        "const float *or_zeros(const float *p)": (
+            f"static const float zeros[{8 * lanes}];\nreturn p ? p : zeros;"
+        ),
+        "const float *held_address(const float *x)": "return x;",
         "vf vheld(vf x)": "return x;",
         "vf vsingle(vf sums, vf x, vf w)": "return sums + x * w;",
         "vf vpaired(vf sums, vf a, vf b, vf c, vf d)": "return sums + (a + b) * (c + d);",
@@ -212,7 +222,7 @@ typedef int32_t vi;
 typedef uint32_t vu;
 """
     size = target.isa.vector_bytes
-    return f"""\
+    return f"""{target.isa.preamble}\
 #ifdef __clang__ /* or it would split wide vectors in two when tuning for some processors */
 #define WIDE __attribute__((min_vector_width({8 * size})))
 #define HAS_BUILTIN(name) __has_builtin(name)
@@ -222,6 +232,9 @@ typedef uint32_t vu;
 #define HAS_BUILTIN(name) 0
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){{__VA_ARGS__}})
 #pragma GCC optimize("fp-contract=fast")
+#endif
+#ifndef ADDEND
+#define ADDEND(constant) (constant)
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"
 #define UNROLL _Pragma("GCC unroll {target.lanes}")
@@ -254,7 +267,7 @@ def prelude(target: Target, called: Iterable[str]) -> str:
     bodies = _SCALAR | (_vector(lanes) | mathematics(lanes) if lanes > 1 else _ONE_LANE)
     bodies |= minifloats(vectors=False) | (minifloats(vectors=True) if lanes > 1 else {})
     for signature, body in reversed((bodies | _DOT_PRODUCTS).items()):
-        if (name := signature.split("(")[0].split()[-1]) in used:
+        if (name := signature.split("(")[0].split()[-1].lstrip("*")) in used:
             for condition, faster in reversed(target.isa.intrinsics.get(name, ())):
                 faster = faster if isinstance(faster, str) else faster()
                 body = f"#if {condition}\n{faster}\n#else\n{body}\n#endif"

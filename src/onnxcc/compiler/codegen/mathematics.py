@@ -16,9 +16,10 @@ _LOG2_E = "1.44269504f"
 
 
 def _horner(x: str, coefficients: Sequence[float]) -> str:
+    """`ADDEND` is a constant that a multiply-add may overwrite."""
     text = f"{coefficients[-1]}f"
     for depth, coefficient in enumerate(reversed(coefficients[:-1])):
-        text = f"{f'({text})' if depth else text} * {x} + {coefficient}f"
+        text = f"{f'({text})' if depth else text} * {x} + ADDEND({coefficient}f)"
     return text
 
 
@@ -28,7 +29,7 @@ def mathematics(lanes: int) -> dict[str, str]:
         vf shifted = t + {_SHIFTER}, f = t - (shifted - {_SHIFTER});
         vf scale = (vf)((vu)shifted << 23);"""
     gate = f"""vf t = $vclamp(x * -{_LOG2_E}, -126, 128);{split}
-        return a / (({_horner("f", _EXP2)}) * scale + 1);"""
+        return $vratio(a, ({_horner("f", _EXP2)}) * scale + 1);"""
     decay = f"""vf t = $vabove($vsplat(-127), x * {_LOG2_E});{split}
         return ({_horner("f", _EXP2)}) * scale;"""
 
@@ -73,7 +74,7 @@ def mathematics(lanes: int) -> dict[str, str]:
             vf t = x * x;
             vf above = {_horner("t", _ERF_ABOVE)};
             vf below = {_horner("t", _ERF_BELOW)};
-            return $vclamp(x * above / below, -1, 1);""",
+            return $vclamp($vratio(x * above, below), -1, 1);""",
         "vf vlog(vf x)": f"""
             vi tiny = x < 0x1p-126f;
             vu bits = (vu)$vselect(tiny, x * 0x1p24f, x) - 0x3f3504f3u;

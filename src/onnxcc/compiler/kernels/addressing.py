@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 from onnxcc.compiler.ir.buffers import Buffer
 from onnxcc.compiler.ir.builder import Builder
 from onnxcc.compiler.ir.step_builder import StepBuilder
-from onnxcc.compiler.ir.syntax import INDEX, Expression, Variable
+from onnxcc.compiler.ir.syntax import INDEX, Expression, Operand, Variable
 from onnxcc.symbolic import Dim
 
 
@@ -26,6 +27,13 @@ class Tile(NamedTuple):
     pace: Variable
 
 
+class Word(NamedTuple):
+    """A word of a row: the one at `start`, or one `lane` of the vector that starts there."""
+
+    start: Expression
+    lane: int | None = None
+
+
 @dataclass(frozen=True)
 class Addressing:
     """Rows that lie at a stride."""
@@ -36,12 +44,27 @@ class Addressing:
     whole_tiles: ClassVar[bool] = False  # if so, rows and sums need room for the excess
     prefetches: ClassVar[bool] = True
 
-    def sweep(self, out: Builder, tile: Tile, group: int) -> Iterator[list[Expression]]:
-        """Yield for the steps along the depth, inside their loops, with each row's element."""
+    def sweep(self, out: Builder, tile: Tile, group: int, run: int) -> Iterator[list[Word]]:
+        """Yield for the steps along the depth, inside their loops, with each row's word.
+
+        A word has `group` elements. Where it can, a loop takes `run` of them from each row.
+        """
         (stride,) = tile.layout
         rows = _row_pointers(out, tile, lambda row: row * stride)
-        with out.range("k", 0, tile.depth, group) as k:
-            yield [row[k] for row in rows]
+        yield from _along(out, rows, 0, tile.depth, group, run)
+
+
+def _along(
+    out: Builder, rows: Sequence[Variable], first: Operand, depth: Variable, group: int, run: int
+) -> Iterator[list[Word]]:
+    if run > 1:
+        end = out.declare(INDEX, "end", first + (depth & -(group * run)))
+        with out.range("k", first, end, group * run) as k:
+            starts = [row + k for row in rows]
+            for lane in range(run):
+                yield [Word(start, lane) for start in starts]
+    with out.range("k", end if run > 1 else first, first + depth, group) as k:
+        yield [Word(row + k) for row in rows]
 
 
 def _row_pointers(
@@ -58,13 +81,12 @@ class Indirect(Addressing):
     suffix = "_indirect"
     parameters = ((f"const {INDEX} *", "starts"), (INDEX, "runs"), (f"const {INDEX} *", "offsets"))
 
-    def sweep(self, out: Builder, tile: Tile, group: int) -> Iterator[list[Expression]]:
+    def sweep(self, out: Builder, tile: Tile, group: int, run: int) -> Iterator[list[Word]]:
         starts, runs, offsets = tile.layout
         rows = _row_pointers(out, tile, lambda row: starts[row])
-        with out.range("run", 0, runs) as run:
-            first = out.declare(INDEX, "first", offsets[run])
-            with out.range("k", first, first + tile.depth, group) as k:
-                yield [row[k] for row in rows]
+        with out.range("run", 0, runs) as number:
+            first = out.declare(INDEX, "first", offsets[number])
+            yield from _along(out, rows, first, tile.depth, group, run)
 
 
 @dataclass(frozen=True)
@@ -81,11 +103,13 @@ class Overlapping(Addressing):
     whole_tiles = True
     prefetches = False
 
-    def sweep(self, out: Builder, tile: Tile, group: int) -> Iterator[list[Expression]]:
+    def sweep(self, out: Builder, tile: Tile, group: int, run: int) -> Iterator[list[Word]]:
         strip = out.declare(tile.left.kind, "strip", tile.left + tile.row * tile.layout[0])
         with out.range("run", 0, self.runs):
+            starts = cache(lambda offset: strip + offset)
             for tap in self.taps:
-                yield [strip[r * self.stride + tap] for r in range(tile.height)]
+                places = (divmod(r * self.stride + tap, run) for r in range(tile.height))
+                yield [Word(starts(k * run), lane if run > 1 else None) for k, lane in places]
             out.add(strip, self.pitch)
 
 

@@ -16,6 +16,7 @@ from onnxcc.compiler.kernels.direct import (
 )
 from onnxcc.compiler.kernels.kernel import Kernel
 from onnxcc.compiler.kernels.matmul import PackedMatMul, RuntimeMatMul
+from onnxcc.compiler.kernels.matrix_multiply import MatrixSpec
 from onnxcc.compiler.kernels.microkernel_spec import MicroKernelSpec
 from onnxcc.compiler.kernels.packing import Panels
 from onnxcc.compiler.kernels.paired import PairedSpec
@@ -90,7 +91,13 @@ def candidates(tensor: Tensor, target: Target, cached: bool, exact: bool) -> lis
 def _specs(target: Target, source: DType, weights: _Weights) -> list[MicroKernelSpec]:
     forms = target.isa.multiplies
     if source != FLOAT32:
-        return [MicroKernelSpec(target, forms["int8"], source)] if weights.fit(-128, 127) else []
+        names = ["int8"] if weights.fit(-128, 127) else []
+        names += ["symmetric int8"] if "symmetric int8" in forms and weights.fit(-127, 127) else []
+        best = min(map(forms.__getitem__, names), key=lambda form: form.instructions, default=None)
+        found = [MicroKernelSpec(target, best, source)] if best else []
+        if best and "matrix int8" in forms:
+            found.append(MatrixSpec(target, forms["matrix int8"], source))
+        return found
     found = [
         MicroKernelSpec(target, forms[name], source)
         for name in sorted({"f32", target.precision}, reverse=True)

@@ -1,7 +1,8 @@
 """Depthwise convolution, with a vector of channels and a run of pixels in registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,9 @@ from onnxcc.compiler.kernels.kernel import (
     padded,
     round_up,
     scratch,
+    sums_of,
 )
+from onnxcc.compiler.kernels.microkernel import RegisterEpilogue, store_function
 from onnxcc.compiler.kernels.problems import Conv2d, typical
 from onnxcc.loops import Index, Scalar
 from onnxcc.targets import Target
@@ -91,17 +94,36 @@ class Depthwise(Kernel):
             rows = padded(np.column_stack([bias, weights]), 0, lanes)
             yield rows.reshape(-1, lanes, conv.taps + 1).transpose(0, 2, 1)
 
-        return packed("weights", self.weight_bytes // 4, pack) | scratch(
-            "tile", self.run * self._pitch
-        )
+        found = packed("weights", self.weight_bytes // 4, pack)
+        return found if self._in_registers(epilogue) else found | scratch("tile", self._tile_size)
+
+    @property
+    def _tile_size(self) -> int:
+        return self.run * self._pitch
+
+    def _in_registers(self, epilogue: Epilogue) -> RegisterEpilogue | None:
+        """The epilogue, if it is so simple that results can go straight to their place."""
+        conv, simple = self.problem, RegisterEpilogue(FLOAT32, epilogue.store.value)
+        whole = conv.groups == self._channels and conv.x.count % self.run == 0
+        plain = whole and epilogue.strides[1] == 1 and epilogue.dtype == FLOAT32
+        return simple if plain and simple.fits() else None
+
+    @property
+    def _certain(self) -> range:
+        """The input columns of a run that are never padding, as far as is known."""
+        x, last = self.problem.x, (symbolic.ceil_div(self.problem.x.count, self.run) - 1) * self.run
+        first, end = symbolic.bounds(x.before)[1], symbolic.bounds(x.size - x.source(last))[0]
+        reach = (self.run - 1) * x.stride + x.span
+        return range(int(min(max(first, 0), reach)), int(min(max(end, 0), reach)))
 
     def build(
         self, out: StepBuilder, views: Sequence[View], epilogue: Epilogue, workspace: Workspace
     ) -> None:
-        conv, run, tile, (view,) = self.problem, self.run, workspace["tile"], views
-        x, y, strides = conv.x, conv.y, conv.strides(view)
-        shape = (run, x.kernel, x.stride, x.dilation)
-        function = out.library.function(_depthwise, conv.source, bool(conv.zero), *shape)
+        conv, run, (view,) = self.problem, self.run, views
+        x, y, strides, direct = conv.x, conv.y, conv.strides(view), self._in_registers(epilogue)
+        shape = _Run(run, x.kernel, x.stride, x.dilation, self._certain)
+        finish = direct or RegisterEpilogue.identity(FLOAT32)
+        function = out.library.function(_depthwise, conv.source, bool(conv.zero), shape, finish)
         with out.units((conv.batch, y.count), self.cycles / typical(conv.batch, y.count)) as unit:
             image, line = unit
             top = out.let(y.source(line), "y")
@@ -109,15 +131,23 @@ class Depthwise(Kernel):
             taps = [out.let(symbolic.clamp(edge, 0, y.kernel), "tap") for edge in edges]
             with out.count(symbolic.ceil_div(x.count, run), "run") as piece:
                 left = out.let(x.source(piece * run), "x")
+                if direct:
+                    corner = conv.index(image, 0, line, piece * run)
+                    buffer, address, _ = epilogue.at(sums_of(FLOAT32), corner)
+                    results, pitch = out.pointer(buffer, address), epilogue.strides[-1]
+                else:
+                    results, pitch = out.base(tile := workspace["tile"]), self._pitch
                 sizes = (
                     view.address(conv.index(image, 0, top, left)),
                     *(strides.y * y.dilation, strides.x, *taps),
                     symbolic.maximum(-left, 0),
                     symbolic.minimum(x.size - left, (run - 1) * x.stride + x.span),
-                    *(self._channels, self._pitch, (conv.taps + 1) * self.target.lanes, conv.zero),
+                    *(self._channels, pitch, (conv.taps + 1) * self.target.lanes, conv.zero),
                 )
-                pointers = map(out.base, (view.buffer, workspace["weights"], tile))
-                out.call(function, *pointers, *map(out.dim, sizes))
+                pointers = map(out.base, (view.buffer, workspace["weights"]))
+                out.call(function, *pointers, results, *map(out.dim, sizes))
+                if direct:
+                    return
                 rest = symbolic.clamp(x.count - piece * run, 1, run)
 
                 def element(i: Index) -> tuple[Scalar, Index]:
@@ -128,44 +158,62 @@ class Depthwise(Kernel):
                 epilogue.build(out, (count, conv.groups), element)
 
 
+class _Run(NamedTuple):
+    pixels: int
+    taps: int
+    stride: int
+    dilation: int
+    certain: range  # the input columns that need no test
+
+
 def _depthwise(
-    library: Library, dtype: DType, offset: bool, run: int, taps: int, stride: int, dilation: int
+    library: Library, dtype: DType, offset: bool, run: _Run, epilogue: RegisterEpilogue
 ) -> Function:
     """Filter rows `first..last` and input columns `left..right` exist; the rest is padding."""
-    out, lanes = Builder(library), library.target.lanes
+    out, lanes, taps = Builder(library), library.target.lanes, run.taps
     source = out.parameter(pointer_type(dtype), "map")
-    weights, tile = out.parameter("const float *", "weights"), out.parameter("float *", "tile")
+    weights = out.parameter("const float *", "weights")
+    results = out.parameter(pointer_type(epilogue.value.dtype, writable=True), "results")
     corner, y_step, x_step, first, last = out.indices("corner", "y_step", "x_step", "first", "last")
     left, right, channels, pitch = out.indices("left", "right", "channels", "pitch")
     weight_step, zero = out.indices("weight_step", "zero")
     centre = out.declare("float", "centre", zero.cast("int").cast("float"))
     uses: dict[int, list[tuple[int, int]]] = {}  # the pixels and taps that read each column
-    for pixel in range(run):
+    for pixel in range(run.pixels):
         for tap in range(taps):
-            uses.setdefault(pixel * stride + tap * dilation, []).append((pixel, tap))
+            uses.setdefault(pixel * run.stride + tap * run.dilation, []).append((pixel, tap))
+    columns, store = sorted(uses), library.function(store_function, epilogue)
+    size = epilogue.value.dtype.itemsize  # places count in bytes, as addressing modes do
 
-    def build(guarded: bool) -> None:
+    def build(certain: Container[int]) -> None:
         with out.range("c", 0, channels, lanes) as c:
-            sums = [out.declare("vf", "sum", call("vload", weights)) for _ in range(run)]
+            sums = [out.declare("vf", "sum", call("vload", weights)) for _ in range(run.pixels)]
             with out.range("row", first, last) as row:
                 line = out.declare(weights.kind, "line", weights + lanes + row * (taps * lanes))
-                at = out.declare(INDEX, "at", corner + row * y_step + c)
+                at = out.declare(INDEX, "at", (corner + row * y_step + c) * dtype.itemsize)
                 w = [out.declare("vf", "w", call("vload", line + k * lanes)) for k in range(taps)]
-                for column, readers in sorted(uses.items()):
-                    with (
-                        out.when((left <= column).both(right > column)) if guarded else out.block()
-                    ):
+                for column, following in zip(columns, [*columns[1:], columns[-1]]):
+                    inside = (left <= column).both(right > column)
+                    with out.block() if column in certain else out.when(inside):
                         load = "vload" if dtype == FLOAT32 else f"vload_{dtype}"
-                        value = call(load, source + (at + column * x_step))
+                        value = call(load, (source.cast("const char *") + at).cast(source.kind))
                         value = out.declare("vf", "v", value - centre if offset else value)
-                        for pixel, tap in readers:
+                        for pixel, tap in uses[column]:
                             out.add(sums[pixel], value * w[tap])
-            for pixel, total in enumerate(sums):
-                out.call("vstore", tile + pixel * pitch + c, total)
+                    step = (following - column) * dtype.itemsize * x_step
+                    out.assign(at, call("held_index", at + step))
+            at = out.declare(INDEX, "at", c * size)
+            for total in sums:
+                out.call(store, (results.cast("char *") + at).cast(results.kind), total)
+                out.assign(at, call("held_index", at + pitch * size))
             out.add(weights, weight_step)
 
-    with out.when(left.eq(0).both(right.eq(max(uses) + 1))):
-        build(guarded=False)
-    with out.otherwise():
-        build(guarded=True)
-    return out.function(f"depthwise_{dtype}_{run}x{lanes}_k{taps}s{stride}d{dilation}")
+    if sum(column not in run.certain for column in columns) <= max(taps - 1, 2):
+        build(run.certain)
+    else:
+        with out.when(left.eq(0).both(right.eq(columns[-1] + 1))):
+            build(columns)
+        with out.otherwise():
+            build(run.certain)
+    shape = f"{run.pixels}x{lanes}_k{taps}s{run.stride}d{run.dilation}"
+    return out.function(f"depthwise_{dtype}_{shape}")

@@ -254,7 +254,7 @@ class IndirectConvolution(_Direct):
     def _by_word(self) -> bool:
         """Whether the map is made of whole words, a vector of pixels at a time from planes."""
         spec = self.panels.spec
-        return spec.sums == INT32 and self.problem.groups * self._channels == spec.group
+        return spec.sums == INT32 and self.problem.groups * self._channels * spec.left.itemsize == 4
 
     @cached_property
     def _map_shape(self) -> Shape:

@@ -52,7 +52,7 @@ class RegisterEpilogue(NamedTuple):
         )
 
 
-def _store(library: Library, epilogue: RegisterEpilogue) -> Function:
+def store_function(library: Library, epilogue: RegisterEpilogue) -> Function:
     value, lanes = epilogue.by_lane(), Lanes(_LANE)
     place = Buffer("result", value.dtype, (), Space.SCRATCH)
     out = StepBuilder(library, [], [], {}, 1)
@@ -84,7 +84,7 @@ def gemm(
     ahead, pace = (out.parameter("uintptr_t", name) for name in ("ahead", "pace"))
     results = out.parameter(pointer_type(epilogue.value.dtype, writable=True), "results")
     (result_stride,) = out.indices("result_stride")
-    most, store = spec.rows(vectors, addressing.tallest), library.function(_store, epilogue)
+    most, store = spec.rows(vectors, addressing.tallest), library.function(store_function, epilogue)
     if spec.header:  # the bias is not read until a tile ends
         for at in range(0, 4 * vectors * lanes, library.target.core.line):
             out.call("prefetch", bias.cast("uintptr_t") + at)
@@ -112,7 +112,8 @@ def gemm(
                         build(tile._replace(height=count))
                         out.jump("break")
         spec.repair(out, tile, height, store, place)
-    return out.function(f"gemm_{spec.name}_{most}x{vectors * lanes}{addressing.suffix}")
+    shape = f"{most}x{vectors * lanes}{addressing.suffix}"
+    return out.function("_".join(["gemm", *spec.name.split(), shape]))
 
 
 def next_share(rest: Expression, most: Expression | int) -> Expression:

@@ -1,19 +1,19 @@
 """A micro-kernel's specification: its number types, registers, costs, packing and inner loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, UINT32, Array, DType
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, UINT16, UINT32, Array, DType
 from onnxcc.compiler.ir.buffers import Buffer, View
 from onnxcc.compiler.ir.builder import Builder
 from onnxcc.compiler.ir.nests import fill
 from onnxcc.compiler.ir.step_builder import StepBuilder
 from onnxcc.compiler.ir.syntax import Expression, Function, Variable, call, template
-from onnxcc.compiler.kernels.addressing import Addressing, Rows, Tile
+from onnxcc.compiler.kernels.addressing import Addressing, Rows, Tile, Word
 from onnxcc.compiler.kernels.kernel import padded, round_up, scratch
 from onnxcc.compiler.kernels.problems import typical
 from onnxcc.loops import Scalar, where
@@ -80,14 +80,22 @@ class MicroKernelSpec:
     def rows(self, vectors: int, tallest: int) -> int:
         """As many as leave a register for each vector of weights, and some to work in."""
         registers = self.target.isa.registers
+        if self.multiply.by_lane:  # each row has a register too
+            return min((registers - vectors - self.multiply.temporaries) // (vectors + 1), tallest)
         spare = (1 if registers <= 16 else 3) + (self.multiply.instructions > 1)
         return min((registers - vectors - spare) // vectors, tallest)
+
+    @property
+    def _run(self) -> int:
+        """The words that are loaded from a row at once."""
+        return self.target.lanes if self.multiply.by_lane else 1
 
     def cycles(self, rows: float, vectors: int, depth: int) -> float:
         """For one tile. Each step waits for the multipliers, the loads or the step before."""
         core, sums = self.target.core, rows * vectors
         multiplying = (sums * self.multiply.instructions + 0.5) / core.multiplies_per_cycle
-        step = max(multiplying, (rows + vectors + 1) / core.loads_per_cycle, core.multiply_latency)
+        loads = rows / self._run + vectors + 1 / self._run
+        step = max(multiplying, loads / core.loads_per_cycle, core.multiply_latency)
         return step * -(-depth // self.group) + sums + 10
 
     def operand(self, value: Scalar) -> Scalar:
@@ -133,46 +141,90 @@ class MicroKernelSpec:
 
     def pack(self, weights: Array, zero: int) -> Matrix:
         """Takes [depth, columns], and the rows' zero point."""
-        words = np.ascontiguousarray(weights, self.right)
-        if self.group > 1:
-            groups = padded(words, 0, self.group).reshape(-1, self.group, words.shape[1])
-            words = np.ascontiguousarray(groups.transpose(0, 2, 1))
-        words = words.view(UINT32).reshape(len(words), -1)
+        words = self.interleaved(weights)
         if self.header:  # where the sums start, so that the rows need not be centred
             start = -(zero + self._shift) * weights.sum(0, dtype=np.int64)
             words = np.vstack([start.astype(UINT32), words])
         return Matrix(words)
 
+    def interleaved(self, weights: Array) -> Array:
+        """[depth, columns] as lines of words."""
+        words = np.ascontiguousarray(weights, self.right)
+        if self.group > 1:
+            groups = padded(words, 0, self.group).reshape(-1, self.group, words.shape[1])
+            words = np.ascontiguousarray(groups.transpose(0, 2, 1))
+        if order := self.multiply.pair_order:
+            words = words.view(UINT16).reshape(len(words), -1, len(order)).take(order, -1)
+        return words.view(UINT32).reshape(len(words), -1)
+
     def accumulate(self, out: Builder, tile: Tile, addressing: Addressing, dtype: DType) -> Results:
         """Build the loop that sums one tile. Integers become floats by a scale and a bias."""
-        lanes, width = self.target.lanes, tile.vectors * self.target.lanes
-        columns, kind = range(0, width, lanes), "vi" if self.header else "vf"
-        if self.header:
-            starts = [call("viload", tile.panel + at) for at in columns]
-        else:
-            starts = [out.declare("vf", "start", bias_at(tile.bias, at)) for at in columns]
-        sums = [[out.declare(kind, "sum", start) for start in starts] for _ in range(tile.height)]
+        sums, lanes = self.sum_tile(out, tile, addressing), self.target.lanes
+
+        def scaled(row: int, vector: int) -> Expression:
+            places = (tile.bias + (vector + at) * lanes for at in (tile.vectors, 0))
+            scale, bias = (call("vload", place) for place in places)
+            return call("vreal", sums(row, vector)) * scale + bias
+
+        return sums if dtype == self.sums else scaled
+
+    def sum_tile(self, out: Builder, tile: Tile, addressing: Addressing) -> Results:
+        width, sums = tile.vectors * self.target.lanes, self.starts(out, tile)
         line = out.declare(tile.panel.kind, "line", tile.panel + self.header * width)
-        step = self.multiply.step.replace("{left}", str(self.left))
-        words, load = ("vf", "vload") if self.group == 1 else ("vi", "viload")
-        for elements in addressing.sweep(out, tile, self.group):
-            if addressing.prefetches:
-                for at in range(0, 2 * width, self.target.core.line):
-                    out.call("prefetch", tile.ahead + at)
-                out.add(tile.ahead, tile.pace)
-            weights = [out.declare(words, "w", call(load, line + at)) for at in columns]
-            for totals, element in zip(sums, elements):
-                for total, weight in zip(totals, weights):
-                    out.assign(total, template(step, total, weight, element))
-            out.add(line, width)
+        for words in addressing.sweep(out, tile, self.group, self._run):
+            if addressing.prefetches and (lane := words[0].lane) not in (0, 2):
+                self.prefetch(out, tile, 1 if lane is None else 2)
+            self.step(out, sums, words, line)
+        return lambda row, vector: sums[row][vector]
 
-        def result(row: int, vector: int) -> Expression:
-            if dtype == self.sums:
-                return sums[row][vector]
-            scale, bias = (call("vload", tile.bias + (columns[vector] + at)) for at in (width, 0))
-            return call("vreal", sums[row][vector]) * scale + bias
+    def starts(self, out: Builder, tile: Tile) -> list[list[Variable]]:
+        """The sums of a tile, which begin as the panel's header or as the bias."""
+        columns = range(0, tile.vectors * self.target.lanes, self.target.lanes)
+        kind, load = ("vi", "viload") if self.header else ("vf", "vload")
 
-        return result
+        def row(values: Iterable[Expression]) -> list[Variable]:
+            return [out.declare(kind, "sum", value) for value in values]
+
+        def loaded() -> list[Variable]:
+            source = tile.panel if self.header else call("or_zeros", tile.bias)
+            start = out.declare("const float *", "start", call("held_address", source))
+            return row(call(load, start + at) for at in columns)
+
+        if self.multiply.by_lane:  # its load units are idle, and a copy would take a multiplier
+            return [loaded() for _ in range(tile.height)]
+        first = row(
+            call(load, tile.panel + at) if self.header else bias_at(tile.bias, at) for at in columns
+        )
+        return [row(first) for _ in range(tile.height)]
+
+    def prefetch(self, out: Builder, tile: Tile, steps: int) -> None:
+        """The share of the next panel that falls to some steps."""
+        for at in range(0, 2 * tile.vectors * self.target.lanes, self.target.core.line):
+            out.call("prefetch", tile.ahead + at)
+        out.add(tile.ahead, tile.pace * steps)
+
+    def step(
+        self, out: Builder, sums: list[list[Variable]], words: list[Word], line: Variable
+    ) -> None:
+        """Add the products of each row's word and a line of weights, and move on to the next."""
+        lanes, text = self.target.lanes, self.multiply.step.replace("{left}", str(self.left))
+        kind, load = ("vf", "vload") if self.group == 1 else ("vi", "viload")
+        weights = [
+            out.declare(kind, "w", call(load, line + k * lanes)) for k in range(len(sums[0]))
+        ]
+        for totals, (start, lane) in zip(sums, words):
+            if not self.multiply.by_lane:
+                row = start[0]
+            elif lane is None:
+                row = out.declare(kind, "x", call("vword", start).cast(kind))
+            elif (row := out.known.get(start)) is None:
+                held = call("vheld", call("viload", start).cast("vf"))  # or GCC would load lanes
+                row = out.known[start] = out.declare(kind, "x", held.cast(kind))
+            for total, weight in zip(totals, weights):
+                out.assign(
+                    total, template(text.replace("{lane}", str(lane or 0)), total, weight, row)
+                )
+        out.add(line, len(weights) * lanes)
 
     def repair(
         self,

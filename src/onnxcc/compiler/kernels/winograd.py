@@ -87,6 +87,10 @@ class Winograd(Kernel):
         conv = self.problem
         return [Operand(conv.input_shape, conv.order, overreads=conv.channels != self.tiling.pitch)]
 
+    @property
+    def divisible_axes(self) -> Sequence[int]:
+        return (0,)  # a band's edges would cut through tiles
+
     @cached_property
     def transformed(self) -> PackedWeights:
         return PackedWeights(self.panels, self.problem.groups, self.tiling.depths)

@@ -37,7 +37,7 @@ PASSES: list[tuple[Callable[[Schedule], None], str | None]] = [
     (assign_layouts, None),
     (linearize, None),
     (fuse_attention, None),
-    (stream_layers, "memory"),
+    (stream_layers, None),
     (run_by_image, "speed"),
     (copy_operands, None),
     (bufferize, None),

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxcc.base.dtypes import FLOAT32, FLOAT64, Array, has_few_bits
+from onnxcc.base.dtypes import FLOAT32, FLOAT64, Array
 from onnxcc.frontend.simplify.builder import GraphBuilder
 from onnxcc.frontend.simplify.exactness import must_be_exact
 from onnxcc.frontend.simplify.matching import (
@@ -68,7 +68,6 @@ def _rescaled(value: ir.Value, scale: Array, shift: Array, build: GraphBuilder) 
     scaled = bool((scale != 1).any())
     only_if(has_one_use(value) and weights.dtype in (FLOAT32, FLOAT64))
     only_if(not scaled or has_one_use(layer.inputs[1]) or weights.size <= 1024)  # no second copy
-    only_if(not has_few_bits(weights) or _keeps_exact_sums(scale, shift))
     channels = need(known.shape(value))[1]
     assert isinstance(channels, int)
     scale = np.broadcast_to(scale, channels)
@@ -83,10 +82,6 @@ def _rescaled(value: ir.Value, scale: Array, shift: Array, build: GraphBuilder) 
     only_if(np.isfinite(weights).all() and np.isfinite(bias).all())
     changed = {"beta": 1.0} if layer.op_type == "Gemm" else {}
     return build.clone(layer, layer.inputs[0], kernel, build.constant(bias), **changed)
-
-
-def _keeps_exact_sums(scale: Array, shift: Array) -> bool:
-    return bool((abs(np.frexp(scale)[0]) == 0.5).all()) and has_few_bits(shift)
 
 
 def _factors(layer: ir.Node, weights: Array, scale: Array) -> Array:

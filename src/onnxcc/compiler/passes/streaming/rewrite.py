@@ -1,17 +1,17 @@
 """Applies the choices of the search: each region becomes a loop over its bands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnxcc import loops
-from onnxcc.compiler.ir.buffers import View
+from onnxcc.compiler.ir.buffers import Buffer, View
 from onnxcc.compiler.ir.loop_transforms import bindings, counters
 from onnxcc.compiler.kernels.problems import Range, narrowed
 from onnxcc.compiler.passes.bands import narrow, shifted
 from onnxcc.compiler.passes.streaming.layers import Barrier, Cut, describe
 from onnxcc.compiler.passes.streaming.regions import Region
 from onnxcc.compiler.passes.streaming.rounds import Rounds
-from onnxcc.compiler.passes.streaming.search import homes, search
+from onnxcc.compiler.passes.streaming.search import Choice, homes, search, search_for_speed
 from onnxcc.compiler.schedule import Call, Compute, Schedule, Slide, Step
 from onnxcc.loops import Scalar, Tensor, apply, const
 from onnxcc.loops.rewrite import Rewriter
@@ -19,11 +19,24 @@ from onnxcc.loops.scalar import Counter, Fold, identity_of
 
 
 def stream_layers(schedule: Schedule) -> None:
-    """Reorder the layers, compute some in place, and stream others, for the smallest arena."""
+    """Reorder the layers, compute some in place, and stream others, for the smallest arena.
+
+    For speed, on a core with slow memory, layers are streamed so that they stay in the cache.
+    """
+    target, core = schedule.target, schedule.target.core
+    if not (target.saves_memory or core.streams):
+        return
+
+    def best(steps: list[Step], outputs: Sequence[Buffer]) -> Sequence[Choice]:
+        items = [describe(schedule, step) for step in steps]
+        if target.saves_memory:
+            return search(items, outputs)
+        byte_cost = target.lanes * core.multiplies_per_cycle / core.memory_bandwidth
+        return search_for_speed(items, outputs, core.l3, byte_cost)
 
     def change(steps: list[Step]) -> list[Step]:
         outputs = schedule.outputs if steps is schedule.steps else []
-        way, result = search([describe(schedule, step) for step in steps], outputs), list[Step]()
+        way, result = best(steps, outputs), list[Step]()
         home = homes(way)
         for choice in way:
             if isinstance(choice, Region):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from onnxcc.base.dtypes import UINT8
 from onnxcc.compiler.ir.buffers import Buffer
@@ -20,7 +20,8 @@ _SLACKS = (1.0, 1.02, 1.05)
 type Item = Layer | Barrier
 
 
-class Alone(NamedTuple):
+@dataclass(frozen=True)
+class Alone:
     """An item that is done all at once, perhaps in the place of a buffer that it reads last."""
 
     item: Item
@@ -46,6 +47,32 @@ def search(items: Sequence[Item], outputs: Sequence[Buffer]) -> Sequence[Choice]
         (way for way, arena in arenas.items() if arena <= budget),
         key=lambda way: (sum(choice.overhead for choice in way), arenas[way]),
     )
+
+
+def search_for_speed(
+    items: Sequence[Item], outputs: Sequence[Buffer], cache: int, byte_cost: float
+) -> Sequence[Choice]:
+    """The quickest way, where a byte to or from memory costs `byte_cost` multiply-adds."""
+
+    def priced(choice: Choice) -> Choice:
+        if isinstance(choice, Region):
+            layers, windows = [member.layer for member in choice.members], set(choice.windows)
+            if choice.private + 4 * sum(layer.weights for layer in layers) > cache // 2:
+                return replace(choice, overhead=math.inf)
+        elif isinstance(choice.item, Layer):
+            layers, windows = [choice.item], set()
+        else:
+            return choice
+        # What is written is fetched first, and later written back.
+        touched = {b: 1 for layer in layers for b in layer.reads}
+        touched |= {layer.buffer: 2 for layer in layers}
+        sizes = {b: b.nominal_bytes for b in touched.keys() - windows}
+        missing = min(max(2 * sum(sizes.values()) / cache - 1, 0), 1)
+        traffic = missing * sum(size * touched[b] for b, size in sizes.items())
+        return replace(choice, overhead=choice.overhead + byte_cost * traffic)
+
+    table = [list(map(priced, choices)) for choices in _choices(items, outputs)]
+    return _quickest(table, math.inf) or ()
 
 
 def _depth_first(items: Sequence[Item]) -> Iterator[Item]:
