@@ -13,6 +13,7 @@ from onnxcc.base.dtypes import Array, DType
 from onnxcc.compiler.ir.buffers import Buffer, Store, View
 from onnxcc.compiler.ir.loop_transforms import Loop, bindings
 from onnxcc.compiler.kernels import Epilogue, Kernel
+from onnxcc.compiler.kernels.fixed_point import FixedPoint
 from onnxcc.compiler.kernels.kernel import Workspace
 from onnxcc.compiler.kernels.problems import Range
 from onnxcc.frontend.infer import Facts
@@ -57,6 +58,7 @@ class Product:
     dtype: DType
     scale: Array | None = None
     bias: Array | None = None
+    fixed_point: FixedPoint | None = None
 
 
 class Read(NamedTuple):

@@ -21,9 +21,13 @@ _NEON = "defined(__aarch64__)"
 _PREAMBLE = """\
 #include <arm_neon.h>
 #ifndef __clang__
-#pragma GCC optimize("no-schedule-insns")
+#define CROWDED __attribute__((optimize("no-schedule-insns")))
 #endif
-#define ADDEND(c) ({ static const volatile float32x4_t constant = {c, c, c, c}; constant; })
+#define ADDEND(c, after) ({ \\
+    static const float32x4_t constant = {c, c, c, c}; \\
+    float32x4_t loaded; \\
+    __asm__("ldr %q0, %1" : "=w"(loaded) : "m"(constant), "w"(after)); \\
+    loaded; })
 """
 
 
@@ -37,23 +41,71 @@ def _pair(half: int) -> str:
 
 
 _FLOAT = _by_lane("float32", "vfmaq_laneq_f32({0}, {1}, {2}, {lane})")
-_DOT = _by_lane("int8", "vdotq_laneq_s32({0}, (int8x16_t){1}, (int8x16_t){2}, {lane})")
+_DOT = replace(
+    _by_lane("int8", "vdotq_laneq_s32({0}, (int8x16_t){1}, (int8x16_t){2}, {lane})"),
+    lanewise="vdotq_s32({0}, (int8x16_t){1}, (int8x16_t){2})",
+)
 _MATRIX = Multiply("int8", "int8", "vmmlaq_s32({0}, (int8x16_t){2}, (int8x16_t){1})")
+
 
 # Without a dot product, bytes are multiplied into 16 bits and added to the sums in pairs. For
 # that a vector of weights holds the first two bytes of each word, and then the other two.
-_HALVES = (0, 2, 4, 6, 1, 3, 5, 7)
-_LOW = f"vmull_s8(vget_low_s8((int8x16_t){{1}}), vget_low_s8({_pair(0)}))"
-_HIGH = f"(int8x16_t){{1}}, {_pair(1)}"
-_WIDENING = replace(
-    _by_lane("int8", f"vpadalq_s16(vpadalq_s16({{0}}, {_LOW}), vmull_high_s8({_HIGH}))", 5),
-    pair_order=_HALVES,
-    temporaries=6,
-)
+def _widening(sum_of: str, instructions: float) -> Multiply:
+    def step(low: str, high: str) -> str:
+        first = f"vmull_s8(vget_low_s8((int8x16_t){{1}}), vget_low_s8({low}))"
+        return sum_of.replace("LOW", first).replace("HIGH", f"(int8x16_t){{1}}, {high}")
+
+    return replace(
+        _by_lane("int8", step(_pair(0), _pair(1)), instructions),
+        lanewise=step("(int8x16_t){2}", "(int8x16_t){2}"),
+        pair_order=(0, 2, 4, 6, 1, 3, 5, 7),
+        temporaries=6,
+    )
+
+
+_WIDENING = _widening("vpadalq_s16(vpadalq_s16({0}, LOW), vmull_high_s8(HIGH))", 3)
 # Two products fit in 16 bits if no weight is -128.
-_SYMMETRIC = replace(
-    _WIDENING, step=f"vpadalq_s16({{0}}, vmlal_high_s8({_LOW}, {_HIGH}))", instructions=4
-)
+_SYMMETRIC = _widening("vpadalq_s16({0}, vmlal_high_s8(LOW, HIGH))", 2)
+
+
+def _pack(kind: str, narrow: str) -> str:
+    return f"""const int16x8_t first = vqmovn_high_s32(vqmovn_s32(a), b);
+        const int16x8_t second = vqmovn_high_s32(vqmovn_s32(c), d);
+        {kind}8x16_t x = {narrow}_high_s16({narrow}_s16(first), second);
+        x = vmaxq_{"s" if kind == "int" else "u"}8(x, ({kind}8x16_t)low);
+        return (vi)vminq_{"s" if kind == "int" else "u"}8(x, ({kind}8x16_t)high);"""
+
+
+_BYTE_HELPERS = {
+    "vi vrescale(vi sums, vi multipliers)": "return vqrdmulhq_s32(sums, multipliers);",
+    "vi vpack_int8(vi a, vi b, vi c, vi d, vi low, vi high)": _pack("int", "vqmovn"),
+    "vi vpack_uint8(vi a, vi b, vi c, vi d, vi low, vi high)": _pack("uint", "vqmovun"),
+    "void vstore_bytes(void *p, vi x, int count)": """const int32_t word = count & 8 ? x[2] : x[0];
+        if (count & 16) vst1q_s8(p, (int8x16_t)x);
+        if (count & 8) vst1_s8(p, vget_low_s8((int8x16_t)x));
+        if (count & 4) memcpy((char *)p + (count & 8), &word, 4);""",
+    # The upper half is zero already, which GCC does not know.
+    "vi vload_half(const void *p)": """vi x;
+        __asm__("ldr %d0, %1" : "=w"(x) : "m"(*(const char (*)[8])p));
+        return x;""",
+    "vi vflip_signs(vi x)": "return (vi)((uint8x16_t)x ^ 128);",
+    **{
+        f"vi vzip_{name}(vi a, vi b)": f"return (vi)vzip{part}q_s{n}(({t})a, ({t})b);"
+        for name, part, n, t in (
+            ("bytes", 1, 8, "int8x16_t"),
+            ("pairs_low", 1, 16, "int16x8_t"),
+            ("pairs_high", 2, 16, "int16x8_t"),
+            ("halves_low", 1, 64, "int64x2_t"),
+            ("halves_high", 2, 64, "int64x2_t"),
+        )
+    },
+    # Every byte of the vector is looked up in a table of 256.
+    "vi vtranslate(const char *bytes, vi x)": """const uint8_t *table = (const uint8_t *)bytes;
+        uint8x16_t k = (uint8x16_t)x, y = vqtbl4q_u8(vld1q_u8_x4(table), k);
+        y = vqtbx4q_u8(y, vld1q_u8_x4(table + 64), k ^ 64);
+        y = vqtbx4q_u8(y, vld1q_u8_x4(table + 128), k ^ 128);
+        return (vi)vqtbx4q_u8(y, vld1q_u8_x4(table + 192), k ^ 192);""",
+}
 
 _INTRINSICS = given(
     _NEON,
@@ -96,6 +148,8 @@ AARCH64 = InstructionSet(
     cross_compiler="aarch64-linux-gnu-gcc",
     architecture="-march=armv8.2-a",
     preamble=_PREAMBLE,
+    helpers=_BYTE_HELPERS,
+    lookup_cost=4,
     multiplies={"f32": _FLOAT, "int8": _WIDENING, "symmetric int8": _SYMMETRIC},
     extensions={
         "dotprod": Extension("asimddp", "dotprod", "+dotprod", {"int8": _DOT}),

@@ -47,6 +47,7 @@ class Multiply:
     instructions: float = 1  # for each word, in units of one float multiply-add
     paired: bool = False  # by Winograd's inner product, which has a micro-kernel of its own
     by_lane: bool = False
+    lanewise: str = ""  # a step in which {2} has a word of its own for each lane of the sums
     pair_order: tuple[int, ...] = ()  # of the 16-bit parts of a vector of weights, if unusual
     temporaries: int = 0  # registers
 
@@ -100,9 +101,13 @@ class InstructionSet:
     vector_types: Mapping[str, tuple[str, float]] = field(default_factory=VECTOR_TYPES.copy)
     multiplies: Mapping[str, Multiply] = field(default_factory=PORTABLE_MULTIPLIES.copy)
     intrinsics: Intrinsics = field(default_factory=dict)
+    helpers: Mapping[str, str] = field(default_factory=dict)  # by signature, with no portable form
     lookup_cost: float = 12  # operations that take as long as a vector's lookups in a byte table
     extensions: Mapping[str, Extension] = field(default_factory=dict)
     enabled: frozenset[str] = frozenset()  # of those
+
+    def has_helper(self, name: str) -> bool:
+        return any(f" {name}(" in signature for signature in self.helpers)
 
     @property
     def has_threads(self) -> bool:

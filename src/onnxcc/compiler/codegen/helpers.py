@@ -234,7 +234,10 @@ typedef uint32_t vu;
 #pragma GCC optimize("fp-contract=fast")
 #endif
 #ifndef ADDEND
-#define ADDEND(constant) (constant)
+#define ADDEND(constant, x) (constant)
+#endif
+#ifndef CROWDED /* a function that needs every register */
+#define CROWDED
 #endif
 #pragma GCC diagnostic ignored "-Wpsabi"
 #define UNROLL _Pragma("GCC unroll {target.lanes}")
@@ -266,7 +269,7 @@ def prelude(target: Target, called: Iterable[str]) -> str:
     lanes, used, texts = target.lanes, set(called), []
     bodies = _SCALAR | (_vector(lanes) | mathematics(lanes) if lanes > 1 else _ONE_LANE)
     bodies |= minifloats(vectors=False) | (minifloats(vectors=True) if lanes > 1 else {})
-    for signature, body in reversed((bodies | _DOT_PRODUCTS).items()):
+    for signature, body in reversed((bodies | _DOT_PRODUCTS | dict(target.isa.helpers)).items()):
         if (name := signature.split("(")[0].split()[-1].lstrip("*")) in used:
             for condition, faster in reversed(target.isa.intrinsics.get(name, ())):
                 faster = faster if isinstance(faster, str) else faster()

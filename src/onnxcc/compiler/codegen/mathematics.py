@@ -16,10 +16,10 @@ _LOG2_E = "1.44269504f"
 
 
 def _horner(x: str, coefficients: Sequence[float]) -> str:
-    """`ADDEND` is a constant that a multiply-add may overwrite."""
+    """`ADDEND` is a constant that a multiply-add may overwrite, made afresh for each `x`."""
     text = f"{coefficients[-1]}f"
     for depth, coefficient in enumerate(reversed(coefficients[:-1])):
-        text = f"{f'({text})' if depth else text} * {x} + ADDEND({coefficient}f)"
+        text = f"{f'({text})' if depth else text} * {x} + ADDEND({coefficient}f, {x})"
     return text
 
 

@@ -74,9 +74,10 @@ class Printer:
             self._uses[function.name] = number = self._uses.get(function.name, 0) + 1
             name = function.name if number == 1 else f"{function.name}_{number}"
             parameters = ", ".join(_declaration(p.kind, p.detail) for p in function.parameters)
-            signature = f"{function.returns} {name}({parameters})"
             given = sum(stack.value_bytes(self.target, p.kind) for p in function.parameters)
             needed = stack.call_bytes(self.target) + given + scope.stack
+            returns = f"CROWDED {function.returns}" if function.crowded else function.returns
+            signature = f"{returns} {name}({parameters})"
             self.functions[function] = Printed(
                 name, signature, body, function.inline, function.cold, needed
             )

@@ -55,8 +55,11 @@ class Builder:
         """Integer parameters."""
         return [self.parameter(INDEX, name) for name in names]
 
-    def function(self, name: str, returns: str = "void", inline: bool = False) -> Function:
-        return Function(name, returns, self.parameters, self.statements, inline)
+    def function(
+        self, name: str, returns: str = "void", inline: bool = False, crowded: bool = False
+    ) -> Function:
+        crowded &= self.target.lanes > 1
+        return Function(name, returns, self.parameters, self.statements, inline, crowded)
 
     def declare(self, kind: str, name: str, value: Operand | None = None) -> Variable:
         """A variable. It is left out of the C if nothing uses it, so `value` has no effects."""

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from onnxcc import symbolic
+from onnxcc.base.dtypes import INT8, UINT8
 from onnxcc.compiler.ir import loop_costs
 from onnxcc.compiler.ir.buffers import Buffer, Space, Store, View
 from onnxcc.compiler.ir.loop_transforms import (
@@ -17,6 +18,7 @@ from onnxcc.compiler.ir.loop_transforms import (
     typical_stride,
 )
 from onnxcc.compiler.ir.step_builder import StepBuilder
+from onnxcc.compiler.ir.syntax import call, string
 from onnxcc.compiler.ir.vector_forms import stride_along, vector_type
 from onnxcc.compiler.ir.vectors import Lanes
 from onnxcc.loops import Scalar
@@ -148,12 +150,32 @@ def _build(
         with out.loop(loop.variable, start, length, unroll=None if along is None else False):
             _build(out, inner, ranges, store, along, lanes)
         return
+    if not inner and (done := _whole_bytes(out, loop.variable, start, length, store)) != 0:
+        start, length = start + done, length - done
     reduces = any(n.op == "reduce" and loop.variable in n.leaves for n in nodes(store.value))
     copies = loop_costs.unroll_factor(
         store.value, Loop(loop.variable, length), out.target.lanes, reduces
     )
     for swept in out.sweep(loop.variable, start, length, copies):
         _build(out, inner, ranges, store, along, swept)
+
+
+def _whole_bytes(out: StepBuilder, variable: Atom, start: Dim, length: Dim, store: Store) -> Dim:
+    """Copy or look up bytes with a full vector of them at a time, and return how many are done."""
+    buffer, address, value = store
+    translates = value.op == "lookup" and out.target.isa.has_helper("vtranslate")
+    read, width = value.args[0] if translates else value, out.target.isa.vector_bytes
+    if read.op != "read" or not read.dtype == read.detail.dtype in (INT8, UINT8):
+        return 0
+    if any(stride_along(each, variable) != 1 for each in (address, read.dims[0])):
+        return 0
+    if (done := length - length % width) != 0:
+        with out.loop(variable, start, done, width, unroll=False):
+            loaded = call("viload", out.pointer(read.detail, read.dims[0]))
+            result = call("vtranslate", string(value.detail), loaded) if translates else loaded
+            vector = out.declare("vi", "v", result)
+            out.call("memcpy", out.pointer(buffer, address), vector.address(), width)
+    return done
 
 
 def fill(

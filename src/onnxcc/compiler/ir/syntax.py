@@ -205,4 +205,5 @@ class Function:
     parameters: list[Variable]
     body: list[Statement]
     inline: bool = False
+    crowded: bool = False  # it needs every register, so its statements are best left in order
     cold: bool = False  # its own time does not matter, so the C compiler need not spend any on it

@@ -8,6 +8,7 @@ import numpy as np
 from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType, has_few_bits
 from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
 from onnxcc.compiler.kernels.depthwise import Depthwise
+from onnxcc.compiler.kernels.depthwise_dot import DotDepthwise
 from onnxcc.compiler.kernels.direct import (
     FEW_CHANNELS,
     Im2col,
@@ -28,6 +29,7 @@ from onnxcc.symbolic import Dim
 from onnxcc.targets import Target
 
 _WIDEST = 32  # filters that the kernels write out tap by tap
+_WIDEST_DOT = 8  # beyond which the rows and sums of a depthwise filter do not fit in registers
 _STRAY_ZEROS = 2**-12  # the share of trained weights that may be zero by chance
 _UNKNOWN_PANEL = 32  # columns at most, where the last panel of a free size may be mostly padding
 
@@ -164,7 +166,12 @@ def _for_convolution(
         # Integer sums must stay within the 24 bits of the floats in which they are made.
         fits = x.dtype == FLOAT32 or 255 * int(abs(array).sum((3, 4)).max()) < 2**24
         if fits and 2 * conv.groups >= target.lanes and across.kernel <= 4 * _WIDEST:
-            yield from Depthwise.candidates(conv, target)
+            plain = Depthwise.candidates(conv, target)
+            dots = [s for s in _specs(target, x.dtype, weights) if s.multiply.lanewise]
+            if dots and max(down.kernel, across.kernel) <= _WIDEST_DOT:
+                yield from (DotDepthwise(conv, target, each.run, dots[0]) for each in plain)
+            else:
+                yield from plain
         return
     specs = _specs(target, x.dtype, weights)
     for spec in specs:

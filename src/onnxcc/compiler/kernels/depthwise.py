@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnxcc.base.dtypes import FLOAT32, Array, DType
 from onnxcc.compiler.ir.buffers import View
 from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.step_builder import StepBuilder
-from onnxcc.compiler.ir.syntax import INDEX, Function, call, pointer_type
+from onnxcc.compiler.ir.syntax import INDEX, Function, Variable, call, pointer_type
 from onnxcc.compiler.kernels.kernel import (
     Epilogue,
     Kernel,
@@ -56,22 +57,36 @@ class Depthwise(Kernel):
 
     @property
     def tile(self) -> str:
-        return f"{self.run}x{self.target.lanes}"
+        return f"{self.run}x{self._width}"
+
+    @property
+    def _width(self) -> int:
+        """The channels that are taken together."""
+        return self.target.lanes
 
     @property
     def _channels(self) -> int:
-        return round_up(self.problem.groups, self.target.lanes)
+        return round_up(self.problem.groups, self._width)
+
+    @property
+    def _words(self) -> int:
+        """Of packed weights, for each channel."""
+        return self.problem.taps + 1
+
+    @property
+    def _pixel_cycles(self) -> float:
+        """For one vector of channels."""
+        return self.problem.taps / self.target.core.multiplies_per_cycle + 3
 
     @property
     def cycles(self) -> float:
         conv = self.problem
         runs = typical(conv.batch, conv.y.count) * -(-typical(conv.x.count) // self.run)
-        each = (self.run + 1) * (conv.taps / self.target.core.multiplies_per_cycle + 3)
-        return runs * self._channels / self.target.lanes * each
+        return runs * self._channels / self.target.lanes * (self.run + 1) * self._pixel_cycles
 
     @property
     def weight_bytes(self) -> int:
-        return 4 * self._channels * (self.problem.taps + 1)
+        return 4 * self._channels * self._words
 
     @property
     def operands(self) -> Sequence[Operand]:
@@ -83,29 +98,33 @@ class Depthwise(Kernel):
         """Padded where the pixels would share cache sets."""
         return self._channels + 16 * (self._channels % 128 == 0 and self.target.lanes > 1)
 
-    def workspace(self, epilogue: Epilogue) -> Workspace:
+    def _sums(self, epilogue: Epilogue) -> DType:
+        """The type in which results leave the registers."""
+        return FLOAT32
+
+    def _pack(self, epilogue: Epilogue) -> Iterator[Array]:
+        """For each vector of channels, its bias and then its taps."""
         conv, lanes = self.problem, self.target.lanes
+        weights = conv.weights.reshape(conv.groups, conv.taps)
+        weights = weights if epilogue.scale is None else weights * epilogue.scale[:, None]
+        bias = np.zeros(conv.groups) if epilogue.bias is None else epilogue.bias
+        rows = padded(np.column_stack([bias, weights]), 0, lanes)
+        yield rows.reshape(-1, lanes, conv.taps + 1).transpose(0, 2, 1)
 
-        def pack() -> Iterator[Array]:
-            """For each vector of channels, its bias and then its taps."""
-            weights = conv.weights.reshape(conv.groups, conv.taps)
-            weights = weights if epilogue.scale is None else weights * epilogue.scale[:, None]
-            bias = np.zeros(conv.groups) if epilogue.bias is None else epilogue.bias
-            rows = padded(np.column_stack([bias, weights]), 0, lanes)
-            yield rows.reshape(-1, lanes, conv.taps + 1).transpose(0, 2, 1)
+    def _function(self, library: Library, run: Run, epilogue: RegisterEpilogue) -> Function:
+        conv = self.problem
+        return library.function(_depthwise, conv.source, bool(conv.zero), run, epilogue)
 
-        found = packed("weights", self.weight_bytes // 4, pack)
-        return found if self._in_registers(epilogue) else found | scratch("tile", self._tile_size)
-
-    @property
-    def _tile_size(self) -> int:
-        return self.run * self._pitch
+    def workspace(self, epilogue: Epilogue) -> Workspace:
+        found = packed("weights", self.weight_bytes // 4, lambda: self._pack(epilogue))
+        tile = scratch("tile", self.run * self._pitch, self._sums(epilogue))
+        return found if self._in_registers(epilogue) else found | tile
 
     def _in_registers(self, epilogue: Epilogue) -> RegisterEpilogue | None:
         """The epilogue, if it is so simple that results can go straight to their place."""
-        conv, simple = self.problem, RegisterEpilogue(FLOAT32, epilogue.store.value)
+        conv, simple = self.problem, RegisterEpilogue(epilogue.dtype, epilogue.store.value)
         whole = conv.groups == self._channels and conv.x.count % self.run == 0
-        plain = whole and epilogue.strides[1] == 1 and epilogue.dtype == FLOAT32
+        plain = whole and epilogue.strides[1] == 1 and epilogue.dtype == self._sums(epilogue)
         return simple if plain and simple.fits() else None
 
     @property
@@ -121,9 +140,9 @@ class Depthwise(Kernel):
     ) -> None:
         conv, run, (view,) = self.problem, self.run, views
         x, y, strides, direct = conv.x, conv.y, conv.strides(view), self._in_registers(epilogue)
-        shape = _Run(run, x.kernel, x.stride, x.dilation, self._certain)
-        finish = direct or RegisterEpilogue.identity(FLOAT32)
-        function = out.library.function(_depthwise, conv.source, bool(conv.zero), shape, finish)
+        shape = Run(run, x.kernel, x.stride, x.dilation, self._certain)
+        finish = direct or RegisterEpilogue.identity(self._sums(epilogue))
+        function = self._function(out.library, shape, finish)
         with out.units((conv.batch, y.count), self.cycles / typical(conv.batch, y.count)) as unit:
             image, line = unit
             top = out.let(y.source(line), "y")
@@ -133,7 +152,7 @@ class Depthwise(Kernel):
                 left = out.let(x.source(piece * run), "x")
                 if direct:
                     corner = conv.index(image, 0, line, piece * run)
-                    buffer, address, _ = epilogue.at(sums_of(FLOAT32), corner)
+                    buffer, address, _ = epilogue.at(sums_of(epilogue.dtype), corner)
                     results, pitch = out.pointer(buffer, address), epilogue.strides[-1]
                 else:
                     results, pitch = out.base(tile := workspace["tile"]), self._pitch
@@ -142,7 +161,7 @@ class Depthwise(Kernel):
                     *(strides.y * y.dilation, strides.x, *taps),
                     symbolic.maximum(-left, 0),
                     symbolic.minimum(x.size - left, (run - 1) * x.stride + x.span),
-                    *(self._channels, pitch, (conv.taps + 1) * self.target.lanes, conv.zero),
+                    *(self._channels, pitch, self._words * self._width, conv.zero),
                 )
                 pointers = map(out.base, (view.buffer, workspace["weights"]))
                 out.call(function, *pointers, results, *map(out.dim, sizes))
@@ -158,31 +177,63 @@ class Depthwise(Kernel):
                 epilogue.build(out, (count, conv.groups), element)
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
+    """The pixels of a line that one call computes, and the filter along that line."""
+
     pixels: int
     taps: int
     stride: int
     dilation: int
     certain: range  # the input columns that need no test
 
+    @property
+    def name(self) -> str:
+        return f"k{self.taps}s{self.stride}d{self.dilation}"
+
+    def uses(self) -> dict[int, list[tuple[int, int]]]:
+        """The pixels and taps that read each input column, from left to right."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        for pixel, tap in product(range(self.pixels), range(self.taps)):
+            found.setdefault(pixel * self.stride + tap * self.dilation, []).append((pixel, tap))
+        return dict(sorted(found.items()))
+
+
+class Parameters(NamedTuple):
+    """Filter rows `first..last` and input columns `left..right` exist; the rest is padding."""
+
+    source: Variable
+    weights: Variable
+    results: Variable
+    corner: Variable
+    y_step: Variable
+    x_step: Variable
+    first: Variable
+    last: Variable
+    left: Variable
+    right: Variable
+    channels: Variable
+    pitch: Variable
+    weight_step: Variable
+    zero: Variable
+
+
+def parameters(out: Builder, dtype: DType, epilogue: RegisterEpilogue) -> Parameters:
+    return Parameters(
+        out.parameter(pointer_type(dtype), "map"),
+        out.parameter("const float *", "weights"),
+        out.parameter(pointer_type(epilogue.value.dtype, writable=True), "results"),
+        *out.indices(*Parameters._fields[3:]),
+    )
+
 
 def _depthwise(
-    library: Library, dtype: DType, offset: bool, run: _Run, epilogue: RegisterEpilogue
+    library: Library, dtype: DType, offset: bool, run: Run, epilogue: RegisterEpilogue
 ) -> Function:
-    """Filter rows `first..last` and input columns `left..right` exist; the rest is padding."""
-    out, lanes, taps = Builder(library), library.target.lanes, run.taps
-    source = out.parameter(pointer_type(dtype), "map")
-    weights = out.parameter("const float *", "weights")
-    results = out.parameter(pointer_type(epilogue.value.dtype, writable=True), "results")
-    corner, y_step, x_step, first, last = out.indices("corner", "y_step", "x_step", "first", "last")
-    left, right, channels, pitch = out.indices("left", "right", "channels", "pitch")
-    weight_step, zero = out.indices("weight_step", "zero")
+    out, lanes, taps, uses = Builder(library), library.target.lanes, run.taps, run.uses()
+    source, weights, results, corner, y_step, x_step, *others = parameters(out, dtype, epilogue)
+    first, last, left, right, channels, pitch, weight_step, zero = others
     centre = out.declare("float", "centre", zero.cast("int").cast("float"))
-    uses: dict[int, list[tuple[int, int]]] = {}  # the pixels and taps that read each column
-    for pixel in range(run.pixels):
-        for tap in range(taps):
-            uses.setdefault(pixel * run.stride + tap * run.dilation, []).append((pixel, tap))
-    columns, store = sorted(uses), library.function(store_function, epilogue)
+    columns, store = list(uses), library.function(store_function, epilogue)
     size = epilogue.value.dtype.itemsize  # places count in bytes, as addressing modes do
 
     def build(certain: Container[int]) -> None:
@@ -215,5 +266,4 @@ def _depthwise(
             build(columns)
         with out.otherwise():
             build(run.certain)
-    shape = f"{run.pixels}x{lanes}_k{taps}s{run.stride}d{run.dilation}"
-    return out.function(f"depthwise_{dtype}_{shape}")
+    return out.function(f"depthwise_{dtype}_{run.pixels}x{lanes}_{run.name}", crowded=True)

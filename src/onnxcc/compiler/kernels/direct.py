@@ -50,6 +50,10 @@ class _Direct(Kernel):
         return self.panels.spec.labelled(self.algorithm)
 
     @property
+    def requantizes(self) -> bool:
+        return self.panels.spec.sums == INT32
+
+    @property
     def tile(self) -> str:
         return self.panels.tile
 

@@ -15,6 +15,7 @@ from onnxcc.compiler.ir.loop_transforms import Readdress, bindings, counters, lo
 from onnxcc.compiler.ir.nests import build_nest, prefetch
 from onnxcc.compiler.ir.step_builder import StepBuilder
 from onnxcc.compiler.ir.vector_forms import known_stride
+from onnxcc.compiler.kernels.fixed_point import FixedPoint
 from onnxcc.compiler.kernels.problems import Conv2d, Footprint, MatMul, Ranges
 from onnxcc.loops import Index, Scalar, Shape, Tensor
 from onnxcc.loops.rewrite import nodes
@@ -53,6 +54,7 @@ class Epilogue:
     store: Store
     scale: Array | None
     bias: Array | None
+    fixed_point: FixedPoint | None = None  # in their place, where `dtype` is a byte
 
     @cached_property
     def strides(self) -> tuple[Dim, ...]:
@@ -111,6 +113,11 @@ class Kernel(ABC):
     @abstractmethod
     def cycles(self) -> float:
         """An estimate for the reference size, on one core."""
+
+    @property
+    def requantizes(self) -> bool:
+        """Whether it can take an epilogue's `fixed_point`, where the target has the helpers."""
+        return False
 
     @property
     def cost(self) -> float:

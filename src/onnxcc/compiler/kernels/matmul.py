@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 from onnxcc import symbolic
+from onnxcc.base.dtypes import INT32
 from onnxcc.compiler.ir.buffers import View
 from onnxcc.compiler.ir.loop_transforms import counters, loops_over
 from onnxcc.compiler.ir.step_builder import StepBuilder
@@ -41,6 +42,10 @@ class PackedMatMul(Kernel):
         return self.panels.spec.labelled("matmul" if last else "pointwise")
 
     @property
+    def requantizes(self) -> bool:
+        return self.panels.spec.sums == INT32
+
+    @property
     def tile(self) -> str:
         return self.panels.tile
 
@@ -66,7 +71,7 @@ class PackedMatMul(Kernel):
     def _gemm(self, epilogue: Epilogue) -> tuple[Gemm, tuple[int, ...]]:
         """The driver, and the axes that form its rows."""
         problem, strides, lanes = self.problem, epilogue.strides, self.panels.lanes
-        adjacent = self._adjacent(strides)
+        adjacent = () if epilogue.fixed_point else self._adjacent(strides)
         axes = adjacent or problem.order[problem.batched : -1]
         rows = symbolic.product(problem.left[axis] for axis in axes)
         most = block_rows(self.panels, rows, problem.depth, lanes if adjacent else 0)

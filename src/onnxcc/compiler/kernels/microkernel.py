@@ -14,6 +14,7 @@ from onnxcc.compiler.ir.syntax import INDEX, Block, Expression, Function, expres
 from onnxcc.compiler.ir.vector_forms import is_vectorisable, vector_type
 from onnxcc.compiler.ir.vectors import Lanes
 from onnxcc.compiler.kernels.addressing import Addressing, Tile
+from onnxcc.compiler.kernels.fixed_point import store_bytes
 from onnxcc.compiler.kernels.kernel import sums_of
 from onnxcc.compiler.kernels.microkernel_spec import MicroKernelSpec
 from onnxcc.loops import Scalar
@@ -44,6 +45,8 @@ class RegisterEpilogue(NamedTuple):
         return rewriter(self.value)
 
     def fits(self) -> bool:
+        if self.dtype not in _SUMS:
+            return self.value is sums_of(self.dtype)
         if self.value.leaves or not vector_type(self.value.dtype):
             return False
         return cost(self.value) <= _IN_REGISTERS and all(
@@ -84,7 +87,7 @@ def gemm(
     ahead, pace = (out.parameter("uintptr_t", name) for name in ("ahead", "pace"))
     results = out.parameter(pointer_type(epilogue.value.dtype, writable=True), "results")
     (result_stride,) = out.indices("result_stride")
-    most, store = spec.rows(vectors, addressing.tallest), library.function(store_function, epilogue)
+    most, in_bytes = spec.rows(vectors, addressing.tallest), epilogue.dtype not in _SUMS
     if spec.header:  # the bias is not read until a tile ends
         for at in range(0, 4 * vectors * lanes, library.target.core.line):
             out.call("prefetch", bias.cast("uintptr_t") + at)
@@ -95,8 +98,12 @@ def gemm(
     def build(tile: Tile) -> None:
         finished = spec.accumulate(out, tile, addressing, epilogue.dtype)
         for r in range(tile.height):
-            for v in range(vectors):
-                out.call(store, place(r, v * lanes), finished(r, v))
+            line = [finished(r, v) for v in range(vectors)]
+            if in_bytes:
+                store_bytes(out, place(r, 0), line, bias, epilogue.dtype)
+                continue
+            for v, vector in enumerate(line):
+                out.call(library.function(store_function, epilogue), place(r, v * lanes), vector)
 
     height = out.declare(INDEX, "height", most)
     with out.range("row", 0, rows, height) as row:
@@ -111,9 +118,10 @@ def gemm(
                     with out.inside(Block("case", expression(count))):
                         build(tile._replace(height=count))
                         out.jump("break")
-        spec.repair(out, tile, height, store, place)
+        if not in_bytes:
+            spec.repair(out, tile, height, library.function(store_function, epilogue), place)
     shape = f"{most}x{vectors * lanes}{addressing.suffix}"
-    return out.function("_".join(["gemm", *spec.name.split(), shape]))
+    return out.function("_".join(["gemm", *spec.name.split(), shape]), crowded=True)
 
 
 def next_share(rest: Expression, most: Expression | int) -> Expression:

@@ -166,7 +166,7 @@ class MicroKernelSpec:
             scale, bias = (call("vload", place) for place in places)
             return call("vreal", sums(row, vector)) * scale + bias
 
-        return sums if dtype == self.sums else scaled
+        return scaled if (self.sums, dtype) == (INT32, FLOAT32) else sums
 
     def sum_tile(self, out: Builder, tile: Tile, addressing: Addressing) -> Results:
         width, sums = tile.vectors * self.target.lanes, self.starts(out, tile)

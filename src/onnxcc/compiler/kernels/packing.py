@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.base.dtypes import FLOAT32, INT32, Array
+from onnxcc.base.dtypes import FLOAT32, INT32, UINT32, Array
 from onnxcc.compiler.ir.buffers import Buffer
 from onnxcc.compiler.ir.step_builder import StepBuilder
 from onnxcc.compiler.ir.syntax import NULL, Expression
@@ -125,8 +125,8 @@ class PackedWeights:
         return self._balances + self.words * self.panels.padded_columns
 
     def _scales_sums(self, epilogue: Epilogue) -> bool:
-        """Integer sums are scaled as they become floats. Float sums have scaled weights."""
-        return self.panels.spec.sums == INT32 and epilogue.dtype == FLOAT32
+        """Integer sums are scaled as they become floats or bytes. Float sums have scaled weights."""
+        return self.panels.spec.sums == INT32 and epilogue.dtype != INT32
 
     def buffers(
         self,
@@ -161,6 +161,9 @@ class PackedWeights:
                 block = block.reshape(-1, block.shape[-1])
                 ends = list(accumulate(self.depths))[:-1] if spec.balances else []
                 parts = [spec.pack(matrix, zero) for matrix in np.split(block, ends)]
+                if fixed := epilogue.fixed_point:
+                    offsets = fixed.offsets.reshape(self.groups, -1)[group, start : start + span]
+                    parts[0].words[0, : len(offsets)] += offsets.view(UINT32)
                 yield from (part.balance for part in parts if part.balance is not None)
                 yield from self._cut([part.words for part in parts])
 
@@ -171,12 +174,17 @@ class PackedWeights:
             yield lines[0] if len(lines) == 1 else np.concatenate(lines)
 
     def _bias(self, epilogue: Epilogue) -> Iterator[Array]:
-        """For each panel its bias, and then any scale."""
+        """For each panel its bias and then any scale, or its multipliers and then the limits."""
         lines = np.zeros((2, self.groups * typical(self.panels.columns)), FLOAT32)
         lines[0] = 0 if epilogue.bias is None else epilogue.bias
         lines[1] = 1 if epilogue.scale is None else epilogue.scale
+        if fixed := epilogue.fixed_point:
+            lines.view(INT32)[0] = fixed.multipliers
         for group in np.split(lines[: 1 + self._scales_sums(epilogue)], self.groups, axis=1):
-            yield from self._cut([padded(group, -1, self.panels.lanes)])
+            whole = padded(group, -1, self.panels.lanes).copy()
+            if fixed:
+                whole.view(INT32)[1] = np.resize(fixed.limits(), whole.shape[1])
+            yield from self._cut([whole])
 
     def balance(
         self, out: StepBuilder, workspace: Workspace, group: Dim, at: Dim = 0

@@ -13,7 +13,7 @@ from onnxcc.compiler.passes.fusion import fuse
 from onnxcc.compiler.passes.integer_products import use_integer_products
 from onnxcc.compiler.passes.layout import assign_layouts
 from onnxcc.compiler.passes.peepholes import cheapen_activations
-from onnxcc.compiler.passes.requantize import shorten_requantization
+from onnxcc.compiler.passes.requantize import fold_requantization, shorten_requantization
 from onnxcc.compiler.passes.select_kernels import Cheapest, select_kernels
 from onnxcc.compiler.passes.streaming.rewrite import stream_layers
 from onnxcc.compiler.schedule import Chooser, Schedule
@@ -34,6 +34,7 @@ PASSES: list[tuple[Callable[[Schedule], None], str | None]] = [
     (shorten_requantization, None),
     (cheapen_activations, None),
     (fold_scales_and_biases, None),
+    (fold_requantization, None),
     (assign_layouts, None),
     (linearize, None),
     (fuse_attention, None),

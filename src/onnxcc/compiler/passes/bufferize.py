@@ -185,7 +185,9 @@ def _call(schedule: Schedule, step: Compute) -> Call:
         kernel = product.kernel
         pairs = zip(kernel.operands, product.operands)
         views = list(filter(None, (operand_view(schedule, *pair) for pair in pairs)))
-        epilogue = Epilogue(step.index, product.dtype, store, product.scale, product.bias)
+        epilogue = Epilogue(
+            step.index, product.dtype, store, product.scale, product.bias, product.fixed_point
+        )
         workspace = kernel.workspace(epilogue)
         call.origin, call.kind, call.flops = product.origin, kernel.name, product.flops
         call.summary = f"{symbolic.show_shape(product.operands[0].base.shape)} to {tensor!r}"

@@ -6,10 +6,13 @@ Floats that do not come from integers are quantized exactly as ONNX says.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8
+from onnxcc.compiler.kernels.fixed_point import FixedPoint
+from onnxcc.compiler.kernels.kernel import sums_of
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Scalar, apply
 from onnxcc.loops.evaluate import evaluate
@@ -23,6 +26,38 @@ def shorten_requantization(schedule: Schedule) -> None:
     for step in filter(None, schedule.stored.values()):
         if any(node.op == "round" for node in nodes(step.value)):
             step.value = _Sink({})(_Tabulate(schedule.target.isa.lookup_cost)(step.value))
+
+
+def fold_requantization(schedule: Schedule) -> None:
+    """Where integer sums are only scaled and rounded to bytes, have their kernel give the bytes."""
+    if not schedule.target.isa.has_helper("vrescale"):
+        return
+    for step in filter(None, schedule.stored.values()):
+        product = step.product
+        if not (product and product.kernel.requantizes and product.scale is not None):
+            continue
+        for node in nodes(step.value):
+            if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != INT32:
+                continue
+            steps, zero = _with_constant(node.args[0], "add") or (node.args[0], 0)
+            if steps.op != "cast" or steps.args[0].op != "round":
+                continue
+            sums, low, high = _unclamped(steps.args[0].args[0])
+            rewriter, kind = Rewriter({}), np.iinfo(node.dtype)
+            if (
+                sums is not sums_of(FLOAT32)
+                or not kind.min <= low + zero <= high + zero <= kind.max
+            ):
+                continue
+            rewriter.replace(node, sums_of(node.dtype))
+            bias = (
+                np.zeros(len(product.scale)) + zero + (0 if product.bias is None else product.bias)
+            )
+            fixed = FixedPoint.of(product.scale, bias, int(low + zero), int(high + zero))
+            if fixed and sums not in nodes(value := rewriter(step.value)):
+                step.value = value
+                step.product = replace(product, dtype=node.dtype, fixed_point=fixed)
+                break
 
 
 class _Tabulate(Rewriter):
