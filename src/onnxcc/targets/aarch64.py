@@ -76,7 +76,7 @@ def _pack(kind: str, narrow: str) -> str:
         return (vi)vminq_{"s" if kind == "int" else "u"}8(x, ({kind}8x16_t)high);"""
 
 
-_BYTE_HELPERS = {
+_HELPERS = {
     "vi vrescale(vi sums, vi multipliers)": "return vqrdmulhq_s32(sums, multipliers);",
     "vi vpack_int8(vi a, vi b, vi c, vi d, vi low, vi high)": _pack("int", "vqmovn"),
     "vi vpack_uint8(vi a, vi b, vi c, vi d, vi low, vi high)": _pack("uint", "vqmovun"),
@@ -84,9 +84,12 @@ _BYTE_HELPERS = {
         if (count & 16) vst1q_s8(p, (int8x16_t)x);
         if (count & 8) vst1_s8(p, vget_low_s8((int8x16_t)x));
         if (count & 4) memcpy((char *)p + (count & 8), &word, 4);""",
-    # The upper half is zero already, which GCC does not know.
+    # These two zero the other lanes, which GCC would do again.
     "vi vload_half(const void *p)": """vi x;
         __asm__("ldr %d0, %1" : "=w"(x) : "m"(*(const char (*)[8])p));
+        return x;""",
+    "vi vload_word(const void *p)": """vi x;
+        __asm__("ldr %s0, %1" : "=w"(x) : "m"(*(const char (*)[4])p));
         return x;""",
     "vi vflip_signs(vi x)": "return (vi)((uint8x16_t)x ^ 128);",
     **{
@@ -148,7 +151,7 @@ AARCH64 = InstructionSet(
     cross_compiler="aarch64-linux-gnu-gcc",
     architecture="-march=armv8.2-a",
     preamble=_PREAMBLE,
-    helpers=_BYTE_HELPERS,
+    helpers=_HELPERS,
     lookup_cost=4,
     multiplies={"f32": _FLOAT, "int8": _WIDENING, "symmetric int8": _SYMMETRIC},
     extensions={

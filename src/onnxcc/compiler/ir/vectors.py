@@ -226,6 +226,8 @@ class VectorBuilder(ScalarBuilder):
         halves = dtype == BFLOAT16 and stride == 1
         if halves and value.op == "cast" and value.args[0].dtype == FLOAT32:
             value = value.args[0]  # storing rounds it
+        if dtype in NARROW and stride == 1 and value.op == "cast" and value.args[0].dtype == INT32:
+            value = value.args[0]  # storing wraps it
         for copy, vector in enumerate(self.vectors(value, lanes)):
             place = self._place(buffer, address, 0 if stride is None else stride, copy)
             if dtype == FLOAT32 and stride == 1 and lanes.used:

@@ -1,7 +1,7 @@
 """Depthwise convolution of bytes by the target's dot product.
 
 Up to four rows of an input column are interleaved, so that each channel's bytes form one word. One
-instruction then applies a column of the filter, and the interleaving serves every pixel that reads it.
+instruction then applies a column of the filter, for each pixel that reads that input column.
 """
 
 from collections.abc import Iterator, Sequence

@@ -72,6 +72,8 @@ class MicroKernelSpec:
     @property
     def widths(self) -> tuple[int, ...]:
         """The vectors that a panel may have. Of two that cost the same, the first is taken."""
+        if self.multiply.by_lane and self.header:  # four vectors of sums make one of bytes
+            return 4, 3, 2, 1
         return (2, 3, 1) if self.target.isa.registers <= 16 else (4, 3, 5, 2, 1)
 
     def words(self, depth: int) -> int:
@@ -216,7 +218,7 @@ class MicroKernelSpec:
             if not self.multiply.by_lane:
                 row = start[0]
             elif lane is None:
-                row = out.declare(kind, "x", call("vword", start).cast(kind))
+                row = out.declare(kind, "x", call("vload_word", start).cast(kind))
             elif (row := out.known.get(start)) is None:
                 held = call("vheld", call("viload", start).cast("vf"))  # or GCC would load lanes
                 row = out.known[start] = out.declare(kind, "x", held.cast(kind))

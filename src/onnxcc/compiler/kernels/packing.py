@@ -125,7 +125,7 @@ class PackedWeights:
         return self._balances + self.words * self.panels.padded_columns
 
     def _scales_sums(self, epilogue: Epilogue) -> bool:
-        """Integer sums are scaled as they become floats or bytes. Float sums have scaled weights."""
+        """Integer sums are scaled as they become floats or bytes. Floats have scaled weights."""
         return self.panels.spec.sums == INT32 and epilogue.dtype != INT32
 
     def buffers(

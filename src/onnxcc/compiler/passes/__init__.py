@@ -15,6 +15,7 @@ from onnxcc.compiler.passes.layout import assign_layouts
 from onnxcc.compiler.passes.peepholes import cheapen_activations
 from onnxcc.compiler.passes.requantize import fold_requantization, shorten_requantization
 from onnxcc.compiler.passes.select_kernels import Cheapest, select_kernels
+from onnxcc.compiler.passes.signedness import match_signedness
 from onnxcc.compiler.passes.streaming.rewrite import stream_layers
 from onnxcc.compiler.schedule import Chooser, Schedule
 from onnxcc.frontend.infer import Facts
@@ -25,6 +26,7 @@ MOST_THREADS = 256
 # Each with the one goal that it serves, if it does not serve both.
 PASSES: list[tuple[Callable[[Schedule], None], str | None]] = [
     (refresh_shapes, None),
+    (match_signedness, None),
     (use_integer_products, None),
     (recast_convolutions, "speed"),
     (find_exact_tensors, None),
