@@ -92,7 +92,7 @@ class Options:
     optimize: Literal["speed", "memory"] | None = None
     """Go for the shortest time or the least memory. The default is the target's."""
 
-    precision: Literal["f32", "bf16"] = "f32"
+    precision: Literal["f32", "half", "bf16"] = "f32"
     """What matrix products multiply in. bf16 is less exact, and faster on some processors."""
 
     capacity: int | str | None = None
@@ -112,8 +112,8 @@ class Options:
             raise UsageError(f"--threads is {self.threads}. Give 1 or more.")
         if self.optimize not in (None, "speed", "memory"):
             raise syntax.syntax_error("--optimize", self.optimize, "Give speed or memory.")
-        if self.precision not in ("f32", "bf16"):
-            raise syntax.syntax_error("--precision", self.precision, "Give f32 or bf16.")
+        if self.precision not in ("f32", "half", "bf16"):
+            raise syntax.syntax_error("--precision", self.precision, "Give f32, half or bf16.")
         # Normalize to tuples, so that equal options hash alike.
         plugins = (os.fspath(x) if isinstance(x, os.PathLike) else x for x in _entries(self.plugin))
         object.__setattr__(self, "plugin", tuple(plugins))

@@ -41,6 +41,7 @@ def _pair(half: int) -> str:
 
 
 _FLOAT = _by_lane("float32", "vfmaq_laneq_f32({0}, {1}, {2}, {lane})")
+_HALF = _by_lane("float16", "$vmultiply_float16_{lane}({0}, {1}, {2})")
 _DOT = replace(
     _by_lane("int8", "vdotq_laneq_s32({0}, (int8x16_t){1}, (int8x16_t){2}, {lane})"),
     lanewise="vdotq_s32({0}, (int8x16_t){1}, (int8x16_t){2})",
@@ -102,6 +103,26 @@ _HELPERS = {
             ("halves_high", 2, 64, "int64x2_t"),
         )
     },
+    "void held_memory(void *p)": '__asm__ volatile("" : : "r"(p) : "memory");',
+    # As intrinsics, these would have GCC copy each vector of sums to change its type.
+    **{
+        f"vf vmultiply_float16_{lane}(vf sums, vf w, vf x)": (
+            f'__asm__("fmla %0.8h, %1.8h, %2.h[{lane}]" : "+w"(sums) : "w"(w), "x"(x));\n'
+            "return sums;"
+        )
+        for lane in range(8)
+    },
+    "vf vadd_float16(vf a, vf b)": (
+        '__asm__("fadd %0.8h, %0.8h, %1.8h" : "+w"(a) : "w"(b));\nreturn a;'
+    ),
+    "vf vwiden_low(vf x)": "return vcvt_f32_f16(vget_low_f16((float16x8_t)x));",
+    "vf vwiden_high(vf x)": "return vcvt_high_f32_f16((float16x8_t)x);",
+    "vf vnarrow(vf a, vf b)": "return (vf)vcvt_high_f16_f32(vcvt_f16_f32(a), b);",
+    # The larger of `peak` and the size of `x`, which counts for nothing if it is NaN.
+    "vf vpeak_float16(vf peak, vf x)": (
+        "return (vf)vmaxnmq_f16((float16x8_t)peak, vabsq_f16((float16x8_t)x));"
+    ),
+    "float vf_max_float16(vf x)": "return vmaxnmvq_f16((float16x8_t)x);",
     # Every byte of the vector is looked up in a table of 256.
     "vi vtranslate(const char *bytes, vi x)": """const uint8_t *table = (const uint8_t *)bytes;
         uint8x16_t k = (uint8x16_t)x, y = vqtbl4q_u8(vld1q_u8_x4(table), k);
@@ -156,7 +177,7 @@ AARCH64 = InstructionSet(
     multiplies={"f32": _FLOAT, "int8": _WIDENING, "symmetric int8": _SYMMETRIC},
     extensions={
         "dotprod": Extension("asimddp", "dotprod", "+dotprod", {"int8": _DOT}),
-        "fp16": Extension("asimdhp", "fullfp16", "+fp16"),
+        "fp16": Extension("asimdhp", "fullfp16", "+fp16", {"half": _HALF}),
         "i8mm": Extension("i8mm", "i8mm", "+i8mm", {"matrix int8": _MATRIX}),
     },
     intrinsics={

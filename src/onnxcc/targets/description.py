@@ -5,6 +5,7 @@ Element types are given by their names, so that a cached start imports no packag
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 KB = 1024
@@ -15,7 +16,7 @@ _FLOAT_SEMANTICS = ("-ffp-contract=fast", "-fno-math-errno")
 SEMANTICS = (*_FLOAT_SEMANTICS, "-fno-strict-aliasing", "-fwrapv")
 
 type Goal = Literal["speed", "memory"]
-type Precision = Literal["f32", "bf16"]
+type Precision = Literal["f32", "half", "bf16"]
 
 
 class Intrinsic(NamedTuple):
@@ -186,6 +187,10 @@ class Target:
     def lanes(self) -> int:
         """The float32 values in a vector."""
         return self.isa.vector_bytes // 4
+
+    @cached_property
+    def in_float32(self) -> Target:
+        return replace(self, precision="f32")
 
     @property
     def saves_memory(self) -> bool:

@@ -179,7 +179,7 @@ def _vector(lanes: int) -> dict[str, str]:
             memcpy((char *)&x + {2 * lanes}, b, {2 * lanes});
             return x;""",
         "const float *or_zeros(const float *p)": (
-            f"static const float zeros[{8 * lanes}];\nreturn p ? p : zeros;"
+            f"static const float zeros[{16 * lanes}];\nreturn p ? p : zeros;"
         ),
         "const float *held_address(const float *x)": "return x;",
         "vf vheld(vf x)": "return x;",

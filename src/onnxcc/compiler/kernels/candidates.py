@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType, has_few_bits
+from onnxcc.base.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, Array, DType, has_few_bits
 from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
 from onnxcc.compiler.kernels.depthwise import Depthwise
 from onnxcc.compiler.kernels.depthwise_dot import DotDepthwise
@@ -15,6 +15,7 @@ from onnxcc.compiler.kernels.direct import (
     IndirectConvolution,
     StemConvolution,
 )
+from onnxcc.compiler.kernels.half import HalfSpec
 from onnxcc.compiler.kernels.kernel import Kernel
 from onnxcc.compiler.kernels.matmul import PackedMatMul, RuntimeMatMul
 from onnxcc.compiler.kernels.matrix_multiply import MatrixSpec
@@ -67,6 +68,11 @@ class _Weights:
         return self._zeros[0] <= _STRAY_ZEROS
 
     @property
+    def trained(self) -> bool:
+        """Unlike the filter banks and decoding matrices whose small results have to be right."""
+        return self.transformable and self._zeros[0] < 0.9
+
+    @property
     def mixes_channels(self) -> bool:
         """Whether an outlier in any input shows in most outputs, where Winograd looks for it."""
         return self._zeros[1] < 0.4
@@ -78,6 +84,8 @@ def candidates(tensor: Tensor, target: Target, cached: bool, exact: bool) -> lis
     `cached` is as in `Conv2d`. With `exact`, the graph can tell a zero from a near miss.
     """
     form = tensor.structure
+    if exact and target.precision == "half":
+        target = target.in_float32
     if not isinstance(form, Product | Convolution) or tensor.is_constant or 0 in tensor.shape:
         return []
     source = form.left if isinstance(form, Product) else form.input
@@ -100,10 +108,11 @@ def _specs(target: Target, source: DType, weights: _Weights) -> list[MicroKernel
         if best and "matrix int8" in forms:
             found.append(MatrixSpec(target, forms["matrix int8"], source))
         return found
-    found = [
-        MicroKernelSpec(target, forms[name], source)
-        for name in sorted({"f32", target.precision}, reverse=True)
-    ]
+    found = [MicroKernelSpec(target, forms["f32"], source)]
+    if target.precision == "bf16":
+        found.append(MicroKernelSpec(target, forms["bf16"], source))
+    elif target.precision == "half" and "half" in forms and weights.trained:
+        found.append(HalfSpec(target, forms["half"], source))
     if "paired" in forms and not target.saves_memory and weights.transformable and weights.dense:
         found.append(PairedSpec(target, forms["paired"], source))
     return found
@@ -113,7 +122,7 @@ def _panels(
     spec: MicroKernelSpec, columns: Dim, uniform: bool = False, tallest: int = Addressing.tallest
 ) -> list[Panels]:
     """One for each width, but for those that are wider than all the columns."""
-    lanes = spec.target.lanes
+    lanes = spec.lanes
     if not isinstance(columns, int):
         return [Panels(spec, columns, min(spec.widths[0], _UNKNOWN_PANEL // lanes), uniform)]
     needed = max(-(-columns // lanes), min(spec.widths))
@@ -176,7 +185,7 @@ def _for_convolution(
     specs = _specs(target, x.dtype, weights)
     for spec in specs:
         yield from (Im2col(conv, each) for each in _panels(spec, filters))
-        if not target.saves_memory and not spec.balances:
+        if not target.saves_memory and spec.staged_addressing == Addressing():
             yield from (IndirectConvolution(conv, each) for each in _panels(spec, filters))
         if (
             not spec.stages(1)
@@ -191,6 +200,6 @@ def _for_convolution(
     if x.dtype != FLOAT32 or target.saves_memory or channels <= FEW_CHANNELS or conv.taps == 1:
         return
     if weights.transformable and (weights.dense if exact else weights.mixes_channels):
-        for spec in (spec for spec in specs if spec.left == FLOAT32):
+        for spec in (spec for spec in specs if spec.left in (FLOAT32, FLOAT16)):
             for panels in _panels(spec, filters):
-                yield from (Winograd(conv, panels, *tile) for tile in tiles(conv))
+                yield from (Winograd(conv, panels, *tile) for tile in tiles(conv, spec.left))

@@ -169,7 +169,7 @@ class _PanelProduct(NamedTuple):
         self, workspace: Workspace, first: Dim, count: Dim, index: Callable[[Dim, Dim], Index]
     ) -> None:
         """Multiply some rows into scratch, and run the epilogue from there."""
-        out, epilogue, lanes = self.out, self.gemm.epilogue, self.out.target.lanes
+        out, epilogue, lanes = self.out, self.gemm.epilogue, self.gemm.panels.lanes
         extents, width = (count, self.panel.columns), self.panel.vectors * lanes
         sums, strides = workspace["tile"], (width, 1)
 

@@ -88,8 +88,9 @@ def gemm(
     results = out.parameter(pointer_type(epilogue.value.dtype, writable=True), "results")
     (result_stride,) = out.indices("result_stride")
     most, in_bytes = spec.rows(vectors, addressing.tallest), epilogue.dtype not in _SUMS
+    width = vectors * spec.lanes
     if spec.header:  # the bias is not read until a tile ends
-        for at in range(0, 4 * vectors * lanes, library.target.core.line):
+        for at in range(0, 4 * width, library.target.core.line):
             out.call("prefetch", bias.cast("uintptr_t") + at)
 
     def place(row: Expression | int, column: Expression | int) -> Expression:
@@ -98,7 +99,7 @@ def gemm(
     def build(tile: Tile) -> None:
         finished = spec.accumulate(out, tile, addressing, epilogue.dtype)
         for r in range(tile.height):
-            line = [finished(r, v) for v in range(vectors)]
+            line = [finished(r, v) for v in range(width // lanes)]
             if in_bytes:
                 store_bytes(out, place(r, 0), line, bias, epilogue.dtype)
                 continue
@@ -120,7 +121,7 @@ def gemm(
                         out.jump("break")
         if not in_bytes:
             spec.repair(out, tile, height, library.function(store_function, epilogue), place)
-    shape = f"{most}x{vectors * lanes}{addressing.suffix}"
+    shape = f"{most}x{width}{addressing.suffix}"
     return out.function("_".join(["gemm", *spec.name.split(), shape]), crowded=True)
 
 

@@ -60,6 +60,11 @@ class MicroKernelSpec:
         return FLOAT32 if self.source == FLOAT32 else INT32
 
     @property
+    def lanes(self) -> int:
+        """The columns in a vector of sums."""
+        return self.target.lanes
+
+    @property
     def group(self) -> int:
         """The elements in a word."""
         return 4 // self.left.itemsize
@@ -201,7 +206,7 @@ class MicroKernelSpec:
 
     def prefetch(self, out: Builder, tile: Tile, steps: int) -> None:
         """The share of the next panel that falls to some steps."""
-        for at in range(0, 2 * tile.vectors * self.target.lanes, self.target.core.line):
+        for at in range(0, 2 * tile.vectors * self.lanes, self.target.core.line):
             out.call("prefetch", tile.ahead + at)
         out.add(tile.ahead, tile.pace * steps)
 
@@ -214,19 +219,22 @@ class MicroKernelSpec:
         weights = [
             out.declare(kind, "w", call(load, line + k * lanes)) for k in range(len(sums[0]))
         ]
-        for totals, (start, lane) in zip(sums, words):
-            if not self.multiply.by_lane:
-                row = start[0]
-            elif lane is None:
-                row = out.declare(kind, "x", call("vload_word", start).cast(kind))
-            elif (row := out.known.get(start)) is None:
-                held = call("vheld", call("viload", start).cast("vf"))  # or GCC would load lanes
-                row = out.known[start] = out.declare(kind, "x", held.cast(kind))
+        for totals, word in zip(sums, words):
+            row = self.row_vector(out, word, kind) if self.multiply.by_lane else word.start[0]
+            step = text.replace("{lane}", str(word.lane or 0))
             for total, weight in zip(totals, weights):
-                out.assign(
-                    total, template(text.replace("{lane}", str(lane or 0)), total, weight, row)
-                )
+                out.assign(total, template(step, total, weight, row))
         out.add(line, len(weights) * lanes)
+
+    def row_vector(self, out: Builder, word: Word, kind: str) -> Variable:
+        """The vector that holds a word. It is loaded once for all its lanes."""
+        if word.lane is None:
+            return out.declare(kind, "x", call("vload_word", word.start).cast(kind))
+        if word.start not in out.known:  # held, or GCC would load its lanes one by one
+            held = call("vheld", call("viload", word.start).cast("vf"))
+            out.known[word.start] = out.declare(kind, "x", held.cast(kind))
+        vector: Variable = out.known[word.start]
+        return vector
 
     def repair(
         self,

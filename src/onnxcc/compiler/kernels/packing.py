@@ -40,7 +40,7 @@ class Panels:
 
     @property
     def lanes(self) -> int:
-        return self.spec.target.lanes
+        return self.spec.lanes
 
     @property
     def width(self) -> int:
@@ -157,9 +157,10 @@ class PackedWeights:
                 block = np.array(whole[..., start : start + span], order="C")
                 if scale is not None:
                     block *= scale.reshape(self.groups, -1)[group, start : start + span]
-                block = transform(padded(block, -1, panels.lanes))
+                block = transform(padded(block, -1, min(span, panels.padded_columns - start)))
                 block = block.reshape(-1, block.shape[-1])
-                ends = list(accumulate(self.depths))[:-1] if spec.balances else []
+                apart = spec.balances or spec.header or spec.group > 1
+                ends = list(accumulate(self.depths))[:-1] if apart else []
                 parts = [spec.pack(matrix, zero) for matrix in np.split(block, ends)]
                 if fixed := epilogue.fixed_point:
                     offsets = fixed.offsets.reshape(self.groups, -1)[group, start : start + span]

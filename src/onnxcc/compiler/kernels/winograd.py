@@ -100,7 +100,11 @@ class Winograd(Kernel):
         target, conv = self.panels.spec.target, self.problem
         spec = MicroKernelSpec(target, target.isa.multiplies["f32"], FLOAT32)
         depths = (conv.taps * conv.channels,)
-        return PackedWeights(replace(self.panels, spec=spec), conv.groups, depths, "untransformed")
+        vectors = self.panels.width // target.lanes
+        panels = replace(
+            self.panels, spec=spec, vectors=vectors, columns=self.panels.padded_columns
+        )
+        return PackedWeights(panels, conv.groups, depths, "untransformed")
 
     @property
     def columns(self) -> int:
@@ -160,8 +164,8 @@ class Winograd(Kernel):
         return (
             scratch("rows", tiling.most * self.row_pitch)
             | scratch("tile", down.outputs * across.outputs * self.panels.width)
-            | (spec.staging_area(tiling.most, max(tiling.depths)) if spec.balances else {})
-            | self.untransformed.buffers(self.problem.weights, epilogue)
+            | (spec.staging_area(tiling.most, max(tiling.depths)) if spec.stages(1) else {})
+            | self.untransformed.buffers(self.problem.weights, replace(epilogue, bias=None))
             | self.transformed.buffers(self.problem.weights, epilogue, transform=transform)
         )
 
@@ -254,7 +258,7 @@ class _Driver:
             )
             offset = kernel.products_at + earlier * tiling.pitch
             rows = Rows(workspace["rows"], offset, block.rows, kernel.row_pitch, depth)
-            if spec.balances:
+            if spec.stages(1):
                 balance = kernel.transformed.balance(out, workspace, group, earlier * tiling.pitch)
                 rows = spec.stage(out, rows, tiling.most, workspace["staged"], balance)
             each = spec.words(tiling.channels) - spec.header
@@ -270,7 +274,10 @@ class _Driver:
                     *map(out.dim, (block.rows, rows.depth)),
                     *rows.arguments(out, 0),
                     *(out.pointer(workspace["weights"], at), NULL),
-                    *(self._ahead(block, p, lines, depth + spec.header), out.dim(pace)),
+                    *(
+                        self._ahead(block, p, lines, depth // spec.group + spec.header),
+                        out.dim(pace),
+                    ),
                     out.pointer(workspace["rows"], point * kernel.columns + p * panels.width),
                     out.dim(kernel.row_pitch),
                 )
@@ -289,7 +296,7 @@ class _Driver:
 
     def _finish(self, group: Dim, corner: Index, panel: Panel, sums: Dim) -> None:
         kernel, out, conv, workspace = self._kernel, self._out, self._conv, self._workspace
-        (image, y, x), tile, width = corner, workspace["tile"], panel.vectors * out.target.lanes
+        (image, y, x), tile, width = corner, workspace["tile"], panel.vectors * kernel.panels.lanes
         results = kernel.transformed.bias(out, workspace, group, panel.start), out.base(tile)
 
         def valid(at: Dim, axis: Window, size: int) -> Dim:
@@ -312,7 +319,7 @@ class _Driver:
         with out.when(limit.ne(0)):
             filters = (conv.y.kernel, conv.x.kernel, conv.y.stride, conv.x.stride)
             out.call(
-                out.library.function(transforms.direct_sums, panel.vectors),
+                out.library.function(transforms.direct_sums, width // out.target.lanes),
                 *self._input(group, corner),
                 *map(out.dim, (*extents, kernel.across.outputs, *filters)),
                 out.pointer(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from onnxcc.base.dtypes import FLOAT32, DType
 from onnxcc.compiler.kernels.bandwidth import with_weight_traffic
 from onnxcc.compiler.kernels.kernel import round_up
 from onnxcc.compiler.kernels.packing import Panels
@@ -15,6 +16,7 @@ from onnxcc.loops import Window
 # Tiles in a block, when the weights come from the second-level cache, the third, and memory.
 _FEW, _SOME, _MANY = 20, 30, 50
 _NOISIEST = 1e5  # keeps a layer's largest rounding error under 1e-5 of its largest output
+_NOISIEST_HALF = 60  # times the variance of a plain sum's errors, in 16 bits
 _STAGE = 2.5  # staging takes so much longer here, where its rows are not in the nearest cache
 
 
@@ -40,12 +42,13 @@ class Tiling:
     @property
     def pitch(self) -> int:
         """The channels of one product, in whole vectors."""
-        return round_up(self.conv.channels, self.panels.lanes)
+        return round_up(self.conv.channels, self.panels.spec.target.lanes)
 
     @property
     def channels(self) -> int:
         """Products that add up lie in one row, so what pads each is multiplied too."""
-        return self.conv.channels if self.points == self.products else self.pitch
+        whole = self.points == self.products and self.conv.channels % self.panels.spec.group == 0
+        return self.conv.channels if whole else self.pitch
 
     @cached_property
     def depths(self) -> tuple[int, ...]:
@@ -59,7 +62,8 @@ class Tiling:
     @property
     def weight_bytes(self) -> int:
         """Of one group."""
-        return 4 * self.products * self.channels * self.panels.padded_columns
+        size = self.panels.spec.right.itemsize
+        return size * self.products * self.channels * self.panels.padded_columns
 
     @cached_property
     def most(self) -> int:
@@ -101,7 +105,7 @@ class Tiling:
     @cached_property
     def _transform_cycles(self) -> float:
         """For one tile."""
-        down, across, lanes = self.down, self.across, self.panels.lanes
+        down, across, lanes = self.down, self.across, self.panels.spec.target.lanes
         stores = down.products * (across.inputs + across.products)
         before = down.input_program.additions * across.inputs
         before += across.input_program.additions * down.products
@@ -126,7 +130,7 @@ def noise(conv: Conv2d, down: Algorithm, across: Algorithm) -> float:
     return down.noise * across.noise * conv.channels
 
 
-def tiles(conv: Conv2d) -> Iterator[tuple[Algorithm, Algorithm]]:
+def tiles(conv: Conv2d, dtype: DType) -> Iterator[tuple[Algorithm, Algorithm]]:
     """The algorithms down and across that can do a convolution accurately enough."""
 
     def algorithms(axis: Window) -> list[Algorithm]:
@@ -138,5 +142,6 @@ def tiles(conv: Conv2d) -> Iterator[tuple[Algorithm, Algorithm]]:
     for down in algorithms(conv.y):
         for across in algorithms(conv.x):
             square = down.outputs == across.outputs or conv.y.kernel != conv.x.kernel
-            if square and noise(conv, down, across) <= _NOISIEST:
+            tolerable = dtype == FLOAT32 or down.noise * across.noise <= _NOISIEST_HALF
+            if square and tolerable and noise(conv, down, across) <= _NOISIEST:
                 yield down, across
