@@ -19,7 +19,8 @@ TARGETS = [
     "x86-64",
     "scalar",
     "aarch64-linux",
-    "aarch64-linux+dotprod",
+    "cortex-a76",
+    "neoverse-n2",
     "armv7-linux",
 ]
 EMULATORS = {"aarch64": "qemu-aarch64", "armv7l": "qemu-arm"}

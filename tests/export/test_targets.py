@@ -18,7 +18,7 @@ from toolchains import (
 )
 
 import onnxcc
-from onnxcc.targets import TARGETS, runs_here
+from onnxcc.targets import TARGETS, find_target, runs_here
 
 pytestmark = needs("make")
 SHAPES = [(1, 3, 37, 22), (3, 3, 5, 9)]
@@ -171,3 +171,12 @@ def test_code_for_another_processor_is_not_run(tmp_path):
     project = onnxcc.export(classifier("1, 3, 8, 8"), tmp_path, target="cortex-m4", check=False)
     with pytest.raises(onnxcc.UsageError, match="cannot run code for cortex-m4"):
         project.run({"x": floats(1, 3, 8, 8)})
+
+
+@pytest.mark.parametrize(
+    ("name", "safe"),
+    [("cortex-a73", "aarch64-linux"), ("cortex-a7", "armv7-linux"), ("cortex-r52", "scalar")],
+)
+def test_an_unknown_core_gets_a_target_that_runs_on_it(name, safe):
+    with pytest.raises(onnxcc.UsageError, match=safe):
+        find_target(name)

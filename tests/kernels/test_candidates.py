@@ -29,7 +29,7 @@ def copies_of(case, count):
 
 
 @pytest.mark.parametrize("case", CONVOLUTIONS)
-@pytest.mark.parametrize("target", [TARGETS[0], "x86-64-avx2"])
+@pytest.mark.parametrize("target", [TARGETS[0], "x86-64-avx2", "cortex-a55"])
 def test_each_candidate_agrees_with_the_definition(target, case, monkeypatch, tmp_path):
     offered, taken = [], Counter()
 

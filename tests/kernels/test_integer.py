@@ -18,6 +18,9 @@ CONVOLUTIONS = [
     (16, 11, 13, 64, 3, {"pads": [1, 0, 1, 2]}),
     (18, 11, 7, 20, 3, {"group": 2, "dilations": [2, 1], "pads": [2, 1, 2, 1]}),
     (37, 9, 17, 37, 3, {"group": 37, "pads": [1, 1, 1, 1]}),
+    (24, 9, 12, 24, 5, {"group": 24, "strides": [2, 2], "pads": [2, 2, 2, 2]}),
+    (16, 6, 8, 16, 3, {"group": 16, "dilations": [2, 2], "pads": [2, 2, 2, 2]}),
+    (16, 5, 7, 16, 3, {"group": 16, "pads": [1, 1, 1, 1]}),
 ]
 
 
@@ -31,7 +34,9 @@ def geometry(net, case, dtype, weight_type):
     channels, *size, filters, kernel, attributes = case
     x = net.input(steps(net, dtype, 2, channels, *size), free=(0, 2, 3) * (channels % 2))
     depth = channels // attributes.get("group", 1)
-    return x, steps(net, weight_type, filters, depth, kernel, kernel), attributes
+    weights = steps(net, weight_type, filters, depth, kernel, kernel)
+    symmetric = weight_type == np.int8 and channels == 16  # which some targets multiply quicker
+    return x, np.maximum(weights, -127) if symmetric else weights, attributes
 
 
 @cache
@@ -81,7 +86,10 @@ def quantized_layers():
             y = net.node("Clip", y, np.float32(-0.3), np.float32(2))
         elif k % 3 == 2:
             y = net.node("Mul", y, net.node("Sigmoid", y))
-        net.output(net.node("Transpose", quantized(y, zero=zero), perm=[0, 2, 3, 1]))
+        y = quantized(y, zero=zero)
+        if k > 6:  # through a table, which moves no byte by more than its input moves
+            y = quantized(net.node("Tanh", real(y, zero=zero)), zero=zero)
+        net.output(net.node("Transpose", y, perm=[0, 2, 3, 1]))
     a, b = (net.input(steps(net, np.uint8, 1, 32, 10, 12)) for _ in "ab")
     y = net.node("Conv", real(a), weights(steps(net, np.int8, 32, 32, 1, 1), 0))
     y = net.node("Relu", net.node("Add", y, real(b, 0.011)))

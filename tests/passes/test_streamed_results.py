@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from layers import Layers, errors
 from random_networks import Network, QuantizedNetwork, random_network
 from text_models import floats, parse, run
 
@@ -125,3 +126,17 @@ def test_layers_inside_a_loop_leave_what_they_capture_alone():
         down=floats(8, 64, 3, 3, seed=2) / 24,
     )
     assert_unchanged(model, [(1, 8, 40, 12)])
+
+
+def test_layers_are_streamed_for_speed_where_memory_is_slow(tmp_path):
+    net = Layers()
+    y = net.input(net.normal(1, 8, 101, 96), free=(0, 2))
+    for shape, attributes in [
+        ((96, 8, 1, 1), {}),
+        ((96, 1, 3, 3), {"group": 96, "pads": [1, 1, 1, 1], "strides": [2, 2]}),
+        ((8, 96, 1, 1), {}),
+    ]:
+        y = net.node("Relu", net.node("Conv", y, net.normal(*shape), **attributes))
+    net.output(y)
+    assert "slide" in net.kernels(target="cortex-a53") - net.kernels(target="x86-64-avx2")
+    assert max(errors(net.run(tmp_path, "cortex-a53"), net.plainly()).values()) < 1e-5

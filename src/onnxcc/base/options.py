@@ -92,8 +92,9 @@ class Options:
     optimize: Literal["speed", "memory"] | None = None
     """Go for the shortest time or the least memory. The default is the target's."""
 
-    precision: Literal["f32", "half", "bf16"] = "f32"
-    """What matrix products multiply in. bf16 is less exact, and faster on some processors."""
+    precision: Literal["f32", "half", "bf16"] | None = None
+    """What matrix products multiply in. half is the target's fastest 16-bit arithmetic, and the
+    default for a float16 model on Arm. Otherwise the default is f32."""
 
     capacity: int | str | None = None
     """A limit on data-dependent sizes, such as a count of boxes: `100`, or `count=100,...`."""
@@ -112,7 +113,7 @@ class Options:
             raise UsageError(f"--threads is {self.threads}. Give 1 or more.")
         if self.optimize not in (None, "speed", "memory"):
             raise syntax.syntax_error("--optimize", self.optimize, "Give speed or memory.")
-        if self.precision not in ("f32", "half", "bf16"):
+        if self.precision not in (None, "f32", "half", "bf16"):
             raise syntax.syntax_error("--precision", self.precision, "Give f32, half or bf16.")
         # Normalize to tuples, so that equal options hash alike.
         plugins = (os.fspath(x) if isinstance(x, os.PathLike) else x for x in _entries(self.plugin))

@@ -6,6 +6,7 @@ with pipeline.compiling(source):
     generated = pipeline.translate(facts, options)
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,7 +14,7 @@ import onnx_ir as ir
 
 from onnxcc import custom, symbolic
 from onnxcc.base import startup
-from onnxcc.base.dtypes import DType
+from onnxcc.base.dtypes import FLOAT16, FLOAT32, DType
 from onnxcc.base.errors import ModelError, UnsupportedError, quote, reporting_lack_of_memory
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
@@ -24,7 +25,10 @@ from onnxcc.compiler.passes import build_schedule
 from onnxcc.compiler.schedule import Chooser, Schedule
 from onnxcc.frontend import graph
 from onnxcc.frontend.infer import Facts, infer
+from onnxcc.loops import Tensor
+from onnxcc.loops.control import items_of
 from onnxcc.targets import find_target
+from onnxcc.targets.description import Precision
 
 _THREADS = 4  # that an export allows for by default, where there are any
 
@@ -82,7 +86,7 @@ def schedule(
     """Choose kernels and their order, and place the buffers. This uses up the facts."""
     if facts.error:
         raise facts.error
-    target = find_target(options.target, options.optimize, options.precision)
+    target = find_target(options.target, options.optimize, precision_of(facts, options))
     result = build_schedule(facts, target, choose, serial=serial)
     return result, place(result, options.capacity)
 
@@ -90,6 +94,17 @@ def schedule(
 def exported_threads(options: Options) -> int:
     """How many threads an export allows for."""
     return options.threads or (_THREADS if find_target(options.target).isa.has_threads else 1)
+
+
+def precision_of(facts: Facts, options: Options) -> Precision:
+    """The option or, without one, float16 where both the weights and the target have it."""
+    if options.precision or "half" not in find_target(options.target).isa.multiplies:
+        return options.precision or "f32"
+    elements = Counter[DType]()
+    for item in items_of(facts.scope.root):
+        if isinstance(item, Tensor) and item.is_constant and item.name:
+            elements[item.dtype] += item.nominal_size
+    return "half" if elements[FLOAT16] > elements[FLOAT32] else "f32"
 
 
 def refuse_python_calls(facts: Facts) -> None:

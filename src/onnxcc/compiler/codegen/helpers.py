@@ -267,7 +267,9 @@ def _indented(body: str) -> str:
 def prelude(target: Target, called: Iterable[str]) -> str:
     """The macros and types of a target, and the helpers that some calls need."""
     lanes, used, texts = target.lanes, set(called), []
-    bodies = _SCALAR | (_vector(lanes) | mathematics(lanes) if lanes > 1 else _ONE_LANE)
+    bodies = _SCALAR | (
+        _vector(lanes) | mathematics(lanes, target.precision == "half") if lanes > 1 else _ONE_LANE
+    )
     bodies |= minifloats(vectors=False) | (minifloats(vectors=True) if lanes > 1 else {})
     for signature, body in reversed((bodies | _DOT_PRODUCTS | dict(target.isa.helpers)).items()):
         if (name := signature.split("(")[0].split()[-1].lstrip("*")) in used:

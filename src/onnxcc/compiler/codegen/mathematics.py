@@ -10,6 +10,12 @@ _SINE = (1.0, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880)  # over x, in x*x; these t
 _COSINE = (1.0, -1 / 2, 1 / 24, -1 / 720, 1 / 40320)
 _ERF_ABOVE = (1.12837915, 0.187901171, 0.0524801279, 0.00367406934, 0.000285676148, 2.10823011e-06)
 _ERF_BELOW = (1.0, 0.499855951, 0.113130361, 0.0147851717, 0.00114553131, 3.87314735e-05)
+# Shorter fits for `coarse`, with errors under float16's rounding: 1e-4 and 1.6e-4.
+_COARSE_EXP2 = (1.0, 0.69328297, 0.242211375, 0.055008959)
+_COARSE_ERF = (  # over x, in x*x; it passes 1 at 2.75 and goes on rising
+    *(1.12745756, -0.370990616, 0.104423339, -0.0205569023),
+    *(0.00261375567, -0.000189718017, 5.90373425e-06),
+)
 # Adding this rounds to an integer n, and leaves n + 127 in the low bits: a float's exponent field.
 _SHIFTER = "12583039.0f"
 _LOG2_E = "1.44269504f"
@@ -23,15 +29,24 @@ def _horner(x: str, coefficients: Sequence[float]) -> str:
     return text
 
 
-def mathematics(lanes: int) -> dict[str, str]:
-    """Bodies by signature."""
+def mathematics(lanes: int, coarse: bool) -> dict[str, str]:
+    """Bodies by signature. With `coarse`, activations are only as exact as 16-bit products."""
+    exp2 = _horner("f", _COARSE_EXP2 if coarse else _EXP2)
+    erf = f"""x = $vclamp(x, -5, 5);
+        vf t = x * x;
+        vf above = {_horner("t", _ERF_ABOVE)};
+        vf below = {_horner("t", _ERF_BELOW)};
+        return $vclamp($vratio(x * above, below), -1, 1);"""
+    if coarse:
+        erf = f"""vf t = x * x;
+            return $vclamp(({_horner("t", _COARSE_ERF)}) * x, -1, 1);"""
     split = f"""
         vf shifted = t + {_SHIFTER}, f = t - (shifted - {_SHIFTER});
         vf scale = (vf)((vu)shifted << 23);"""
     gate = f"""vf t = $vclamp(x * -{_LOG2_E}, -126, 128);{split}
-        return $vratio(a, ({_horner("f", _EXP2)}) * scale + 1);"""
+        return $vratio(a, ({exp2}) * scale + 1);"""
     decay = f"""vf t = $vabove($vsplat(-127), x * {_LOG2_E});{split}
-        return ({_horner("f", _EXP2)}) * scale;"""
+        return ({exp2}) * scale;"""
 
     bounded = f"$vclamp(x * {_LOG2_E}, -30, 3)"
 
@@ -69,12 +84,7 @@ def mathematics(lanes: int) -> dict[str, str]:
             return (vf)((vu)y ^ ((vu)quarter >> 1 << 31));""",
         "vf vsin(vf x)": f"{by_library('$vabs(x) > 8000', 'sinf(x[l])')}return $vwave(x, 0);",
         "vf vcos(vf x)": f"{by_library('$vabs(x) > 8000', 'cosf(x[l])')}return $vwave(x, 1);",
-        "vf verf(vf x)": f"""
-            x = $vclamp(x, -5, 5);
-            vf t = x * x;
-            vf above = {_horner("t", _ERF_ABOVE)};
-            vf below = {_horner("t", _ERF_BELOW)};
-            return $vclamp($vratio(x * above, below), -1, 1);""",
+        "vf verf(vf x)": erf,
         "vf vlog(vf x)": f"""
             vi tiny = x < 0x1p-126f;
             vu bits = (vu)$vselect(tiny, x * 0x1p24f, x) - 0x3f3504f3u;

@@ -47,7 +47,8 @@ def _load(engine: str, source: Source, options: Options, feed: Feed) -> peers.Ru
     if engine == "onnxruntime":
         return peers.load_onnxruntime(source.path, options.threads or 0)
     if engine == "openvino":
-        return peers.load_openvino(source.path, options.threads or 0, feed, options.precision)
+        precision = "f32" if options.precision in (None, "f32") else "bf16"
+        return peers.load_openvino(source.path, options.threads or 0, feed, precision)
     if engine == "litert":
         return peers.load_litert(source.path, options.threads or 1)
     from onnxcc.runtime.model import Model

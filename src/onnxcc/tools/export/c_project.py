@@ -71,7 +71,7 @@ def export_c(
             "a C project takes its seed when it runs, in the context's `random`. Leave out --seed."
         )
     name = project_name(source, name)
-    target = find_target(options.target, options.optimize, options.precision)
+    target = find_target(options.target, options.optimize, options.precision or "f32")
     threads = pipeline.exported_threads(options)
     own = {"name": name, "compact_weights": compact_weights, "c_array": c_array}
     with drafting(Path(folder)) as draft:

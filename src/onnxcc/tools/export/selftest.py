@@ -12,6 +12,7 @@ from onnxcc.base.dtypes import INT8, UINT8, Array
 from onnxcc.base.errors import InputError
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
+from onnxcc.compiler import pipeline
 from onnxcc.compiler.codegen.tables import Tables
 from onnxcc.compiler.memory.bounds import most_arena_bytes
 from onnxcc.frontend.infer import Facts, solving
@@ -92,10 +93,11 @@ def _differs(actual: Array, expected: Array, tolerance: float) -> bool:
 
 
 def _rounds_narrowly(facts: Facts, options: Options) -> bool:
-    """Whether the model rounds to int8 or bfloat16 on the way."""
+    """Whether the model rounds to int8 or to 16 bits on the way."""
     tensors = (item for item in items_of(facts.scope.root) if isinstance(item, Tensor))
     computed = (tensor for tensor in tensors if not tensor.is_constant)
-    return options.precision != "f32" or any(isinstance(t.structure, Quantized) for t in computed)
+    halves = pipeline.precision_of(facts, options) != "f32"
+    return halves or any(isinstance(t.structure, Quantized) for t in computed)
 
 
 def arena_bytes(vector: SelfTestVector, facts: Facts, tables: Tables) -> int:
