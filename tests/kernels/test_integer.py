@@ -88,7 +88,7 @@ def quantized_layers():
             y = net.node("Mul", y, net.node("Sigmoid", y))
         y = quantized(y, zero=zero)
         if k > 6:  # through a table, which moves no byte by more than its input moves
-            y = quantized(net.node("Tanh", real(y, zero=zero)), zero=zero)
+            y = quantized(net.node("Tanh", real(y, 0.004, zero)), 0.004, zero)
         net.output(net.node("Transpose", y, perm=[0, 2, 3, 1]))
     a, b = (net.input(steps(net, np.uint8, 1, 32, 10, 12)) for _ in "ab")
     y = net.node("Conv", real(a), weights(steps(net, np.int8, 32, 32, 1, 1), 0))
