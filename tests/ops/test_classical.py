@@ -184,3 +184,20 @@ def test_strings_that_the_model_has_never_seen_pass_through_it():
     model.graph.initializer.append(numpy_helper.from_array(np.array(["end"], object), "last"))
     joined, same = onnxcc.compile(model).run({"a": ["x", "y"], "b": ["x", "z"]}).values()
     assert (joined.tolist(), same.tolist()) == (["x", "z", "end"], [True, False])
+
+
+def test_an_export_lists_its_labels_and_gives_the_same(tmp_path):
+    labels = ["b", 'a"*/', "\u00e9"]
+    model = model_of(*classifier(labels, 3, modes=MODES, missing=True, weights=3))
+    mapping = helper.make_node(
+        "ZipMap", ["y"], ["maps"], domain="ai.onnx.ml", classlabels_strings=labels
+    )
+    model.graph.node.append(mapping)
+    model.graph.output[1].name = "maps"
+    project = onnxcc.export(model, tmp_path / "c", name="trees")
+    project.make("all", "check")
+    label, maps = project.run({"x": TABLE}).values()
+    expected = session(model).run(None, {"x": TABLE})
+    assert (label.tolist(), maps) == (expected[0].tolist(), expected[1])
+    header = (tmp_path / "c" / "trees.h").read_text()
+    assert "#define TREES_STRING_COUNT 3" in header and "TREES_OUTPUT_MAPS_LABELS" in header

@@ -121,10 +121,6 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
 def _show_labels(manifest: Manifest, labels: Labels) -> None:
     """Describe the ports that hold strings or maps as callers see them."""
 
-    def seen(port: Port) -> Port:
-        is_object = port.name in labels.strings or port.name in labels.maps
-        return port._replace(dtype=np.dtype(object)) if is_object else port
-
     def declared(output: Declared) -> Declared:
         if keys := labels.maps.get(output.name):
             kind = "string" if isinstance(keys[0], str) else "int64"
@@ -132,8 +128,6 @@ def _show_labels(manifest: Manifest, labels: Labels) -> None:
         return output._replace(type="string") if output.name in labels.strings else output
 
     manifest.labels = labels
-    manifest.inputs, manifest.outputs = (
-        list(map(seen, manifest.inputs)),
-        list(map(seen, manifest.outputs)),
-    )
+    manifest.inputs = list(map(labels.in_python, manifest.inputs))
+    manifest.outputs = list(map(labels.in_python, manifest.outputs))
     manifest.declared_outputs = list(map(declared, manifest.declared_outputs))

@@ -34,7 +34,7 @@ def comment(text: str) -> str:
 
 
 def string(text: str | bytes) -> str:
-    data = text.encode() if isinstance(text, str) else text
+    data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
     spelled = "".join(_SPELLINGS[byte] for byte in data)
     # MISRA C wants a literal to end after a number's escape, unless another escape follows.
     return '"' + re.sub(r"(\\[0-7]{3})(?=[^\\])", r'\1" "', spelled) + '"'

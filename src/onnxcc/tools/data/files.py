@@ -13,6 +13,7 @@ import numpy as np
 from onnxcc.base.arrays import Port, coerce, kind_of
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.files import AnyPath, atomic_write
+from onnxcc.base.labels import without_maps
 from onnxcc.tools.data import discovery, formats, input_matching
 from onnxcc.tools.data.discovery import Note
 
@@ -189,11 +190,11 @@ def results_file(path: AnyPath) -> Iterator[Callable[[str, np.ndarray], None]]:
         raise UsageError(f"results are written as .npz, and {quote(path)} is not. Change its name.")
 
     def add(name: str, array: np.ndarray) -> None:
-        if not isinstance(array, np.ndarray):
+        if not isinstance(array := without_maps(array), np.ndarray):
             raise UsageError(f"output {quote(name)} is no tensor. Leave it out with --output.")
         if array.dtype.type.__module__ == "ml_dtypes":
             array = array.astype(np.float32 if kind_of(array.dtype) == "float" else np.int8)
-        if array.dtype.kind == "O":  # strings, from another backend
+        if array.dtype.kind == "O":  # strings
             array = array.astype(str)
         member = name.replace("\0", r"\x00")  # A NUL ends a name in a zip archive.
         with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:

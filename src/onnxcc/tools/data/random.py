@@ -30,6 +30,8 @@ def random_feed(ports: Sequence[Port]) -> dict[str, np.ndarray]:
 
 
 def _values(port: Port, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+    if port.dtype.kind == "O":
+        return np.full(shape, "1")
     if all(size == 1 for size in shape):  # A ratio, a count or a switch, for which 1 is neutral.
         return np.ones(shape)
     if kind_of(port.dtype) == "float":

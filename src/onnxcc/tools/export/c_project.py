@@ -113,6 +113,7 @@ def export_c(
             else None,
             no_vector=no_vector,
             provenance=provenance(source, options, target, own),
+            labels=facts.labels,
         )
         project.save()
         if vector:

@@ -14,6 +14,7 @@ import numpy as np
 from onnxcc.base.arrays import Port, coerce
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, UsageError, quote
+from onnxcc.base.labels import Labels, Others
 from onnxcc.runtime.processes import run_program
 from onnxcc.runtime.toolchain import build_archive
 from onnxcc.targets import find_target, runs_here
@@ -60,6 +61,7 @@ class Project:
     port_bytes: int | None = None  # of the inputs and outputs in the caller's memory, at most
     no_vector: str = ""  # why there is no test vector, if one was asked for
     provenance: Provenance | None = None
+    labels: Labels = dataclasses.field(default_factory=Labels)
 
     @property
     def flash_bytes(self) -> int | None:
@@ -77,6 +79,7 @@ class Project:
     def save(self) -> None:
         fields = {key: value for key, value in vars(self).items() if key != "folder"}
         fields["provenance"] = self.provenance and self.provenance._asdict()
+        fields["labels"] = dataclasses.asdict(self.labels)
         (self.folder / _DESCRIPTION).write_text(json.dumps(fields, default=str) + "\n")
 
     @staticmethod
@@ -87,6 +90,7 @@ class Project:
                 fields[side] = [Port(n, np.dtype(t), tuple(shape)) for n, t, shape in fields[side]]
             if recorded := fields.get("provenance"):
                 fields["provenance"] = Provenance(**recorded)
+            fields["labels"] = Labels(**fields.get("labels", {}))
             return Project(Path(folder), **fields)
         except OSError, ValueError, TypeError, KeyError:
             raise UsageError(
@@ -116,15 +120,19 @@ class Project:
             )
         if missing := [port.name for port in self.inputs if port.name not in feed]:
             raise InputError(f"no value is given for {', '.join(map(quote, missing))}.")
+        labels = self.labels
+        others: Others = {}
         with tempfile.TemporaryDirectory() as scratch:
             files = [Path(scratch, f"input_{k}.npy") for k in range(len(self.inputs))]
             for file, port in zip(files, self.inputs):
-                np.save(file, coerce(port, feed[port.name]))
+                value = coerce(labels.in_python(port), feed[port.name])
+                np.save(file, labels.encode(port.name, value, others))
             done = _execute([*runner, self.folder.absolute() / "example", scratch, *files])
             if done.returncode == _REFUSED and done.stderr.startswith("error: "):
                 raise InputError(done.stderr.removeprefix("error: ").strip())
             _succeeded(done)
-            return {
+            numbers = {
                 port.name: np.load(Path(scratch, f"output_{k}.npy")).view(port.dtype)
                 for k, port in enumerate(self.outputs)
             }
+        return {name: labels.decode(name, array, others) for name, array in numbers.items()}

@@ -10,6 +10,7 @@ import numpy as np
 from onnxcc.base.arrays import Port, kind_of
 from onnxcc.base.dtypes import INT8, UINT8, Array
 from onnxcc.base.errors import InputError
+from onnxcc.base.labels import Others, without_maps
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
@@ -51,7 +52,7 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
         Port(name, tensor.dtype, tuple(map(sizes.typical, facts.declared[name])))
         for name, tensor in facts.inputs.items()
     ]
-    return random_feed(ports)
+    return random_feed(list(map(facts.labels.in_python, ports)))
 
 
 def make_vector(
@@ -69,7 +70,12 @@ def make_vector(
         with suppress(InputError):  # A new model restarts its random numbers.
             _, others = Model(source, native).execute(dict(zip(facts.inputs, inputs)))
             tied |= {k for k, x in enumerate(others) if _differs(x, outputs[k], vector.tolerance)}
-    return vector._replace(tied=frozenset(tied))
+    unseen: Others = {}
+    given, found = (
+        [build.manifest.labels.encode(port.name, x, unseen) for port, x in zip(ports, arrays)]
+        for ports, arrays in ((model.inputs, vector.inputs), (build.manifest.outputs, outputs))
+    )
+    return vector._replace(inputs=given, outputs=found, tied=frozenset(tied))
 
 
 def _perturbed(array: Array, share: float, generator: np.random.Generator) -> Array:
@@ -84,6 +90,7 @@ def _perturbed(array: Array, share: float, generator: np.random.Generator) -> Ar
 
 
 def _differs(actual: Array, expected: Array, tolerance: float) -> bool:
+    actual, expected = without_maps(actual), without_maps(expected)
     steps = expected.dtype in (INT8, UINT8) and tolerance == _NARROW_TOLERANCE
     if actual.shape != expected.shape or not (steps or kind_of(expected.dtype) == "float"):
         return not np.array_equal(actual, expected)

@@ -43,6 +43,7 @@ def evaluated_parts(graph: ir.Graph, layers: Sequence[LinearLayer]) -> list[Outp
     for node in reversed(graph):
         for value in (v for v in reversed(node.outputs) if v in wanted and v.name in noisy):
             is_float = value.dtype is None or kind_of(value.dtype.numpy()) == "float"
+            is_float &= node.op_type != "ZipMap"
             if is_float and value.name not in unfit:
                 judged.append(value)
             else:

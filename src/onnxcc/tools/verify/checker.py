@@ -18,6 +18,7 @@ import onnx_ir as ir
 from onnxcc.base.arrays import Port, kind_of
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import Error
+from onnxcc.base.labels import without_maps
 from onnxcc.base.sources import Source
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.verify.compare import Comparison, compare, compare_by_norm
@@ -77,6 +78,7 @@ class Checker:
         expected: Feed,
     ) -> Verdict:
         """Check the outputs that the two engines gave for `feed`."""
+        actual, expected = ({k: without_maps(x) for k, x in y.items()} for y in (actual, expected))
         return self._verdict(feed, actual, expected, {})
 
     def _verdict(self, feed: Feed, actual: Feed, expected: Feed, known: Feed) -> Verdict:

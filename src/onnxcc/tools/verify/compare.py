@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxcc.base.arrays import kind_of
 from onnxcc.base.dtypes import Array
+from onnxcc.base.labels import without_maps
 
 _ROUNDINGS = 8  # the least tolerance for float16 and bfloat16, in units in the last place
 
@@ -30,6 +31,7 @@ def compare(name: str, actual: Array | None, expected: Array, tolerance: float) 
     """Floats may differ by `tolerance` times their scale. Other types must be equal."""
     if actual is None:
         return Comparison(name, math.inf, False, "is missing")
+    actual, expected = without_maps(actual), without_maps(expected)
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         ours, theirs = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
         return Comparison(name, math.inf, False, f"is {ours}, and should be {theirs}")
@@ -54,6 +56,7 @@ def compare_by_norm(
     name: str, actual: Array | None, expected: Array, tolerance: float
 ) -> Comparison:
     """Compare floats and 8-bit integers by relative L2 error, which allows quantization noise."""
+    actual, expected = without_maps(actual), without_maps(expected)
     measurable = kind_of(expected.dtype) == "float" or expected.dtype in (np.int8, np.uint8)
     measurable = measurable and bool(np.isfinite(expected).all())
     alike = actual is not None and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)

@@ -39,6 +39,11 @@ def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Netw
     operators.review(prepared.model, facts)
     if facts.error:
         raise facts.error
+    if facts.labels.strings:
+        raise UnsupportedError(
+            f"{quote(facts.labels.strings[0])} holds strings, which are not written for LiteRT. "
+            "Cut it from the graph with --input or --output."
+        )
     _require_fixed_inputs(facts)
     main = prepared.model.graph
     dividing = (node for node in main.all_nodes() if node.op_type in _MAY_ROUND_MORE)
