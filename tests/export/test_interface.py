@@ -161,9 +161,11 @@ def test_threads_and_any_order_of_pieces_give_the_same_result(sorter, tmp_path):
         static float x[2 * 3 * 64 * 48], y[3][10];
 
         static void backwards(void *calls, sorter_task *task, void *step, int64_t count) {
-            ++*(int *)calls;
+            *(int *)calls += count;
             while (count--) task(step, count, count % SORTER_MAX_THREADS);
         }
+
+        static int always(void *pool) { return pool != NULL; }
 
         int main(void) {
             sorter_tensor input = {x, {2, 3, 64, 48}}, outputs[] = {{y[0]}, {y[2]}};
@@ -178,11 +180,17 @@ def test_threads_and_any_order_of_pieces_give_the_same_result(sorter, tmp_path):
             outputs[0].data = y[1], context.parallel = backwards, context.pool = &calls;
             sorter_run(&plan, &context, &input, outputs, &fault);
             printf("%d %d %d\\n", calls > 0, y[0][0] > 0, !memcmp(y[0], y[1], sizeof y[0]));
+            const int even = calls;
+            memset(arena, -1, sizeof arena);
+            memset(y[1], 0, sizeof y[1]);
+            calls = 0, context.uneven = always;
+            sorter_run(&plan, &context, &input, outputs, &fault);
+            printf("%d %d\\n", calls > even, !memcmp(y[0], y[1], sizeof y[0]));
         }""",
         tmp_path,
         sorter,
     )
-    assert lines == ["1 1 1"]
+    assert lines == ["1 1 1", "1 1"]
 
 
 def test_the_roomy_plan_gives_the_same_result(tmp_path):

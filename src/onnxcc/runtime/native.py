@@ -41,7 +41,8 @@ class Session(ctypes.Structure):
     _fields_ = (
         *(("weights", c_void_p), ("arena", c_void_p), ("arena_bytes", c_int64)),
         *((name, c_void_p) for name in ("parallel", "pool", "interrupted", "finished", "user")),
-        *(("random", c_void_p), ("grow", c_void_p), ("stream", c_uint64 * 2)),
+        *(("random", c_void_p), ("grow", c_void_p), ("uneven", c_void_p)),
+        ("stream", c_uint64 * 2),
         *(("fault", Fault), ("run", c_void_p), ("tensors", c_void_p)),
         *((name, c_int64) for name in ("inputs", "arrays", "data_offset")),
         *(("seconds", c_void_p), ("clock", c_double), ("next_poll", c_double)),

@@ -72,6 +72,7 @@ int onnxcc_call(session *s, const model_plan *plan, void *arrays, void *extend) 
     for (int64_t k = 0; k < s->arrays; k++)
         s->tensors[k].data = *(void **)((char *)PyList_GetItem(arrays, k) + s->data_offset);
     s->context.parallel = s->context.pool ? onnxcc_pool_run : NULL;
+    s->context.uneven = onnxcc_pool_uneven;
     s->context.interrupted = interrupted;
     s->context.finished = s->seconds ? finished : NULL;
     s->context.grow = grow;

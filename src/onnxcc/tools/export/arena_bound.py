@@ -7,7 +7,8 @@ from onnxcc import symbolic
 from onnxcc.base import limits
 from onnxcc.base.errors import quote
 from onnxcc.compiler.codegen.tables import Tables
-from onnxcc.compiler.memory.bounds import Capacities, most_arena_bytes
+from onnxcc.compiler.ir.buffers import Space
+from onnxcc.compiler.memory.bounds import Capacities, most_arena_bytes, most_bytes
 from onnxcc.compiler.memory.capacities import counts, sizes_behind
 from onnxcc.compiler.schedule import buffers_read
 from onnxcc.frontend.infer import Facts
@@ -60,6 +61,14 @@ def ceiling(facts: Facts, tables: Tables, threads: int) -> ArenaBound:
     if most <= (_PLAUSIBLE if doubtful else limits.MAX_TENSOR_BYTES):
         return ArenaBound(most)
     return ArenaBound(None, _remedy(facts, tables, free))
+
+
+def port_bytes(facts: Facts, tables: Tables) -> int | None:
+    """The most that the inputs and outputs take in the caller's memory, if they have a bound."""
+    ports = {*tables.schedule.inputs, *tables.schedule.outputs}
+    narrowed = _computed_ranges(facts, tables.placement.capacities)
+    total = sum(most_bytes(port, narrowed) for port in ports if port.space is not Space.ARENA)
+    return total if total < limits.MAX_SIZE else None
 
 
 def _remedy(facts: Facts, tables: Tables, free: set[Size]) -> str:

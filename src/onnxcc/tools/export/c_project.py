@@ -13,7 +13,6 @@ from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import Variant
 from onnxcc.compiler import pipeline
-from onnxcc.compiler.memory.bounds import most_bytes
 from onnxcc.frontend.infer import Facts
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.manifest_builder import port
@@ -94,7 +93,6 @@ def export_c(
                 archive = Archive(generated, scales, file)
         else:
             tables.write_weights(weights, available_cpus())
-        ports = {*tables.schedule.inputs, *tables.schedule.outputs} - tables.placement.spans.keys()
         project = Project(
             draft,
             name,
@@ -104,13 +102,10 @@ def export_c(
             tables.weight_bytes,
             *ceiling,
             compact_bytes=weights.stat().st_size if compact_weights else None,
-            model_bytes=sum(f.stat().st_size for f in set(source.files()) if f.is_file())
-            or len(source.encoded()),
+            model_bytes=_model_bytes(source),
             code_bytes=code_bytes(generated) if target.isa.bare else None,
             stack_bytes=generated.stack_bytes,
-            port_bytes=sum(most_bytes(port, {}) for port in ports)
-            if ceiling.arena_bytes is not None
-            else None,
+            port_bytes=arena_bound.port_bytes(facts, tables),
             no_vector=no_vector,
             provenance=provenance(source, options, target, own),
             labels=facts.labels,
@@ -131,6 +126,11 @@ def export_c(
         if library:
             project.build_library()
     return Project.open(folder)
+
+
+def _model_bytes(source: Source) -> int:
+    external = {file for file in source.files()[1:] if file.is_file()}
+    return len(source.encoded()) + sum(file.stat().st_size for file in external)
 
 
 class _Traced(NamedTuple):

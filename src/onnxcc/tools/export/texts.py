@@ -1,6 +1,5 @@
 """Writes a project's text files from the templates."""
 
-import shutil
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -119,4 +118,5 @@ def write_texts(
     (folder / f"{name}.h").write_text(header, encoding="utf-8")
     (folder / f"{name}.c").write_text(wrapped(origin) + generated.readable_source, encoding="utf-8")
     for file in ("pool.c", "pool.h") * pool:
-        shutil.copyfile(str(resources.files("onnxcc.runtime") / "glue" / file), folder / file)
+        glue = resources.files("onnxcc.runtime") / "glue" / file
+        (folder / file).write_text(wrapped(glue.read_text("utf-8")), encoding="utf-8")
