@@ -8,7 +8,7 @@
 enum { RATE = 8000, SAMPLES = 800 };
 static const char keys[] = "123A456B789C*0#D";
 
-static _Alignas(KEYPAD_ALIGNMENT) unsigned char arena[KEYPAD_MAX_ARENA_BYTES];
+static keypad_arena arena;
 static float sound[SAMPLES];
 static int64_t key[2]; /* the row and the column */
 
@@ -22,23 +22,17 @@ static void listen_to(char pressed) {
     }
 }
 
-static int complain(const keypad_fault *fault) {
-    char text[128];
-    write(STDERR_FILENO, text, strlen(keypad_fault_text(fault, text, sizeof text)));
+static int complain(keypad_status status) {
+    const char *text = keypad_status_text(status);
+    write(STDERR_FILENO, text, strlen(text));
     return 1;
 }
 
 int main(void) {
-    const keypad_tensor input = {sound, {1, 1, SAMPLES}};
-    const keypad_context context = {.weights = keypad_weights, .arena = arena, .arena_bytes = sizeof arena};
-    keypad_tensor output = {key, {0}};
-    keypad_plan plan;
-    keypad_fault fault;
-    if (keypad_make_plan(&plan, 1, &input, &output, &fault) != KEYPAD_OK) return complain(&fault);
-
     for (const char *pressed = "5550123#"; *pressed; pressed++) {
         listen_to(*pressed);
-        if (keypad_run(&plan, &context, &input, &output, &fault) != KEYPAD_OK) return complain(&fault);
+        const keypad_status status = keypad_infer(&arena, sound, key);
+        if (status != KEYPAD_OK) return complain(status);
         write(STDOUT_FILENO, &keys[4 * key[0] + key[1]], 1);
     }
     write(STDOUT_FILENO, "\n", 1);
