@@ -94,7 +94,9 @@ def quantized_layers():
     y = net.node("Conv", real(a), weights(steps(net, np.int8, 32, 32, 1, 1), 0))
     y = net.node("Relu", net.node("Add", y, real(b, 0.011)))
     net.output(quantized(net.node("Concat", y, real(a), real(b, 0.013), axis=1)))
-    net.output(quantized(net.node("MaxPool", real(a), kernel_shape=[3, 3], strides=[2, 2])))
+    net.output(
+        quantized(net.node("MaxPool", real(a), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
+    )
     gate = real(quantized(net.node("Sigmoid", real(b)), 1 / 255, np.uint8(0)), 1 / 255, np.uint8(0))
     net.output(quantized(net.node("Mul", real(b), gate)))
     flat = net.node("Flatten", real(a), axis=2)

@@ -98,7 +98,8 @@ def exported_threads(options: Options) -> int:
 
 def precision_of(facts: Facts, options: Options) -> Precision:
     """The option or, without one, float16 where both the weights and the target have it."""
-    if options.precision or "half" not in find_target(options.target).isa.multiplies:
+    half = find_target(options.target).isa.multiplies.get("half")
+    if options.precision or not half or half.left != "float16":
         return options.precision or "f32"
     elements = Counter[DType]()
     for item in items_of(facts.scope.root):

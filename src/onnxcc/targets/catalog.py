@@ -75,7 +75,7 @@ def host() -> Target:
 def find_target(name: str, optimize: Goal | None = None, precision: Precision = "f32") -> Target:
     target = host() if name == "host" else _named(*name.split("+"))
     if precision == "half" and "half" not in target.isa.multiplies:
-        precision = "bf16" if "bf16" in target.isa.multiplies else "f32"
+        precision = "f32"
     if precision not in target.isa.multiplies:
         raise UsageError(
             f"--precision bf16 needs a processor with bfloat16 arithmetic, and {target.name} has "

@@ -22,8 +22,11 @@ from onnxcc.targets.description import (
 _GCC = "!defined(__clang__)"
 _NARROW = {"int8": 1, "uint8": 1, "int16": 2, "uint16": 2}  # with their bytes
 # Without VNNI, the product of bytes saturates. That of 16-bit integers does not.
-_MULTIPLIES = PORTABLE_MULTIPLIES | {"int8": dot_product("int16", "int16", instructions=1.5)}
-_VNNI = {"int8": dot_product("uint8", "int8")}
+_MULTIPLIES = PORTABLE_MULTIPLIES | {
+    "int8": dot_product("int16", "int16", instructions=1.5),
+    "half": dot_product("int16", "int16", instructions=1.2),
+}
+_VNNI = {"int8": dot_product("uint8", "int8"), "half": dot_product("int16", "int16")}
 _SCALARS = {f"rounded_{kind}": opaque("defined(__SSE2__)", "x") for kind in ("float", "double")}
 
 
@@ -152,9 +155,15 @@ AVX2 = InstructionSet(
                 return $vselect((k & 8) == 0, a, b);""",
             vfetch=_gather_nearby(8),
             vnearest="return __builtin_ia32_cvtps2dq256(x);",
-            vdot_int16=_multiply_pairs("x"),
+            vstore_int16="""__asm__("vpackssdw %1, %0, %0; vpermq $$216, %0, %0"
+                : "+x"(a) : "x"(b));
+                memcpy(p, &a, sizeof a);""",
         ),
         **given("defined(__AVXVNNI__)", vdot_uint8=_accumulate("%{vex%} vpdpbusd", "x")),
+        "vdot_int16": (
+            Intrinsic("defined(__AVXVNNI__)", _accumulate("%{vex%} vpdpwssd", "x")),
+            Intrinsic("defined(__AVX2__)", _multiply_pairs("x")),
+        ),
     },
 )
 
@@ -169,7 +178,7 @@ AVX512 = InstructionSet(
     cpu="x86_64_v4+prfchw",
     flags=(*AVX2.flags, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprfchw"),
     features=("AVX512_SKX",),
-    multiplies=_MULTIPLIES,
+    multiplies=_MULTIPLIES | {"half": dot_product("int16", "int16", instructions=2)},
     lookup_cost=math.inf,
     extensions={
         "bf16": Extension(
@@ -216,7 +225,10 @@ AVX512 = InstructionSet(
             vdecay=_power_of_two("$vselect(x < -87, $vsplat(-INFINITY), x * 1.44269504f)", "e"),
             vgate=_power_of_two("x * -1.44269504f", "a / (e + 1)"),
         ),
-        **given("defined(__AVX512BW__)", vdot_int16=_multiply_pairs("v")),
+        "vdot_int16": (
+            Intrinsic("defined(__AVX512VNNI__)", _accumulate("vpdpwssd", "v")),
+            Intrinsic("defined(__AVX512BW__)", _multiply_pairs("v")),
+        ),
         **given("defined(__AVX512VNNI__)", vdot_uint8=_accumulate("vpdpbusd", "v")),
         **given(
             "defined(__AVX512BF16__)",

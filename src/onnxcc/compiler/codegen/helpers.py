@@ -156,6 +156,10 @@ def _vector(lanes: int) -> dict[str, str]:
         "vf vround(vf x)": elementwise("rint"),
         "vi vnearest(vf x)": "return $vtruncate($vround(x));",
         "vf vratio(vf a, vf b)": "return a / b;",  # where the last bit may be wrong
+        "void vstore_int16(int16_t *p, vi a, vi b)": """
+            const vint16 low = $vto_int16(a), high = $vto_int16(b);
+            memcpy(p, &low, sizeof low);
+            memcpy((char *)p + sizeof low, &high, sizeof high);""",
         "vf vsqrt(vf x)": elementwise("sqrt"),
         "vf vrounded(vf x)": "volatile vf stored = x; return stored;",
         "vf vround_bfloat16(vf x)": """const vu bits = (vu)x, up = bits + 0x7fff + (bits >> 16 & 1);

@@ -5,7 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, Array, DType, has_few_bits
+from onnxcc.base.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Array,
+    DType,
+    has_few_bits,
+)
 from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
 from onnxcc.compiler.kernels.depthwise import Depthwise
 from onnxcc.compiler.kernels.depthwise_dot import DotDepthwise
@@ -20,6 +30,7 @@ from onnxcc.compiler.kernels.kernel import Kernel
 from onnxcc.compiler.kernels.matmul import PackedMatMul, RuntimeMatMul
 from onnxcc.compiler.kernels.matrix_multiply import MatrixSpec
 from onnxcc.compiler.kernels.microkernel_spec import MicroKernelSpec
+from onnxcc.compiler.kernels.normalized import NormalizedSpec
 from onnxcc.compiler.kernels.packing import Panels
 from onnxcc.compiler.kernels.paired import PairedSpec
 from onnxcc.compiler.kernels.problems import Conv2d, MatMul, channels_last
@@ -112,7 +123,8 @@ def _specs(target: Target, source: DType, weights: _Weights) -> list[MicroKernel
     if target.precision == "bf16":
         found.append(MicroKernelSpec(target, forms["bf16"], source))
     elif target.precision == "half" and "half" in forms and weights.trained:
-        found.append(HalfSpec(target, forms["half"], source))
+        kind = HalfSpec if forms["half"].left == "float16" else NormalizedSpec
+        found.append(kind(target, forms["half"], source))
     if "paired" in forms and not target.saves_memory and weights.transformable and weights.dense:
         found.append(PairedSpec(target, forms["paired"], source))
     return found
@@ -200,6 +212,6 @@ def _for_convolution(
     if x.dtype != FLOAT32 or target.saves_memory or channels <= FEW_CHANNELS or conv.taps == 1:
         return
     if weights.transformable and (weights.dense if exact else weights.mixes_channels):
-        for spec in (spec for spec in specs if spec.left in (FLOAT32, FLOAT16)):
+        for spec in (spec for spec in specs if spec.left in (FLOAT32, FLOAT16, INT16)):
             for panels in _panels(spec, filters):
                 yield from (Winograd(conv, panels, *tile) for tile in tiles(conv, spec.left))
