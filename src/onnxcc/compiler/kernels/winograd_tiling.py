@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnxcc.base.dtypes import FLOAT16, INT16, DType
+from onnxcc.base.dtypes import FLOAT16, DType
 from onnxcc.compiler.kernels.bandwidth import with_weight_traffic
 from onnxcc.compiler.kernels.kernel import round_up
 from onnxcc.compiler.kernels.packing import Panels
@@ -16,7 +16,6 @@ from onnxcc.loops import Window
 # Tiles in a block, when the weights come from the second-level cache, the third, and memory.
 _FEW, _SOME, _MANY = 20, 30, 50
 _NOISIEST = 1e5  # keeps a layer's largest rounding error under 1e-5 of its largest output
-_NOISIEST_INT16 = 4e4  # and its typical error under 2e-3
 _NOISIEST_HALF = 60  # times the variance of a plain sum's errors, in float16
 _STAGE = 2.5  # staging takes so much longer here, where its rows are not in the nearest cache
 
@@ -144,6 +143,5 @@ def tiles(conv: Conv2d, dtype: DType) -> Iterator[tuple[Algorithm, Algorithm]]:
         for across in algorithms(conv.x):
             square = down.outputs == across.outputs or conv.y.kernel != conv.x.kernel
             tolerable = dtype != FLOAT16 or down.noise * across.noise <= _NOISIEST_HALF
-            limit = _NOISIEST_INT16 if dtype == INT16 else _NOISIEST
-            if square and tolerable and noise(conv, down, across) <= limit:
+            if square and tolerable and noise(conv, down, across) <= _NOISIEST:
                 yield down, across
