@@ -10,6 +10,8 @@ from typing import Any, cast
 
 from onnxcc.base.errors import Error, UnsupportedError, UsageError, printable
 
+ORIGINAL = "_before_onnxcc"  # the attribute in which `install` leaves the unchanged onnxruntime
+
 
 def require_extra(module: str, extra: str) -> ModuleType:
     """Import a module, or say which extra brings it."""
@@ -23,9 +25,16 @@ def require_extra(module: str, extra: str) -> ModuleType:
 
 
 def import_onnxruntime() -> ModuleType:
-    """Import onnxruntime with its telemetry off."""
+    """Import onnxruntime with its telemetry off, as it was before `onnxcc.session.install`."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    return require_extra("onnxruntime", "onnxruntime")
+    module = require_extra("onnxruntime", "onnxruntime")
+    original: ModuleType | None = getattr(module, ORIGINAL, module)
+    if original is None or module.__name__ != "onnxruntime":
+        raise UsageError(
+            "this needs the real onnxruntime, and onnxcc.session stands in its place. "
+            'Install it with pip install "onnxcc[onnxruntime]", and use onnxcc.session.install().'
+        )
+    return original
 
 
 def import_openvino() -> ModuleType:

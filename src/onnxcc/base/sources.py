@@ -12,7 +12,10 @@ from onnxcc.base.limits import MAX_FILE_BYTES, MAX_NESTING
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A model in a file (`path`) or in memory (`data`). `label` names it in messages."""
+    """A model in a file (`path`) or in memory (`data`). `label` names it in messages.
+
+    With both, `data` is the model, and `path` only says beside what its external data lies.
+    """
 
     label: str
     path: Path | None = None
@@ -20,7 +23,7 @@ class Source:
 
     def digest(self) -> str:
         """A hash of the model's bytes. External data is not part of it."""
-        if self.path is None:
+        if self.path is None or self.data is not None:
             return hashlib.sha256(self.encoded()).hexdigest()
         try:
             with self.path.open("rb") as file:
@@ -34,7 +37,7 @@ class Source:
     def encoded(self) -> wire.Encoded:
         """The model's bytes. A file is memory-mapped, so copy what must survive a change to it."""
         try:
-            return wire.mapped(self.path) if self.path else self.data or b""
+            return wire.mapped(self.path) if self.path and self.data is None else self.data or b""
         except OSError as error:
             raise _unreadable(self.label, error) from error
 

@@ -25,7 +25,11 @@ class HashedSource(Source):
         return self.sha256
 
     def confirm(self) -> None:
-        if self.path and _digest(Source(self.label, self.path)) != self.sha256:
+        if (
+            self.path
+            and self.data is None
+            and _digest(Source(self.label, self.path)) != self.sha256
+        ):
             raise changed(self.label)
 
 
@@ -57,7 +61,7 @@ def _digest(source: Source) -> str:
     written is always hashed, since a second write in the same clock tick would leave the same
     stamp.
     """
-    path = source.path
+    path = source.path if source.data is None else None
     stamp = path and cache.stamp(path)
     if not path or not stamp or stamp.size < _LARGE or time.time_ns() - stamp.changed < _SETTLED:
         return source.digest()

@@ -12,6 +12,7 @@ from onnxcc.base.labels import Labels
 from onnxcc.compiler.codegen import Generated
 from onnxcc.compiler.schedule import buffers_read
 from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.graph.loader import SPELLINGS
 from onnxcc.frontend.infer import Facts, Specialize
 from onnxcc.frontend.ops.arguments import dtype_of
 from onnxcc.loops import Tensor
@@ -32,6 +33,8 @@ def declaration(value: ir.Value, tensor: Tensor | None = None) -> Declared:
     dtype, shape = value.dtype or ir.DataType.UNDEFINED, None
     if value.shape is not None:
         shape = [size if isinstance(size, int) else size.value for size in value.shape]
+        if len(spelled := value.meta.get(SPELLINGS, ())) == len(shape):
+            shape = [name if size is None else size for size, name in zip(shape, spelled)]
     if tensor is not None:
         dtype = ir.DataType.from_numpy(tensor.dtype)
         written: Sequence[int | str | None] = [None] * tensor.rank

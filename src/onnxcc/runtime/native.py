@@ -5,8 +5,9 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from ctypes import c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -50,6 +51,15 @@ class Session(ctypes.Structure):
     )
 
 
+# A function that a long run calls now and then on its own thread. It raises to end the run.
+watcher: ContextVar[Callable[[], None] | None] = ContextVar("watcher", default=None)
+
+
+def _watch() -> None:
+    if watch := watcher.get():
+        watch()
+
+
 @cache
 def glue() -> ctypes.PyDLL:
     def build(folder: Path) -> None:
@@ -60,6 +70,7 @@ def glue() -> ctypes.PyDLL:
     with disk.entry(f"glue {os.uname().machine} {disk.toolchain_fingerprint()}", build) as folder:
         library = ctypes.PyDLL(str(folder / LIBRARY))
     library.onnxcc_call.argtypes = (c_void_p, c_void_p, ctypes.py_object, ctypes.py_object)
+    c_void_p.in_dll(library, "onnxcc_watch").value = id(_watch)  # its address
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # models are not linked, and find libm this way
     return library
 

@@ -12,6 +12,9 @@ from onnxcc.frontend.graph.inliner import inline_functions
 from onnxcc.frontend.graph.parser import parse
 from onnxcc.frontend.graph.toposort import sort_nodes
 
+SPELLINGS = "spellings"
+"""The key in an input's or output's `meta` for the file's names of its sizes, placeholders too."""
+
 _PLACEHOLDER_NAME = re.compile(
     r"(?i)\W*\d*|none|null|unk(nown)?_*\d*|dyn(amic)?|(p2o\.)?DynamicDimension\.\d+|n/a"
 )
@@ -37,6 +40,10 @@ def load(data: bytes, external: weights.ExternalData) -> tuple[ir.Model, list[ir
     inline_functions(proto, opsets)
     _write_opsets(proto, opsets)
     _check_versions(proto.graph, opsets[""])
+    spellings = {
+        value.name: [dim.dim_param or None for dim in value.type.tensor_type.shape.dim]
+        for value in (*proto.graph.output, *proto.graph.input)
+    }
     for graph in protos.all_graphs(proto.graph):
         _repair_initializers(graph, external)
         for node in graph.node:
@@ -56,6 +63,8 @@ def load(data: bytes, external: weights.ExternalData) -> tuple[ir.Model, list[ir
             f"the file is damaged ({printable(str(cause)[:200])}). Download or export it again."
         ) from error
     _attach_weights(model, external)
+    for port in (*model.graph.inputs, *model.graph.outputs):
+        port.meta[SPELLINGS] = spellings.get(port.name or "", [])
     return model, [_with_default(each, model.graph.initializers[each.name]) for each in optional]
 
 

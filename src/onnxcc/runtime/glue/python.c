@@ -31,6 +31,7 @@ typedef struct {
 } session;
 
 const size_t onnxcc_pool_bytes = sizeof(onnxcc_pool);
+void *onnxcc_watch; /* a Python function, which raises an exception to end the run */
 
 static double now(void) {
     struct timespec time;
@@ -45,8 +46,8 @@ static void finished(void *user, int step) {
     s->clock = time;
 }
 
-/* Lets Python run its signal handlers, twenty times a second. That takes the GIL, so where other
- * threads make it wait it is done more rarely, and the waits stay near 1% of the run. */
+/* Lets Python run its signal handlers and `onnxcc_watch`, twenty times a second. That takes the GIL,
+ * so where other threads make it wait it is done more rarely, and waits stay near 1% of the run. */
 static int interrupted(void *user) {
     session *s = user;
     const double time = now();
@@ -55,7 +56,9 @@ static int interrupted(void *user) {
     PyEval_RestoreThread(s->thread);
     const double pause = 100 * (now() - time);
     s->next_poll = time + (pause < 0.05 ? 0.05 : pause > 0.5 ? 0.5 : pause);
-    const int raised = PyErr_CheckSignals();
+    void *passed = PyErr_CheckSignals() ? NULL : PyObject_CallFunction(onnxcc_watch, NULL);
+    const int raised = !passed;
+    Py_DecRef(passed);
     s->thread = PyEval_SaveThread();
     return raised;
 }
