@@ -61,25 +61,40 @@ def test_weights_ship_at_the_size_of_the_file(stored, tmp_path):
     assert_runs_right(project, model, {"x": floats(1, 36, 24, 24) / 4})
 
 
+def packed_both_ways(model, folder, monkeypatch, **options):
+    """The words that the compiler packs, those that start-up does, and the bytes that ship."""
+    monkeypatch.setattr("onnxcc.tools.export.c_project.code_bytes", lambda generated: 0)
+    monkeypatch.setattr("onnxcc.compiler.passes.Cheapest", CompactChooser)
+    onnxcc.export(model, folder / "ahead", check=False, **options)
+    late = onnxcc.export(model, folder / "late", check=False, compact_weights=True, **options)
+    (late.folder / "main.c").write_text(PACKER)
+    output_of("gcc", "main.c", "model_pack.c", "model_weights.c", "-lm", cwd=late.folder)
+    output_of("./a.out", cwd=late.folder)
+    files = folder / "ahead/model_weights.bin", late.folder / "packed.bin"
+    return *(np.fromfile(file, np.uint32) for file in files), late.compact_bytes
+
+
 @needs("gcc")
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("quantized", [False, True])
 def test_start_up_packs_what_the_compiler_would(target, quantized, tmp_path, monkeypatch):
     model = separable(QuantizedNetwork([1, 30, 8, 8]), blocks=1) if quantized else network()
-    monkeypatch.setattr("onnxcc.tools.export.c_project.code_bytes", lambda generated: 0)
-    monkeypatch.setattr("onnxcc.compiler.passes.Cheapest", CompactChooser)
-    onnxcc.export(model, tmp_path / "ahead", target=target, check=False)
-    onnxcc.export(model, tmp_path / "late", target=target, check=False, compact_weights=True)
-    (tmp_path / "late/main.c").write_text(PACKER)
-    output_of("gcc", "main.c", "model_pack.c", "model_weights.c", "-lm", cwd=tmp_path / "late")
-    output_of("./a.out", cwd=tmp_path / "late")
-    ahead, late = (
-        np.fromfile(tmp_path / file, np.float32)
-        for file in ("ahead/model_weights.bin", "late/packed.bin")
-    )
-    differs = ahead.view(np.uint32) != late.view(np.uint32)  # where taps are added in another order
-    np.testing.assert_allclose(late[differs], ahead[differs], atol=1e-5, equal_nan=False)
-    assert not (quantized and late[differs].any())
+    ahead, late, shipped = packed_both_ways(model, tmp_path, monkeypatch, target=target)
+    differs = ahead != late  # where taps are added in another order
+    ahead, late = (words[differs].view(np.float32) for words in (ahead, late))
+    np.testing.assert_allclose(late, ahead, atol=1e-5, equal_nan=False)
+    assert not differs.any() if quantized else shipped < model.ByteSize() + 3000
+
+
+@needs("gcc")
+def test_start_up_packs_for_float16_arithmetic(tmp_path, monkeypatch):
+    model, options = network("float16"), {"target": "cortex-a76", "precision": "half"}
+    ahead, late, shipped = packed_both_ways(model, tmp_path, monkeypatch, **options)
+    assert "winograd" in (tmp_path / "late/model_pack.c").read_text()
+    assert shipped < 1.4 * model.ByteSize() < ahead.nbytes / 2
+    assert (ahead != late).mean() < 0.01
+    ahead, late = (words[ahead != late].view(np.float16) for words in (ahead, late))
+    np.testing.assert_allclose(late, ahead, rtol=2**-10, atol=1e-5, equal_nan=False)
 
 
 @needs("make", "gcc")

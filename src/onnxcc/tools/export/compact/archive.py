@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, UINT32, Array, DType
+from onnxcc.base.dtypes import BFLOAT16, FLOAT32, FLOATS, UINT32, Array, DType
 from onnxcc.compiler.codegen import Generated
 from onnxcc.compiler.codegen.tables import weight_pieces
 from onnxcc.compiler.ir.buffers import Buffer
@@ -54,8 +54,10 @@ class Part(NamedTuple):
     offsets: int = _ABSENT
     scales: int = _ABSENT
     mixing: int = _ABSENT
+    factors: int = _ABSENT
     taps: int = 1
     tap_stride: int = 0
+    columns: int = 0
 
 
 class CompactChooser(Cheapest):
@@ -143,15 +145,15 @@ class Archive:
         if (layout := find_layout(kernel, epilogue, name, shape, weights.dtype)) is None:
             return None
 
-        def agreement(scale: Array | None) -> Array:
+        def compared(scale: Array | None) -> _Match:
             scaled = values if scale is None else values * scale.reshape(groups, 1, columns)
             mixed = scaled if mixing is None else mixing @ scaled.reshape(groups, taps, -1)
-            return _agreement(words, layout, mixed.ravel(), exact=mixing is None)
+            return _match(words, layout, mixed.reshape(groups, products, depth, columns), scale)
 
-        scale, right = epilogue.scale, agreement(epilogue.scale)
-        if scale is not None and not right.all() and (plain := agreement(None)).sum() > right.sum():
-            scale, right = None, plain  # this kernel scales its sums, and not its weights
-        targets, sources = layout.targets[right], layout.sources[right]
+        match = compared(epilogue.scale)
+        if epilogue.scale is not None and not match.right.all():  # it may scale its sums instead
+            match = max(match, compared(None), key=lambda each: each.right.sum())
+        targets, sources = layout.targets[match.right], layout.sources[match.right]
         keys = _Keys(groups, products, taps, depth * columns, columns)
         nests = [keys.loops(nest) for nest in fold(targets, keys.of(sources))]
         rest = words.copy()
@@ -162,16 +164,30 @@ class Archive:
         ]
         if len(nests + literal) * _NEST_BYTES + 8 * len(places) > 2 * words.nbytes:
             return None
+        if (form := encode(values, self._scales)).bytes > 1.5 * words.nbytes:
+            return None  # the kernel has rounded them to a narrower type
         label = f"{kernel.name}, {name}"
-        part = self._part(
-            label, nests, offset, layout.dtype, encode(values, self._scales)
-        )._replace(
-            scales=self._store(scale),
+        part = self._part(label, nests, offset, layout.dtype, form)._replace(
+            scales=self._store(match.scale),
             mixing=self._store(mixing),
+            factors=self._store(match.factors),
             taps=taps,
             tap_stride=depth * columns,
+            columns=groups * columns,
         )
-        return [*[Part(label, literal, offset, self._store(rest[places]))] * bool(literal), part]
+        return [*self._literal(label, literal, offset, rest[places]), part]
+
+    def _literal(self, label: str, nests: list[Loops], offset: int, words: Array) -> list[Part]:
+        """Powers of two, such as a kernel's own scales, lose nothing as bfloat16."""
+        if not len(words):
+            return []
+        if (words & 0x7FFFFF).any():
+            return [Part(label, nests, offset, self._store(words))]
+        return [
+            self._part(
+                label, nests, offset, FLOAT32, Encoding(words.view(FLOAT32).astype(BFLOAT16))
+            )
+        ]
 
 
 def _kernel_calls(calls: Sequence[Call]) -> Iterator[KernelCall]:
@@ -182,16 +198,31 @@ def _kernel_calls(calls: Sequence[Call]) -> Iterator[KernelCall]:
             yield call.body
 
 
-def _agreement(words: Array, layout: Layout, values: Array, exact: bool) -> Array:
-    """Whether each element is what the layout says. Taps may be added in another order."""
+class _Match(NamedTuple):
+    right: Array  # for each element of the layout, whether it holds what the layout says
+    scale: Array | None
+    factors: Array | None  # [products, groups, columns]: powers of two that the kernel has applied
+
+
+def _match(words: Array, layout: Layout, values: Array, scale: Array | None) -> _Match:
+    """Compare a buffer with its `values`, which are [groups, products, depth, columns]."""
     with np.errstate(all="ignore"):
-        actual = words.view(layout.dtype)[layout.targets].astype(FLOAT32)
-        expected = values.astype(layout.dtype).astype(FLOAT32)[layout.sources]
-        allowed = (
-            0 if exact else 2.0 ** (-20 if layout.dtype == FLOAT32 else -10) * abs(values).max()
-        )
-        agrees: Array = (actual == expected) | (abs(actual - expected) <= allowed)
-    return agrees
+        actual, factors = words.view(layout.dtype)[layout.targets].astype(FLOAT32), None
+        if layout.dtype in FLOATS:
+            found = np.zeros(values.shape, FLOAT32)
+            found.ravel()[layout.sources[::-1]] = actual[::-1]
+            ratios = abs(found).sum(2, keepdims=True) / abs(values).sum(2, keepdims=True)
+            powers = np.exp2(np.rint(np.nan_to_num(np.log2(ratios), posinf=0, neginf=0)))
+            if (powers != 1).any():
+                values, factors = values * powers, powers[:, :, 0].swapaxes(0, 1).astype(BFLOAT16)
+        expected = values.astype(layout.dtype).astype(FLOAT32).ravel()[layout.sources]
+        right = actual == expected
+        if values.shape[1] > 1:  # taps may have been added in another order
+            places = -20 if layout.dtype == FLOAT32 else -10
+            near = abs(actual - expected) <= 2.0**places * abs(values).max()
+            # Of two elements that claim one weight, one is something else that must keep its bits.
+            right |= near & (np.bincount(layout.sources) == 1)[layout.sources]
+    return _Match(right, scale, factors)
 
 
 class _Keys(NamedTuple):

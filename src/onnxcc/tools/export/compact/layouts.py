@@ -5,18 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, Array, DType
+from onnxcc.base.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    INTEGERS,
+    Array,
+    DType,
+)
 from onnxcc.compiler.kernels import Epilogue, Kernel
 
-# What a packed element may be, widest first, and up to what number each counts exactly.
-_COUNTS_TO = {
-    FLOAT32: 2**24,
-    INT32: 2**24,
-    FLOAT16: 2**11,
-    BFLOAT16: 2**8,
-    INT16: 2**15 - 1,
-    INT8: 127,
-}
+# What a packed element may be, in the order to try, and how many different digits each can hold.
+_RADICES = {INT32: 2**24, INT16: 2**14, INT8: 127, FLOAT32: 2**23, FLOAT16: 2**10, BFLOAT16: 2**7}
 
 
 class Layout(NamedTuple):
@@ -42,19 +45,26 @@ def find_layout(
         return np.concatenate([np.ascontiguousarray(p).reshape(-1).view(np.uint8) for p in pieces])
 
     ones = packed(np.ones(count, dtype))
-    for element, radix in _COUNTS_TO.items():
+    for element, radix in _RADICES.items():
+        # A float carries its digit in its fraction, which scaling by a power of two leaves alone.
+        unit = 1 if element in INTEGERS or dtype in INTEGERS else 1 / radix
         with np.errstate(all="ignore"):
-            targets = np.flatnonzero(ones.view(element) == 1)
+            targets = np.flatnonzero(_unscaled(ones.view(element), unit) == 1)
             if 2 * len(targets) <= count:
                 continue
             sources, place = np.zeros(len(targets), np.int64), 1
-            while place < count:  # a digit of each weight's number at a time, counted from one
-                digits = packed(np.arange(count) // place % radix + 1).view(element)[targets]
-                sources += (digits.astype(np.int64) - 1) * place
+            while place < count:  # one digit of each weight's number at a time
+                marked = packed(1 + np.arange(count) // place % radix * unit).view(element)
+                sources += ((_unscaled(marked[targets], unit) - 1) / unit).astype(np.int64) * place
                 place *= radix
         valid = (sources >= 0) & (sources < count)
         return Layout(element, targets[valid], sources[valid])
     return None
+
+
+def _unscaled(elements: Array, unit: float) -> Array:
+    values = elements.astype(FLOAT32)
+    return values if unit == 1 else 2 * np.frexp(values)[0]
 
 
 def _like(array: Array | None, value: float) -> Array | None:
