@@ -144,7 +144,7 @@ def test_a_floor_is_met_or_nothing_is_written(out):
     assert result.snr >= 25 and 0.9 < result.integer_work < 1
 
 
-def test_boxes_do_not_drown_scores(out, caplog):
+def test_boxes_do_not_drown_scores(out):
     model = parse(
         """g (float[1, 4, 12, 12] x) => (float[1, 10, 12, 12] y) {
             boxes = Conv(x, w1)
@@ -158,9 +158,8 @@ def test_boxes_do_not_drown_scores(out, caplog):
     assert list(onnxcc.quantize(model, out, *batches()).accuracy) == ["y[:,0:4]", "y[:,4:10]"]
     feed = batches(1, seed=7)[0]
     assert snr(*(run(each, **feed)[0][:, 4:] for each in (onnx.load(out), model))) > 35
-    ruined = onnxcc.quantize(model, out, *batches(), all_integer=True).accuracy
-    assert ruined["y[:,0:4]"] > 30 and ruined["y[:,4:10]"] < 3
-    assert '"y[:,4:10]" reaches only' in caplog.text
+    assert onnxcc.quantize(model, out, *batches(), all_integer=True).snr > 30
+    assert snr(*(run(each, **feed)[0][:, 4:] for each in (onnx.load(out), model))) > 30
 
 
 def test_a_selection_is_judged_by_what_it_selects_from(out):

@@ -51,10 +51,10 @@ def model_with(nodes):
 def test_all_integer_claims_only_what_it_did(name, tmp_path, caplog):
     nodes, count = OTHERS[name]
     result = onnxcc.quantize(model_with(nodes), tmp_path / "q.onnx", *DATA, all_integer=True)
-    head, other = result.layers
-    assert head.kept is None and other.work == pytest.approx(count / (count + HEAD))
-    in_int8 = name in ("ConvTranspose", "MatMul")
-    assert (other.kept is None) == in_int8
+    head, *others = result.layers
+    assert head.kept is None and head.work == pytest.approx(HEAD / (count + HEAD))
+    in_int8 = name != "Einsum"
+    assert {other.kept is None for other in others} == {in_int8}
     assert result.integer_work == pytest.approx(1 if in_int8 else head.work)
     warnings = [each.getMessage() for each in caplog.records if "not all integer" in each.msg]
     assert [f"1 {name}" in each for each in warnings] == [True] * (not in_int8)

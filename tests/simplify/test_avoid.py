@@ -195,3 +195,29 @@ def test_what_cannot_be_avoided_is_listed_with_reasons():
 def test_a_mistyped_operator_gets_the_nearest_name():
     with pytest.raises(UsageError, match='Did you mean "Expand"'):
         simplify(prepare(on_images("y = Relu(x)", 13)), ["expand"])
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "attributes", "more"),
+    [
+        ("RNN", 1, 'activations = ["Relu", "LeakyRelu"], activation_alpha = [0.3]', ""),
+        ("GRU", 3, "clip = 0.7", ""),
+        ("GRU", 3, "linear_before_reset = 1", ""),
+        ("LSTM", 4, "input_forget = 0", ", h0, p"),
+        ("LSTM", 4, "input_forget = 1", ""),
+    ],
+)
+@pytest.mark.parametrize("time", ["t", "1"])
+def test_a_recurrent_layer_becomes_a_scan(op, gates, attributes, more, time):
+    text = f"""g (float[{time}, 3, 2] x, int32[3] lengths) => (float[] y, float[] h) {{
+        y, h = {op} <hidden_size = 4, direction = "bidirectional", {attributes}> (
+            x, w, r, b, lengths, h0{more})
+    }}"""
+    shapes = {"w": (4 * gates, 2), "r": (4 * gates, 4), "b": (8 * gates,), "h0": (3, 4), "p": (12,)}
+    model = parse(text, 14, **{name: floats(2, *shape) for name, shape in shapes.items()})
+    simplify(prepared := prepare(model), op)
+    assert ("Scan" in op_types(prepared)) == (time == "t")
+    steps = 5 if time == "t" else 1
+    feed = {"x": floats(steps, 3, 2), "lengths": np.int32([steps, 1, 0])}
+    for actual, expected in zip(run(prepared, **feed), run(model, **feed), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5, rtol=1e-4)

@@ -228,6 +228,8 @@ def quantization(result: Quantization, every_layer: bool) -> None:
     judged = judged if result.judged_on else "the only sample, which calibration saw too"
     rows_by_output = ((name, f"{snr:.1f} dB") for name, snr in result.accuracy.items())
     _table(rows_by_output, title=f"Signal to noise on {judged}")
+    agreements = ((name, f"{share:.1%}") for name, share in result.top1.items())
+    _table(agreements, title="Top-1 agreement with float")
     scales = ((name, *map(_runs, port[:2])) for name, port in result.scales.items())
     _table(scales, ("", ">scale", ">zero point"), "real = scale * (integer - zero point)")
 

@@ -13,13 +13,16 @@ _FEWEST_ELEMENTS = 64
 _LARGEST_RELATIVE_ERROR = 2.0**-10
 
 
-def compress_weights(editor: Editor) -> None:
-    """Convert the weights of every graph. Each weight's name passes to the result of its Cast."""
+def compress_weights(editor: Editor, most_error: float = _LARGEST_RELATIVE_ERROR) -> None:
+    """Convert the weights of every graph. Each weight's name passes to the result of its Cast.
+
+    Those stay float32 that would change by more than `most_error` of their largest element.
+    """
     for graph in list(editor.model.graphs()):
         constants = [node for node in graph if node.op_identifier() == ("", "Constant", "")]
         casts = []
         for value in (*graph.initializers.values(), *(v for n in constants for v in n.outputs)):
-            half = _halved(value)
+            half = _halved(value, most_error)
             if half is None:
                 continue
             name = str(value.name)
@@ -36,7 +39,7 @@ def compress_weights(editor: Editor) -> None:
         prepend(graph, casts)
 
 
-def _halved(value: ir.Value) -> np.ndarray | None:
+def _halved(value: ir.Value, most_error: float) -> np.ndarray | None:
     """A constant as float16, if it is a weight and float16 has the range for it."""
     tensor = ir.convenience.get_const_tensor(value)
     readers = {node.op_type for node in value.consumers()}
@@ -54,5 +57,5 @@ def _halved(value: ir.Value) -> np.ndarray | None:
     with np.errstate(over="ignore", invalid="ignore"):
         half = array.astype(np.float16)
         error = np.abs(half - array).max(initial=0)
-    fits = np.isfinite(error) and error <= _LARGEST_RELATIVE_ERROR * np.abs(array).max(initial=0)
+    fits = np.isfinite(error) and error <= most_error * np.abs(array).max(initial=0)
     return half if fits else None

@@ -132,6 +132,29 @@ class GraphBuilder:
         self._name_sources[result] = node
         return result
 
+    def subgraph(self, inputs: int, body: Callable[..., Sequence[ir.Value]]) -> ir.Graph:
+        """The graph of the nodes that `body` adds. It takes the inputs, and gives the outputs."""
+        fresh, first = self.context.editor.names.fresh, len(self._nodes)
+        formals = [ir.Value(name=fresh(f"{self._stem}/input")) for _ in range(inputs)]
+        outputs = body(*formals)
+        nodes = [self._made(*each) for each in self._nodes[first:]]
+        del self._nodes[first:]
+        return ir.Graph(formals, outputs, nodes=nodes, name=fresh(f"{self._stem}/body"))
+
+    def _made(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Sequence[ir.Attr],
+        outputs: Sequence[ir.Value],
+        name: str | None = None,
+    ) -> ir.Node:
+        fresh = self.context.editor.names.fresh
+        name = name or fresh(f"{self._stem}/{op_type}")
+        for value in outputs:
+            value.name = fresh(f"{self._stem}/{op_type}_output")
+        return ir.Node("", op_type, inputs, attributes, outputs=outputs, name=name)
+
     def cast(self, value: ir.Value, dtype: DType) -> ir.Value:
         return self("Cast", value, to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
@@ -157,11 +180,8 @@ class GraphBuilder:
             place = next(node for node in old.graph if node is old or node in self._others)
         for op_type, inputs, attributes, outputs in self._nodes:
             source = name_sources.get(outputs[0])
-            name = (source and source.name) or names.fresh(f"{self._stem}/{op_type}")
-            for value in outputs:
-                value.name = names.fresh(f"{self._stem}/{op_type}_output")
             made.update(outputs)
-            node = ir.Node("", op_type, inputs, attributes, outputs=outputs, name=name)
+            node = self._made(op_type, inputs, attributes, outputs, source.name if source else None)
             old.graph.insert_before(place, node)
         changed = False
         others = [(node.outputs[0], result) for node, result in self._others.items()]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.infer import functions
-from onnxcc.frontend.simplify import decompositions, resize
+from onnxcc.frontend.simplify import decompositions, recurrent, resize
 from onnxcc.frontend.simplify.builder import GraphBuilder, Rule
 from onnxcc.frontend.simplify.matching import (
     Declined,
@@ -151,4 +151,5 @@ LEGALIZATIONS: dict[str, tuple[Rule, ...]] = {
     "BatchNormalization": (decompositions.batch_norm,),
     **dict.fromkeys(("Softmax", "LogSoftmax"), (decompositions.old_softmax,)),
     "Gemm": (decompositions.gemm,),
+    **dict.fromkeys(recurrent.RECURRENT, (recurrent.as_scan,)),
 }

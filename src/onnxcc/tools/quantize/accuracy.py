@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxcc.base.arrays import kind_of
 from onnxcc.base.dtypes import Array
+from onnxcc.frontend.graph.editor import fixed_sizes, tensors_by_name
 from onnxcc.tools.quantize.dataflow import downstream, reads
 from onnxcc.tools.quantize.layers import LinearLayer, kind
 
@@ -31,7 +32,9 @@ class OutputPart:
 def after_selections(graph: ir.Graph, layers: Sequence[LinearLayer]) -> set[str]:
     """The tensors that depend on a selection, such as TopK, of some layer's results."""
     noisy = downstream(graph, (layer.product for layer in layers))
-    picked = (value.name for node in graph if kind(node) in _SELECTIONS for value in node.outputs)
+    picked = (
+        x.name for node in graph.all_nodes() if kind(node) in _SELECTIONS for x in node.outputs
+    )
     return downstream(graph, noisy.intersection(picked))
 
 
@@ -82,6 +85,31 @@ def before_softmax(graph: ir.Graph, parts: Sequence[OutputPart]) -> list[OutputP
         if kind(node) == "Softmax" and (value := node.inputs[0])
     }
     return [OutputPart(logits.get(part.tensor, part.tensor), part.index) for part in parts]
+
+
+def class_axes(graph: ir.Graph, parts: Sequence[OutputPart]) -> dict[str, int]:
+    """The judged tensors that look like a classifier's scores, each with its axis of classes.
+
+    Those come from a Softmax, or are one vector for each sample. A vector as long as an input is
+    taken for a reconstruction or a state.
+    """
+    values, found = tensors_by_name(graph), {}
+    inputs = {tuple(fixed_sizes(value)) for value in graph.inputs}
+    for name in (part.tensor for part in parts if not part.index):
+        sizes, node = fixed_sizes(values[name]), values[name].producer()
+        long = [axis for axis, size in enumerate(sizes) if size != 1 and (axis or len(sizes) == 1)]
+        if node and kind(node) in ("Softmax", "LogSoftmax"):
+            found[name] = node.attributes.get_int("axis", -1)
+        elif len(long) == 1 and sizes[long[0]] and tuple(sizes) not in inputs:
+            found[name] = long[0]
+    return found
+
+
+def same_top_class(noisy: Array, exact: Array, axis: int) -> Array:
+    """For each vector of scores, whether both pick the same class."""
+    if noisy.shape != exact.shape or not exact.size:
+        return np.zeros(0, bool)
+    return np.ravel(noisy.argmax(axis) == exact.argmax(axis))
 
 
 def noise_ratios(

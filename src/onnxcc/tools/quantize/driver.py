@@ -20,15 +20,22 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
 from onnxcc.frontend.graph.editor import tensors_by_name
 from onnxcc.frontend.graph.port_scales import port_scales
-from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.data.samples import Data
 from onnxcc.tools.data.shapes import declared_inputs
-from onnxcc.tools.quantize import float_model
-from onnxcc.tools.quantize.accuracy import OutputPart, decibels, evaluated_parts, noise_ratios
+from onnxcc.tools.quantize import float_model, half_precision
+from onnxcc.tools.quantize.accuracy import (
+    OutputPart,
+    class_axes,
+    decibels,
+    evaluated_parts,
+    noise_ratios,
+    same_top_class,
+)
 from onnxcc.tools.quantize.calibration import Calibration, TempCompiler
 from onnxcc.tools.quantize.integer_ports import data_ports, make_integer
 from onnxcc.tools.quantize.layers import find_layers
+from onnxcc.tools.quantize.masks import Masks
 from onnxcc.tools.quantize.mixed_precision import MixedPrecision, named_layers
 from onnxcc.tools.quantize.op_counts import count_macs
 from onnxcc.tools.quantize.plan import Plan
@@ -36,7 +43,6 @@ from onnxcc.tools.quantize.qdq import QdqWriter
 from onnxcc.tools.quantize.recipe import Recipe
 from onnxcc.tools.quantize.results import LayerChoice, Quantization
 from onnxcc.tools.quantize.samples import Samples, progress, run, split_samples
-from onnxcc.tools.quantize.scale_groups import find_groups
 
 _ROUNDING_NOISE = 1e-4  # the most noise that counts as float32's, however a model magnifies it
 _WARN_BELOW = 15  # dB
@@ -55,9 +61,9 @@ def quantize(
     """Write `out`. Accuracy is judged on `validation`, or else on a part of `data`."""
     if Path(out).is_dir() or not Path(out).absolute().parent.is_dir():  # fail before calibrating
         raise UsageError(f"cannot write {quote(out)}. Name a file in a folder that exists.")
-    prepared, earlier = float_model.load(source, options)
-    ports = declared_inputs(prepared)
-    given, apart = (Samples(source, options, each, ports) for each in (data, validation))
+    prepared, earlier, half_ports = float_model.load(source, options, recipe.all_integer)
+    ports, masks = declared_inputs(prepared), Masks(prepared.model.graph)
+    given, apart = (Samples(source, options, each, ports, masks) for each in (data, validation))
     used, held = split_samples(given.count, apart.count)
     unseen = apart.count or len(held)
 
@@ -69,7 +75,7 @@ def quantize(
         # The file is for any processor, and is measured on this one against exact float32.
         build = dataclasses.replace(options.for_prepared(), target="host", precision="f32")
         compiler = TempCompiler(source.label, build, Path(folder))
-        quantizer = _Quantizer(prepared.model, compiler, recipe, len(used))
+        quantizer = _Quantizer(prepared.model, masks, compiler, recipe, len(used))
         if earlier:
             quantizer.check_against(earlier, next(given.at(used)))
         quantizer.calibrate(progress(given.at(used), "Calibrating", len(used)))
@@ -80,6 +86,8 @@ def quantize(
     products = count_macs(prepared.model, pipeline.registry(options), next(given.at(used)))
     layers = quantizer.precision.report(products, quantizer.writer.int8_outputs)
     make_integer(model, quantizer.ports)
+    if half_ports is not None:
+        half_precision.restore(model, half_ports)
     graph.save(model, out)
     worst = min(accuracy, key=accuracy.__getitem__)
     if recipe.min_snr is None and accuracy[worst] < _WARN_BELOW:
@@ -87,20 +95,18 @@ def quantize(
         message = "%s reaches only %.1f dB. Give more varied data, or %s."
         _log.warning(message, quote(worst), accuracy[worst], remedy)
     if recipe.all_integer:
-        _warn_of_floats(prepared.model, layers)
-    return Quantization(Path(out), accuracy, len(used), unseen, layers, port_scales(model.graph))
+        _warn_of_floats(layers)
+    if recipe.integer_io and (left := data_ports(prepared.model.graph) - quantizer.ports):
+        names = ", ".join(map(quote, sorted(left)))
+        _log.warning("These outputs stay in float, since no 8-bit scale suits them: %s.", names)
+    scales = port_scales(model.graph)
+    return Quantization(Path(out), accuracy, quantizer.top1, len(used), unseen, layers, scales)
 
 
-def _warn_of_floats(model: ir.Model, layers: Sequence[LayerChoice]) -> None:
-    """--all-integer cannot reach into a subgraph, nor into a node such as LSTM."""
-    left = Counter(layer.op_type for layer in layers if layer.kept)
-    for node in model.graph:
-        inner = (value for body in subgraphs(node) for n in body.all_nodes() for value in n.outputs)
-        if any(value.dtype and value.dtype.is_floating_point() for value in inner):
-            left[node.op_type] += 1
-    if left:
-        listed = ", ".join(f"{count} {printable(op_type)}" for op_type, count in left.items())
-        _log.warning("The file is not all integer. These stay in float: %s.", listed)
+def _warn_of_floats(layers: Sequence[LayerChoice]) -> None:
+    if left := Counter((layer.op_type, layer.kept) for layer in layers if layer.kept):
+        listed = (f"{count} {printable(op_type)} ({why})" for (op_type, why), count in left.items())
+        _log.warning("The file is not all integer. These stay in float: %s.", ", ".join(listed))
 
 
 _SampleSource = Callable[[], Iterable[Sample]]
@@ -111,22 +117,22 @@ _Evaluated = tuple[ir.Model, dict[str, float]]
 class _Quantizer:
     plan: Plan
     precision: MixedPrecision
+    ports: set[str]  # the inputs and outputs that become integers
     writer: QdqWriter  # of the last model that was made
+    top1: dict[str, float]  # likewise
 
     def __init__(
-        self, model: ir.Model, compiler: TempCompiler, recipe: Recipe, samples: int
+        self, model: ir.Model, masks: Masks, compiler: TempCompiler, recipe: Recipe, samples: int
     ) -> None:
         self._model, self._compiler, self._recipe = model, compiler, recipe
         self._layers = find_layers(model.graph)
         self._parts = evaluated_parts(model.graph, self._layers)
         if not self._parts:
-            raise float_model.nothing_to_quantize(model, compiler.label)
+            raise float_model.nothing_to_quantize(model, compiler.label, recipe.all_integer)
         self._asked = named_layers(self._layers, recipe.keep_float)
         self._output_names = [part.tensor for part in self._parts]
-        self.ports = data_ports(model.graph) if recipe.integer_io else set()
-        groups = find_groups(model.graph, self._layers, recipe.all_integer, self.ports)
-        self._seen = Calibration(groups, samples)
-        self._float = compiler.compile(model, [*self._output_names, *self._seen.watched()])
+        self._seen = seen = Calibration(model.graph, self._layers, masks, recipe, samples)
+        self._float = compiler.compile(model, [*self._output_names, *seen.outputs], seen.observers)
 
     def check_against(self, earlier: ir.Model, sample: Sample) -> None:
         """Compare with the model before its opset upgrade, which can silently change results."""
@@ -139,10 +145,12 @@ class _Quantizer:
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
         self._seen.observe(self._float, samples)
-        self.plan = self._seen.plan(self._model, self._layers, self._recipe)
+        self.plan, self.ports = self._seen.plan(), self._seen.ports
         flag = "--all-integer" if self._recipe.all_integer else "--integer-io"
-        for name in self._seen.tensors if self._recipe.all_integer else sorted(self.ports):
-            if name not in self.plan.encodings:
+        for name in self._seen.missing:
+            # A branch that the data never takes stays in float.
+            untaken = name not in self._seen.outputs and self._seen.tensors[name].finite
+            if name in self.ports or (self._recipe.all_integer and not untaken):
                 raise InputError(
                     f"tensor {quote(name)} was empty or not finite on this data, so it has no "
                     f"range. Give other data, or leave out {flag}."
@@ -152,13 +160,18 @@ class _Quantizer:
     def _evaluate(self, model: ir.Model, evaluation: _SampleSource) -> _Evaluated:
         quantized = self._compiler.compile(model, self._output_names)
         shown: set[OutputPart] = set()
+        axes = class_axes(self._model.graph, self._parts)
+        hits: dict[str, list[bool]] = {name: [] for name in axes}
 
         def pair(sample: Sample) -> tuple[Feed, Feed]:
-            exact = run(self._float, sample)
+            noisy, exact = run(quantized, sample), run(self._float, sample)
             shown.update(x for x in self._parts if np.isfinite(exact[x.tensor][x.index]).any())
-            return run(quantized, sample), exact
+            for name, axis in axes.items():
+                hits[name] += same_top_class(noisy[name], exact[name], axis).tolist()
+            return noisy, exact
 
         ratios = dict(zip(self._parts, noise_ratios(self._parts, map(pair, evaluation()))))
+        self.top1 = {name: float(np.mean(each)) for name, each in hits.items() if each}
         if not shown:
             raise InputError(
                 "every output was empty or not finite on this data, so the accuracy cannot be "

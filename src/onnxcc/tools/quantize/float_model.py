@@ -1,6 +1,7 @@
 """The float model to quantize: loaded, simplified, and at an opset with per-channel scales."""
 
 import re
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -13,29 +14,50 @@ from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.simplify import simplify
-from onnxcc.tools.quantize.layers import LAYER_TYPES
+from onnxcc.frontend.simplify.recurrent import RECURRENT
+from onnxcc.tools.quantize import half_precision
+from onnxcc.tools.quantize.carried import carried_values
+from onnxcc.tools.quantize.layers import kind
 
 OPSET, _IR_VERSION = 13, 7
+_HOLD_LAYERS = (*RECURRENT, "Attention")  # --all-integer takes these apart
 _QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NBits")
 
 
-def load(source: Source, options: Options) -> tuple[graph.Prepared, ir.Model | None]:
-    """The prepared model and, if its opset had to be upgraded, the model before that."""
-    registry, earlier = pipeline.registry(options), None
+class FloatModel(NamedTuple):
+    prepared: graph.Prepared
+    earlier: ir.Model | None
+    """If its opset had to be upgraded, the model before that."""
+    half_ports: dict[str, ir.DataType] | None
+    """If it computed in 16-bit floats, the types that its inputs and outputs had."""
+
+
+def load(source: Source, options: Options, all_integer: bool) -> FloatModel:
+    registry, earlier, half_ports = pipeline.registry(options), None, None
     with pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
         _refuse_quantized(prepared.model, source)
         simplify(prepared, registry=registry)
+        if half_precision.computes_in_half(prepared.model.graph):
+            half_ports = half_precision.port_types(prepared.model.graph)
+            half_precision.widen(prepared.model)
+            simplify(prepared, registry=registry)
         if prepared.model.opset_imports.get("", OPSET) < OPSET:
             earlier = prepared.model
             prepared = graph.Prepared(_upgrade_opset(earlier), prepared.bounds, ())
             simplify(prepared, registry=registry)
+        present = {kind(node) for node in prepared.model.graph.all_nodes()}
+        if all_integer and (composite := present.intersection(_HOLD_LAYERS)):
+            simplify(prepared, composite, registry=registry, strict=False)
         # The simplifier infers no types after a rank that is known only at run time.
         tensors = pipeline.trace(prepared, options).tensors
     for value in (value for node in prepared.model.graph for value in node.outputs):
         if value.type is None and value.name in tensors:
             value.dtype = ir.DataType.from_numpy(tensors[value.name].dtype)
-    return prepared, earlier
+    for carried in carried_values(prepared.model.graph):
+        for value in (value for value in carried.results if value.type is None):
+            value.type = next((x.type for x in carried.sources if x.type), None)
+    return FloatModel(prepared, earlier, half_ports)
 
 
 def _refuse_quantized(model: ir.Model, source: Source) -> None:
@@ -56,17 +78,13 @@ def _upgrade_opset(model: ir.Model) -> ir.Model:
     return graph.prepare(sources.resolve(proto), Options()).model
 
 
-def nothing_to_quantize(model: ir.Model, label: str) -> UnsupportedError:
-    inner = (node for graph in model.graph.subgraphs() for node in graph)
-    remedy = "Give a model with float32 weights, such as the one that this was made from."
-    if any(node.op_type in LAYER_TYPES for node in inner):
-        remedy = (
-            "Those inside If, Loop and Scan stay in float. If an input decides an If, freeze it "
-            'with --input "NAME->VALUE".'
-        )
+def nothing_to_quantize(model: ir.Model, label: str, all_integer: bool) -> UnsupportedError:
+    remedy = "Give a model with constant weights, such as the one that this was made from."
+    if not all_integer and any(kind(node) in RECURRENT for node in model.graph.all_nodes()):
+        remedy = "--all-integer quantizes its recurrent layers."
     return UnsupportedError(
-        f"{quote(label)} has nothing to quantize: its main graph has no Conv, Gemm or MatMul with "
-        f"constant float32 weights. {remedy}"
+        f"{quote(label)} has nothing to quantize: it has no Conv, Gemm or MatMul with constant "
+        f"weights. {remedy}"
     )
 
 

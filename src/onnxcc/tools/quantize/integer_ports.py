@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnxcc.frontend.graph.editor import Editor
-from onnxcc.frontend.graph.extraction import prune
+from onnxcc.frontend.simplify.driver import remove_unused
 from onnxcc.tools.quantize.dataflow import activations
 
 # Where onnx_ir keeps a value's entry in the graph's `quantization_annotation`.
@@ -34,7 +34,7 @@ def make_integer(model: ir.Model, names: Collection[str]) -> None:
         _annotate(integer, dequantizer)
         for position in [k for k, value in enumerate(graph.outputs) if value is real]:
             graph.outputs[position] = integer
-    prune(graph, graph.inputs, ())
+    remove_unused(model)
 
 
 def _annotate(port: ir.Value, conversion: ir.Node) -> None:

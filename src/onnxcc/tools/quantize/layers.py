@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import FLOAT32, Array
+from onnxcc.frontend.graph.editor import tensors_by_name
 from onnxcc.frontend.infer.tracer import origin_of
 
 LAYER_TYPES = ("Conv", "Gemm", "MatMul")
@@ -48,16 +49,33 @@ class LinearLayer:
         return (np.ascontiguousarray(rows.T), 1) if self.node.op_type == "MatMul" else (rows, 0)
 
 
-def float_constant(value: ir.Value | None) -> Array | None:
-    """The array of a float32 constant, if it has elements and all are finite."""
-    if value is None or value.dtype != ir.DataType.FLOAT:
+def all_tensors(graph: ir.Graph) -> dict[str, ir.Value]:
+    """The values of a graph and of its subgraphs. The simplifier has made their names unique."""
+    graphs = (graph, *graph.subgraphs())
+    return {name: value for each in graphs for name, value in tensors_by_name(each).items()}
+
+
+def is_float(value: ir.Value) -> bool:
+    """Whether a value is a float32 tensor, and not, say, a sequence of those."""
+    return isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
+
+
+def constant_array(value: ir.Value | None) -> Array | None:
+    """The array of a float32 constant, if it has elements."""
+    if value is None or not is_float(value):
         return None
     if (node := value.producer()) is not None and kind(node) == "Cast":  # stored as float16
         value = node.inputs[0] or value
-    if value.const_value is None:
+    if value.const_value is None or not value.const_value.size:
         return None
     array: Array = value.const_value.numpy().astype(FLOAT32, copy=False)
-    return array if array.size and np.isfinite(array).all() else None
+    return array
+
+
+def float_constant(value: ir.Value | None) -> Array | None:
+    """The array of a float32 constant, if it has elements and all are finite."""
+    array = constant_array(value)
+    return array if array is not None and np.isfinite(array).all() else None
 
 
 def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
@@ -73,8 +91,8 @@ def kind(node: ir.Node | None) -> str:
 
 
 def find_layers(graph: ir.Graph) -> list[LinearLayer]:
-    """The layers of the main graph, in order."""
-    found = (_layer(node) for node in graph if kind(node) in LAYER_TYPES)
+    """The layers of a graph and of its subgraphs, in order."""
+    found = (_layer(node) for node in graph.all_nodes() if kind(node) in LAYER_TYPES)
     return [layer for layer in found if layer]
 
 

@@ -49,7 +49,13 @@ class MixedPrecision:
 
     def __init__(self, model: ir.Model, plan: Plan, seen: Calibration) -> None:
         self._model, self._plan, self._seen = model, plan, seen
-        self.kept: dict[Unit, str] = {}
+        self.kept: dict[Unit, str] = {
+            layer: "its input was empty or not finite"
+            if seen.patches[layer].positions or layer.node.graph is model.graph
+            else "the data never reaches it"
+            for layer in plan.layers
+            if layer not in plan.rounded
+        }
         self._noises: dict[Unit, Array] = {}
         self._products = {
             layer: seen.patches[layer].positions * layer.weights.size / seen.samples
@@ -64,8 +70,8 @@ class MixedPrecision:
         for layer in layers:
             if layer in asked:
                 self.kept[layer] = "asked for"
-            elif layer not in self._plan.rounded:
-                self.kept[layer] = "its input was empty or not finite"
+            elif layer in self.kept:
+                continue
             elif layer.product in unjudged:
                 self.kept[layer] = "follows a selection, so its noise cannot be judged"
             elif self._cost(layer) < least:
@@ -125,8 +131,8 @@ class MixedPrecision:
             if layer := layers.get(node):
                 snr = decibels(self._noises[layer].max()) if layer in self._noises else None
                 kept, work = self.kept.get(layer), self._products[layer] if count is None else work
-            elif node.graph is not self._model.graph or node.outputs[0].name not in int8_outputs:
-                kept = why_not_a_layer(node, self._model.graph)
+            elif node.outputs[0].name not in int8_outputs:
+                kept = why_not_a_layer(node)
             found.append(LayerChoice(origin_of(node).name, node.op_type, work, snr, kept))
         whole = sum(each.work for each in found) or 1
         return [replace(each, work=each.work / whole) for each in found]

@@ -46,10 +46,8 @@ def count_macs(model: ir.Model, registry: Registry, sample: Feed) -> list[MacCou
     return [MacCount(originals[node], count) for node, count in _walk(copy.graph, known, 1)]
 
 
-def why_not_a_layer(node: ir.Node, main: ir.Graph) -> str:
+def why_not_a_layer(node: ir.Node) -> str:
     """Why `find_layers` skips a node."""
-    if node.graph is not main:
-        return "inside If, Loop or Scan"
     if node.op_type not in LAYER_TYPES:
         return f"{node.op_type} is not quantized"
     weights = node.inputs[1]

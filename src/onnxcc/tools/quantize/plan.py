@@ -1,5 +1,6 @@
 """Computes every scale, zero point and integer weight from the calibration statistics."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ _FIXED_GRIDS = {
     "Softmax": Grid(1 / 256, 0),
     "Tanh": Grid(1 / 128, 128),
 }
+# Past these inputs the results do not change on those grids.
+_SATURATED = {"Sigmoid": 6.3, "Tanh": 3.2}
 
 
 @dataclass(frozen=True)
@@ -46,24 +49,30 @@ class Plan:
     rounded: dict[LinearLayer, Int8Weights] = field(default_factory=dict)
     scaled: dict[LinearLayer, Equalizer] = field(default_factory=dict)
     """The layers into whose weights their output's equalizer is folded."""
+    floors: dict[str, float] = field(default_factory=dict)
+    """For the input of each Softmax, a value below which all give it a result of 0."""
+    fills: dict[str, float] = field(default_factory=dict)
+    """The value that stands for a mask's fill, in each tensor that holds one."""
+    by_position: dict[str, tuple[int, list[Grid]]] = field(default_factory=dict)
+    """The outputs that have a grid for each position along an axis."""
 
     def add_group(
         self,
         group: ScaleGroup,
         seen: Mapping[str, TensorStatistics],
-        graph: ir.Graph,
+        values: Mapping[str, ir.Value],
         recipe: Recipe,
     ) -> None:
-        sources = [(seen[name], group.channels[name]) for name in group.sources]
+        sources = [(seen[name], group.channels[name]) for name in group.sources if seen[name].folds]
         summary = ChannelStats.of([each for each, _ in sources], as_one=group.axis is None)
         # One sample cannot show how much a channel's range varies between samples.
         allowed = not recipe.no_equalization and all(each.folds > 1 for each, _ in sources)
         equalizer, low, high = equalize(group, summary, allowed)
-        grid = _fixed_grid(group, graph, recipe) or (
-            Grid.covering(low, high)
-            if recipe.ranges == "auto"
-            else _grid(sources, equalizer, recipe)
-        )
+        grid = Grid.covering(low, high)
+        if recipe.ranges != "auto":
+            grid = _grid(sources, equalizer, recipe)
+        if recipe.all_integer and group.axis is None:
+            grid = _fixed_grid(group, values) or self._trimmed(grid, group, values)
         if not equalizer.is_neutral:
             equalizer = aligned(equalizer, grid, [each.pixels for each, _ in sources])
         mean_error = np.zeros(len(summary.means))
@@ -75,6 +84,28 @@ class Plan:
         if not equalizer.is_neutral:
             for name, layer in group.producers.items():
                 self.scaled[layer] = self.encodings[name].equalizer
+
+    def _trimmed(self, grid: Grid, group: ScaleGroup, values: Mapping[str, ir.Value]) -> Grid:
+        """A grid that reaches any mask's fill, and spends no steps where its readers are flat."""
+        ends = [*grid.limits, *(self.fills[name] for name in group.channels if name in self.fills)]
+        members = [values[name] for name in group.channels]
+        spans = [
+            self._span(node, str(value.name))
+            for value in members
+            for node in value.consumers()
+            if node not in group.moves and kind(node) != "Shape"
+        ]
+        if not spans or any(value.is_graph_output() for value in members):
+            spans.append((-math.inf, math.inf))
+        limits = max(min(ends), np.min(spans)), min(max(ends), np.max(spans))
+        return grid if limits == grid.limits else Grid.covering(*limits)
+
+    def _span(self, reader: ir.Node, name: str) -> tuple[float, float]:
+        """The values of a tensor between which a reader's result can change."""
+        if kind(reader) == "Softmax":
+            return self.floors.get(name, -math.inf), math.inf
+        limit = _SATURATED.get(kind(reader), math.inf)
+        return -limit, limit
 
     def parameters(self, layer: LinearLayer, equalized: bool) -> tuple[Array, Array]:
         """A layer's float weights and bias, for an input that is `equalized` or is not."""
@@ -107,12 +138,9 @@ class Plan:
         self.rounded[layer] = round_layer(matrix, bias, encoding.grid.scale, inputs)
 
 
-def _fixed_grid(group: ScaleGroup, graph: ir.Graph, recipe: Recipe) -> Grid | None:
-    if not recipe.all_integer:
-        return None
-    producers = {kind(node) for node in graph if node.outputs[0].name in group.sources}
-    alone = len(producers) == 1 and not any(value.name in group.sources for value in graph.inputs)
-    return _FIXED_GRIDS.get(producers.pop()) if alone else None
+def _fixed_grid(group: ScaleGroup, values: Mapping[str, ir.Value]) -> Grid | None:
+    producers = {kind(values[name].producer()) for name in group.sources}
+    return _FIXED_GRIDS.get(producers.pop()) if len(producers) == 1 else None
 
 
 def _grid(

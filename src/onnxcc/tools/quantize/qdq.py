@@ -11,11 +11,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import FLOAT32, INT8, UINT8, Array
-from onnxcc.frontend.graph.editor import Editor, prepend, tensors_by_name
-from onnxcc.frontend.graph.extraction import prune
+from onnxcc.frontend.graph.editor import Editor
+from onnxcc.frontend.simplify.driver import remove_unused
+from onnxcc.tools.quantize.carried import Carried, Slot, carried_values
 from onnxcc.tools.quantize.dataflow import data_inputs
 from onnxcc.tools.quantize.gptq import Int8Weights, round_layer
-from onnxcc.tools.quantize.layers import LAYER_TYPES, LinearLayer, float_constant, kind
+from onnxcc.tools.quantize.layers import (
+    LAYER_TYPES,
+    LinearLayer,
+    all_tensors,
+    constant_array,
+    float_constant,
+    kind,
+)
+from onnxcc.tools.quantize.masks import LEAST_FILL
 from onnxcc.tools.quantize.plan import Plan
 from onnxcc.tools.quantize.ranges import Grid
 from onnxcc.tools.quantize.scale_groups import moved_inputs
@@ -37,8 +46,12 @@ class QdqWriter:
         """The outputs of the products that end up with both operands in 8 bits."""
         self._model, self._plan = model.clone(), plan
         self._graph, self._editor = self._model.graph, Editor(self._model)
-        self._values = tensors_by_name(self._graph)
-        self._added: list[ir.Node] = []
+        self._values = all_tensors(self._graph)
+        self._originals = dict.fromkeys(self._graph.all_nodes())
+        # Each graph comes after those that it is nested in.
+        self._order = {graph: k for k, graph in enumerate((self._graph, *self._graph.subgraphs()))}
+        self._crossing: set[str] = set()  # the results of control flow that arrive as integers
+        self._codes: dict[str, ir.Value] = {}
         self._qdq: dict[str, ir.Value] = {}
         self._restored: dict[str, ir.Value] = {}
         self._grids: dict[Grid, list[ir.Value]] = {}
@@ -62,15 +75,69 @@ class QdqWriter:
 
     def all_integer(self, ports: Collection[str]) -> ir.Model:
         """The model with every operator between DequantizeLinear and QuantizeLinear."""
-        self._convert({*self._plan.rounded, *self._plan.encodings})
-        for node in self._graph:
+        plan = self._plan
+        crossing = [
+            (each, grid)
+            for each in carried_values(self._graph)
+            if (grid := self._shared_grid(each))
+        ]
+        self._crossing = {str(value.name) for each, _ in crossing for value in each.results}
+        for each, grid in crossing:
+            for slot in each.slots:
+                self._fill(slot, grid)
+        self._dequantize_results()
+        self._convert({*plan.rounded, *plan.encodings})
+        for node in self._originals:
             if kind(node) == "ConvTranspose":
                 self._round_transposed(node)
             elif kind(node) in _TAKES_QUANTIZED_CONSTANTS:
                 self._round_constants(node)
         outputs = (value for value in self._graph.outputs if not value.is_graph_input())
-        self._round_ports({*ports, *(str(x.name) for x in outputs)} & self._plan.encodings.keys())
+        self._round_ports({*ports, *(str(x.name) for x in outputs if x.name in plan.encodings)})
         return self._finished()
+
+    def _shared_grid(self, carried: Carried) -> Grid | None:
+        """The grid on which a value can cross the border of an If, a Loop or a Scan."""
+        encodings = self._plan.encodings
+        used = [value for value in carried.results if value.uses() or value.is_graph_output()]
+        if not used or any(value.name not in encodings for value in used):
+            return None
+        return encodings[str(used[0].name)].grid
+
+    def _dequantize_results(self) -> None:
+        """Give floats to what reads a result of control flow, and is not switched otherwise."""
+        for name in sorted(self._crossing & self._plan.encodings.keys()):
+            value = self._values[name]
+            for node, position in list(value.uses()):
+                if node in self._originals and position not in dict(data_inputs(node)):
+                    node.replace_input_with(position, self._restore(name))
+            if isinstance(graph := value.graph, ir.Graph) and graph is not self._graph:
+                for position in [k for k, output in enumerate(graph.outputs) if output is value]:
+                    graph.outputs[position] = self._restore(name)
+
+    def _fill(self, slot: Slot, grid: Grid) -> None:
+        """Replace a slot's value by its integers on a grid."""
+        value, (owner, position) = slot.value, slot
+        assert value is not None
+        name = str(value.name)
+        if (array := constant_array(value)) is not None:
+            codes = self._editor.constant(f"{name}/int8", self._stored(grid.codes(array)))
+        elif name in self._plan.encodings and self._plan.encodings[name].grid == grid:
+            self._fake_quantized(name)
+            codes = self._codes[name]
+        else:
+            codes = self._add("QuantizeLinear", [value, *self._grid(grid, name)], name)
+        if isinstance(owner, ir.Node):
+            owner.replace_input_with(position, codes)
+            return
+        if codes.graph is not owner or codes.is_graph_output() or not codes.producer():
+            owner.append(copy := self._editor.node("Identity", [codes], name))
+            codes = copy.outputs[0]
+        codes.type, owner.outputs[position] = self._integer_type, codes
+
+    @property
+    def _integer_type(self) -> ir.TensorType:
+        return ir.TensorType(ir.DataType.INT8 if self._plan.signed else ir.DataType.UINT8)
 
     def _round_ports(self, names: Collection[str]) -> None:
         for value in (value for value in self._graph.inputs if value.name in names):
@@ -79,26 +146,60 @@ class QdqWriter:
                 if kind(node) != "QuantizeLinear":
                     node.replace_input_with(position, rounded)
         for position, value in enumerate(self._graph.outputs):
-            if value.name in names:
-                self._graph.outputs[position] = self._restore(str(value.name))
+            if (name := str(value.name)) in names:
+                if name in self._plan.by_position and name not in self._restored:
+                    self._round_by_position(name, *self._plan.by_position[name])
+                self._graph.outputs[position] = self._restore(name)
+
+    def _round_by_position(self, name: str, axis: int, grids: Sequence[Grid]) -> None:
+        scales = np.array([grid.scale for grid in grids], FLOAT32)
+        zeros = self._stored(np.array([grid.zero for grid in grids]))
+        given = [
+            self._editor.constant(f"{name}/{k}", x) for k, x in (("scale", scales), ("zero", zeros))
+        ]
+        codes = self._add("QuantizeLinear", [self._values[name], *given], name, axis=axis)
+        self._restored[name] = self._add("DequantizeLinear", [codes, *given], name, axis=axis)
 
     def _finished(self) -> ir.Model:
-        for node in (node for node in self._graph if kind(node) in (*LAYER_TYPES, "ConvTranspose")):
+        for node in (x for x in self._originals if kind(x) in (*LAYER_TYPES, "ConvTranspose")):
             if all(x and kind(x.producer()) == "DequantizeLinear" for x in node.inputs[:2]):
                 self.int8_outputs.add(str(node.outputs[0].name))
         for name, restored in self._restored.items():  # The value that is read keeps the name.
             if not ((old := self._values[name]).is_graph_output() or old.is_graph_input()):
                 self._rename(restored, old)
-        prepend(self._graph, self._added)
+        for name in self._crossing & self._values.keys():
+            self._values[name].type = self._integer_type
         self._graph.sort()
-        prune(self._graph, self._graph.inputs, ())
+        remove_unused(self._model)
+        self._sink_dequantizers()
         return self._model
+
+    def _sink_dequantizers(self) -> None:
+        """Give each subgraph its own DequantizeLinear, which runtimes fuse only within a graph."""
+        for graph in list(self._graph.subgraphs()):
+            copies: dict[ir.Value, ir.Value] = {}
+            for node in list(graph):
+                for position, value in enumerate(node.inputs):
+                    maker = value.producer() if value else None
+                    if value and maker and kind(maker) == "DequantizeLinear":
+                        if maker.graph is not graph and value not in copies:
+                            inputs, stem = [x for x in maker.inputs if x], str(value.name)
+                            copy = self._editor.node(
+                                maker.op_type, inputs, stem, **maker.attributes
+                            )
+                            graph.insert_before(node, copy)
+                            copies[value] = copy.outputs[0]
+                        node.replace_input_with(position, copies.get(value, value))
+        remove_unused(self._model)
 
     def _add(
         self, op_type: str, inputs: Sequence[ir.Value], stem: str, **attributes: object
     ) -> ir.Value:
-        self._added.append(self._editor.node(op_type, inputs, stem, **attributes))
-        return self._added[-1].outputs[0]
+        """Add a node to the innermost of its inputs' graphs."""
+        graphs = (value.graph for value in inputs if isinstance(value.graph, ir.Graph))
+        node = self._editor.node(op_type, inputs, stem, **attributes)
+        max(graphs, key=self._order.__getitem__).append(node)
+        return node.outputs[0]
 
     def _copy(
         self, node: ir.Node, inputs: Sequence[ir.Value | None], **changed: float
@@ -108,7 +209,8 @@ class QdqWriter:
         outputs = [ir.Value(name=fresh(f"{value.name}/int8")) for value in node.outputs]
         copy = ir.node(node.op_type, inputs, {**node.attributes, **changed}, outputs=outputs)
         copy.name, node.name = node.name, fresh(f"{node.name or node.op_type}/float")
-        self._added.append(copy)
+        assert node.graph is not None
+        node.graph.insert_after(node, copy)
         return outputs
 
     def _rename(self, new: ir.Value, old: ir.Value) -> None:
@@ -119,7 +221,7 @@ class QdqWriter:
         plan = self._plan
         layers = {layer.product: layer for layer in plan.layers}
         moves = {n.outputs[0].name for each in plan.encodings.values() for n in each.group.moves}
-        for node, name in [(node, node.outputs[0].name) for node in self._graph]:
+        for node, name in [(node, node.outputs[0].name) for node in self._originals]:
             if name in layers:
                 self._convert_layer(layers[name], node, layers[name] in units)
             elif name not in moves:
@@ -128,7 +230,7 @@ class QdqWriter:
                         node.replace_input_with(position, self._restore(value.name))
         for name, qdq in self._qdq.items():
             for node in self._values[name].consumers():
-                if kind(node) == "Shape":
+                if kind(node) == "Shape" and name not in self._crossing:
                     node.replace_input_with(0, qdq)
 
     def _convert_layer(self, layer: LinearLayer, node: ir.Node, int8: bool) -> None:
@@ -209,8 +311,10 @@ class QdqWriter:
 
     def _pair(self, name: str, value: ir.Value) -> None:
         grid = self._grid(self._plan.encodings[name].grid, name)
-        codes = self._add("QuantizeLinear", [value, *grid], name)
-        self._qdq[name] = self._add("DequantizeLinear", [codes, *grid], name)
+        if name not in self._crossing:
+            value = self._add("QuantizeLinear", [value, *grid], name)
+        self._codes[name] = value
+        self._qdq[name] = self._add("DequantizeLinear", [value, *grid], name)
 
     def _equalized(self, name: str, value: ir.Value) -> ir.Value:
         encoding = self._plan.encodings[name]
@@ -240,8 +344,11 @@ class QdqWriter:
         if node.outputs[0].name not in self._plan.activations:
             return
         for position, value in list(data_inputs(node)):
-            if (array := float_constant(value)) is not None:
-                grid, name = Grid.covering(array.min(), array.max()), str(value.name)
+            array, name = constant_array(value), str(value.name)
+            if array is not None and (fill := self._plan.fills.get(name)):
+                array = np.where(array * np.sign(fill) >= LEAST_FILL, fill, array)
+            if array is not None and np.isfinite(array).all():
+                grid = Grid.for_constant(array)
                 codes = self._editor.constant(f"{name}/int8", self._stored(grid.codes(array)))
                 restored = self._add("DequantizeLinear", [codes, *self._grid(grid, name)], name)
                 node.replace_input_with(position, restored)

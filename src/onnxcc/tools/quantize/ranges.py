@@ -30,6 +30,21 @@ class Grid:
         scale = max(-low / max(zero, 1), high / max(STEPS - zero, 1), MIN_SCALE)
         return cls(float(np.float32(scale)), int(zero))
 
+    @classmethod
+    def for_constant(cls, values: Array) -> Grid:
+        """An exact grid if the values are few steps apart, as anchors and strides are."""
+        levels = np.union1d(values.astype(np.float64), [0.0])
+        if 1 < len(levels) <= STEPS + 1 and (step := np.diff(levels).min()) >= MIN_SCALE:
+            counts = (levels - levels[0]) / step
+            if counts[-1] <= STEPS and (counts == np.rint(counts)).all():
+                finer = STEPS // int(counts[-1])  # Integer kernels prefer the full range.
+                return cls(float(np.float32(step / finer)), round(-levels[0] / step) * finer)
+        return cls.covering(levels[0], levels[-1])
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return -self.zero * self.scale, (STEPS - self.zero) * self.scale
+
     def codes(self, values: Array) -> Array:
         return np.asarray(np.clip(np.rint(values / self.scale) + self.zero, 0, STEPS))
 

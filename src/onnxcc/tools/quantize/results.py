@@ -29,6 +29,8 @@ class Quantization:
     path: Path
     accuracy: dict[str, float]
     """Signal to noise in dB, for each output and each part of a concatenated one."""
+    top1: dict[str, float]
+    """For each output that looks like a classifier's, the share of equal top classes."""
     calibrated_on: int
     judged_on: int
     """The count of samples behind `accuracy`. If 0, it is from the calibration samples."""

@@ -17,6 +17,7 @@ from onnxcc.runtime.diagnostics import check_declared
 from onnxcc.runtime.model import Model
 from onnxcc.tools.data.files import Feed, Sample
 from onnxcc.tools.data.samples import Data, samples
+from onnxcc.tools.quantize.masks import Masks
 
 _HOLD_OUT_EVERY = 5
 _MAX_HELD_OUT = 100
@@ -45,8 +46,14 @@ class Samples:
     """A data set. It is read once on construction, to find bad data before any slow work."""
 
     def __init__(
-        self, source: Source, options: Options, data: Sequence[Data], ports: Sequence[Port]
+        self,
+        source: Source,
+        options: Options,
+        data: Sequence[Data],
+        ports: Sequence[Port],
+        masks: Masks,
     ) -> None:
+        self._masks = masks
         self._arguments, self._ports = (source, options, data, ports), ports
         self._note = functools.cache(_log.info)  # once, however often the files are read
         self._split_batches = False
@@ -67,7 +74,7 @@ class Samples:
     def _checked(self) -> Iterator[Sample]:
         for sample in self._read():
             try:
-                _check(sample, self._ports)
+                _check(sample, self._ports, self._masks)
             except InputError as error:
                 raise InputError(f"{sample.origin}: {error}") from error
             yield sample
@@ -100,7 +107,7 @@ class Samples:
             }
 
 
-def _check(sample: Feed, ports: Sequence[Port]) -> None:
+def _check(sample: Feed, ports: Sequence[Port], masks: Masks) -> None:
     arrays = [sample[port.name] for port in ports]
     if ports and not any(array.size for array in arrays):  # A single one may be, such as a cache.
         raise InputError(
@@ -108,7 +115,8 @@ def _check(sample: Feed, ports: Sequence[Port]) -> None:
             "Calibration needs real values: leave the sample out."
         )
     check_declared(ports, arrays)
-    for name, array in sample.items():
+    for name, given in sample.items():
+        array = masks.without_fill(name, given)
         if kind_of(array.dtype) == "float" and not (finite := np.isfinite(array)).all():
             place = np.unravel_index(finite.argmin(), array.shape)
             raise InputError(

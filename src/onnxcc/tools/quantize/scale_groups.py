@@ -7,15 +7,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import Array
-from onnxcc.frontend.graph.editor import tensors_by_name
+from onnxcc.tools.quantize.carried import carried_values
 from onnxcc.tools.quantize.dataflow import activations
-from onnxcc.tools.quantize.layers import LinearLayer, kind, only_reader
+from onnxcc.tools.quantize.layers import LinearLayer, all_tensors, kind, only_reader
 
 _KEEPS_CHANNELS = {"MaxPool", "Resize", "Concat", "Split"}
 _MIXES_CHANNELS = {
     "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Expand", "Tile",
     "DepthToSpace", "SpaceToDepth", "Identity",
 }  # fmt: skip
+MOVES = _KEEPS_CHANNELS | _MIXES_CHANNELS
 # f(x / s) = f(x) / s for s > 0
 _HOMOGENEOUS = {"Relu", "LeakyRelu"}
 
@@ -40,24 +41,36 @@ class ScaleGroup:
 
 
 def find_groups(
-    graph: ir.Graph, layers: Sequence[LinearLayer], all_integer: bool, ports: Collection[str]
+    graph: ir.Graph,
+    layers: Sequence[LinearLayer],
+    all_integer: bool,
+    ports: Collection[str],
+    unscaled: Collection[str] = (),
 ) -> list[ScaleGroup]:
     """Group the layers' inputs and their sources, or with `all_integer` all activations.
 
-    `ports` are the inputs and outputs that become integers. They are never equalized.
+    `ports` become integers too, and are never equalized. The tensors in `unscaled` join no group.
     """
-    data = activations(graph) | {layer.input for layer in layers}
-    held = {layer.input for layer in layers}.union(ports)
+    data = activations(graph).difference(unscaled) | {layer.input for layer in layers}
+    plain = data.intersection(ports)
+    held, linked = {layer.input for layer in layers} | plain, []
     if all_integer:
         held = data - set(_fused_intermediates(graph, layers))
+        linked = [held.intersection(each.names) for each in carried_values(graph)]
     moves = []
-    for node in reversed(graph):
+    for node in reversed(list(graph.all_nodes())):
         wanted = any(value.name in held for value in node.outputs)
-        if wanted and _only_moves(node, all_integer) and data.issuperset(moved_inputs(node)):
+        to_port = any(value.name in plain for value in node.outputs)
+        if (
+            wanted
+            and _only_moves(node, all_integer or to_port)
+            and data.issuperset(moved_inputs(node))
+        ):
             moves.append(node)
             held.update(_sides(node))
-    values = tensors_by_name(graph)
-    groups = _connected([name for name in values if name in held], moves[::-1])
+            plain.update(_sides(node) * to_port)
+    values = all_tensors(graph)
+    groups = _connected([name for name in values if name in held], moves[::-1], linked)
     by_output = {layer.output: layer for layer in layers}
     for group in groups:
         members = {*group.sources, *(name for node in group.moves for name in _sides(node))}
@@ -70,8 +83,9 @@ def find_groups(
         ]
         if _number_channels(group, values):
             _find_producers(group, values, by_output)
-        plain = all_integer or not members.isdisjoint(ports)
-        if group.axis is None or (plain and not group.producers):
+        fixed = any(not members.isdisjoint(names) for names in (plain, *linked))
+        if group.axis is None or fixed or (all_integer and not group.producers):
+            group.producers = {}
             group.axis, group.shiftable = None, False
             group.channels = {name: np.zeros(1, int) for name in members}
     return groups
@@ -89,26 +103,28 @@ def _sides(node: ir.Node) -> list[str]:
 def _fused_intermediates(graph: ir.Graph, layers: Sequence[LinearLayer]) -> Iterator[str]:
     """The tensors inside what integer runtimes fuse into one operator, as Conv and Relu."""
     yield from (layer.product for layer in layers if layer.product != layer.output)
-    for node in graph:
+    for node in graph.all_nodes():
         if kind(node) in ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add"):
             yield from (str(v.name) for v in node.outputs if only_reader(v, "Relu", "Clip"))
 
 
-def _only_moves(node: ir.Node, all_integer: bool) -> bool:
+def _only_moves(node: ir.Node, across_channels: bool) -> bool:
     if kind(node) == "Resize":
         nearest = node.attributes.get_string("mode", "nearest") == "nearest"
         mode = node.attributes.get_string("coordinate_transformation_mode")
         return nearest and mode != "tf_crop_and_resize"
     if kind(node) == "MaxPool":
         return len(node.outputs) == 1
-    return kind(node) in _KEEPS_CHANNELS or (all_integer and kind(node) in _MIXES_CHANNELS)
+    return kind(node) in (MOVES if across_channels else _KEEPS_CHANNELS)
 
 
-def _connected(names: Sequence[str], moves: Sequence[ir.Node]) -> list[ScaleGroup]:
+def _connected(
+    names: Sequence[str], moves: Sequence[ir.Node], linked: Sequence[set[str]]
+) -> list[ScaleGroup]:
     """The connected components. `names`, `moves` and each group are in graph order."""
     together = {name: {name} for name in names}
-    for node in moves:
-        joined = set().union(*(together[name] for name in _sides(node)))
+    for sharing in (*map(_sides, moves), *linked):
+        joined = set[str]().union(*(together[name] for name in sharing))
         together.update(dict.fromkeys(joined, joined))
     made = {value.name for node in moves for value in node.outputs}
     groups: dict[int, ScaleGroup] = {}

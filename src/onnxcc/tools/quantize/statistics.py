@@ -23,6 +23,14 @@ def _quota(total: int, samples: int, number: int) -> int:
     return total * (number + 1) // samples - total * number // samples
 
 
+def _batched(tensors: Sequence[Array]) -> list[Array]:
+    """The tensors that have elements, with those of one shape joined along the batch axis."""
+    by_shape: dict[tuple[int, ...], list[Array]] = {}
+    for tensor in (tensor for tensor in tensors if tensor.size):
+        by_shape.setdefault(tensor.shape, []).append(np.atleast_2d(tensor))
+    return [np.concatenate(same) if same[1:] else same[0] for same in by_shape.values()]
+
+
 class TensorStatistics:
     """Each channel's min and max by fold, and a random sample of pixels."""
 
@@ -33,10 +41,13 @@ class TensorStatistics:
         self._peaks: dict[int, Array] = {}
         self.elements = 0
 
-    def add(self, tensor: Array) -> None:
+    def add(self, *tensors: Array) -> None:
+        """Take in one sample's values. Inside If or Loop there may be none, or many."""
         self._seen += 1
-        if not tensor.size:
-            return
+        for tensor in (batches := _batched(tensors)):
+            self._add(tensor, len(batches))
+
+    def _add(self, tensor: Array, shares: int) -> None:
         axis = 0 if self._axis is None else self._axis % tensor.ndim
         count = 1 if self._axis is None else tensor.shape[axis]
         cube = tensor.reshape(math.prod(tensor.shape[:axis]), count, -1)
@@ -47,13 +58,19 @@ class TensorStatistics:
         self.elements += tensor.size
         pixels = tensor.size // count
         wanted = _quota(max(_KEPT_VALUES // count, _KEPT_PIXELS), self._samples, self._seen - 1)
+        wanted = -(-wanted // shares)
         chosen = np.arange(pixels) if pixels <= wanted else self._random.integers(0, pixels, wanted)
         self._pixels.append(cube[chosen // cube.shape[2], :, chosen % cube.shape[2]])
 
     @property
-    def usable(self) -> bool:
-        """Whether there were values, and all were finite."""
-        return bool(self._peaks) and all(np.isfinite(each).all() for each in self._peaks.values())
+    def finite(self) -> bool:
+        return all(np.isfinite(each).all() for each in self._peaks.values())
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value, or 0 if that is further out."""
+        below, above = np.max([[0, 0], *(each.max(1) for each in self._peaks.values())], 0)
+        return -float(below), float(above)
 
     @property
     def folds(self) -> int:
@@ -128,13 +145,16 @@ class PatchStatistics:
         self.positions = 0
         """The count of output positions, over all samples."""
 
-    def add(self, tensor: Array) -> None:
+    def add(self, *tensors: Array) -> None:
+        """As for `TensorStatistics`."""
         self._seen += 1
-        if not tensor.size:
-            return
+        for tensor in (batches := _batched(tensors)):
+            self._add(tensor, len(batches))
+
+    def _add(self, tensor: Array, shares: int) -> None:
         total = max(_PATCHES, _PATCHES_PER_COLUMN * self._columns * (self._products is not None))
         total = total // 4 if len(self._sums) > self._columns else total
-        rows = self._patches(tensor, _quota(total, self._samples, self._seen - 1))
+        rows = self._patches(tensor, -(-_quota(total, self._samples, self._seen - 1) // shares))
         if not len(rows):
             return
         patches = rows.reshape(len(rows), len(self._sums), -1).transpose(1, 0, 2)
