@@ -105,3 +105,88 @@ def test_our_all_integer_detector_has_no_float_layer(tmp_path):
     assert lite.types_of("CONV_2D") == [np.int8] * 3
     assert lite.operators["DEQUANTIZE"] == 1
     assert distance <= 3
+
+
+def trained(body, zero, between="{out} = Identity({given})", opset=21, domain="", **weights):
+    """`body` makes c from d, between quantizers as a training library writes them."""
+    pair = f"""{{0}}_q = {domain}QuantizeLinear({{0}}, {{0}}_step, zero)
+        {between.format(given="{0}_q", out="{0}_r")}
+        {{1}} = {domain}DequantizeLinear({{0}}_r, {{0}}_step, zero)"""
+    text = f"""g (float[1, 4, 6, 8] x) => (float[] y) {{
+        w = DequantizeLinear(codes, small)
+        {pair.format("x", "d")}
+        {body}
+        {pair.format("c", "y")}
+    }}"""
+    steps = 2 ** (8 * zero.itemsize) if "Clip" not in between else 16
+    model = parse(
+        text,
+        opset,
+        zero=zero,
+        x_step=np.float32(6.1 / steps),
+        c_step=np.float32(9.3 / steps),
+        small=np.float32(0.047),
+        codes=np.random.default_rng(0).integers(-7, 8, (4, 4, 3, 3), np.int8),
+        **weights,
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    model.ir_version = 10
+    return model
+
+
+@pytest.mark.parametrize(
+    ("zero", "between", "options"),
+    [
+        (np.int8(0), "{out} = Clip({given}, low, high)", {"low": np.int8(-8), "high": np.int8(7)}),
+        (np.uint8(3), "{out} = Clip({given}, , high)", {"high": np.uint8(15)}),
+        (np.int8(5), "{out} = Transpose <perm = [0, 1, 3, 2]> ({given})", {}),
+        (np.int16(0), "{out} = Identity({given})", {}),
+        (np.uint16(2**15), "{out} = Identity({given})", {"domain": "com.microsoft.", "opset": 17}),
+        (np.uint16(9000), "{out} = Identity({given})", {}),
+    ],
+)
+def test_quantizers_from_training_keep_the_layer_in_integers(zero, between, options):
+    model = trained("c = Conv(d, w)", zero, between, **options)
+    lite, distance = steps_off(model, random_feed(model))
+    assert lite.types_of("CONV_2D") == [np.int8 if zero.itemsize == 1 else np.int16]
+    assert (lite.operators["QUANTIZE"], lite.operators["DEQUANTIZE"]) == (1, 1)
+    assert distance <= (3 if zero == 9000 else 1)  # Without a zero point, steps are coarser.
+
+
+@pytest.mark.parametrize("zero", [np.int8(0), np.int16(0)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Conv(d, w)  n = BatchNormalization(p, k, k, k, positive)  c = Relu(n)",
+        "p = Conv(d, w)  c = Clip(p, low, high)",
+        "c = Conv <group = 4> (d, w1)",
+        "f = Flatten <axis = 3> (d)  c = MatMul(f, w2)",
+        "c = Add(d, d)",
+        "c = Sub(d, w3)",
+        "c = Mul(d, d)",
+        "c = Where(mask, d, low)",
+        "c = ReduceMax(d, one)",
+        "c = GlobalAveragePool(d)",
+        "c = Tanh(d)",
+        "c = Softmax(d)",
+        "c = LeakyRelu(d)",
+    ],
+)
+def test_operators_stay_in_integers_of_either_width(body, zero):
+    codes = np.random.default_rng(1).integers(-9, 9, 36, np.int8)
+    stored = {"w1": codes.reshape(4, 1, 3, 3), "w2": codes[:32].reshape(8, 4), "w3": codes[:8]}
+    model = trained(
+        " ".join(f"{name} = DequantizeLinear({name}_codes, small)" for name in stored) + body,
+        zero,
+        **{f"{name}_codes": array for name, array in stored.items()},
+        k=floats(4),
+        positive=abs(floats(4)) + 1,
+        mask=floats(8) > 0,
+        one=[1],
+        low=np.float32(-1),
+        high=np.float32(2),
+    )
+    lite, distance = steps_off(model, random_feed(model))
+    computing = lite.operators.keys() - {"DEQUANTIZE", "TRANSPOSE", "RESHAPE"}
+    assert {dtype for op in computing for dtype in lite.types_of(op)} == {type(zero)}
+    assert distance <= 2

@@ -68,7 +68,10 @@ def apply(primitive: str, *operands: Operand, exact: bool = False) -> Node:
     if primitive in _COMMUTING and inputs[0].array is not None:
         inputs.reverse()
     if primitive == "sub" and inputs[1].array is not None:
-        return apply("add", inputs[0], apply("neg", inputs[1]))
+        negated = apply("neg", inputs[1])
+        if qparams := inputs[1].qparams:  # As int8, the integer q becomes -1 - q.
+            negated.qparams = qparams._replace(zero=np.asarray(-1 - qparams.zero))
+        return apply("add", inputs[0], negated)
     if (primitive, inputs[-1].number) in (("add", 0), ("mul", 1)):
         return reshape(inputs[0], np.broadcast_shapes(*(x.shape for x in inputs)))
     if dtype == BOOL:

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+import onnx
+
 from onnxcc.frontend.ops import BUILT_IN, Registry
 from onnxcc.frontend.ops.registry import Definition
 from onnxcc.loops import Tensor
@@ -41,7 +43,9 @@ class Recorder(Registry):
 
     def find(self, domain: str, name: str, opset: int, node: str = "") -> Definition | None:
         found = self._operators.find(domain, name, opset, node)
-        if found and name in self._op_types and found is BUILT_IN.find("", name, opset):
+        # onnxruntime's domain has some of these too, with the same definitions.
+        standard = BUILT_IN.find("", name, onnx.defs.onnx_opset_version() if domain else opset)
+        if found and standard and name in self._op_types and found.function is standard.function:
             return self._recording(found)
         return found
 

@@ -15,7 +15,7 @@ from onnxcc.loops import Tensor
 from onnxcc.loops.control import Repeat
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Define, Size
-from onnxcc.tools.convert.litert import armnn, int8, layers, selections
+from onnxcc.tools.convert.litert import armnn, layers, quantizers, selections
 from onnxcc.tools.convert.litert.calls import Recorder
 from onnxcc.tools.convert.litert.network import Network
 from onnxcc.tools.convert.litert.passes import run_passes
@@ -26,7 +26,7 @@ from onnxcc.tools.convert.litert.values import Rule, Values
 _RULES: dict[str, Rule] = {
     **layers.RULES,
     **selections.RULES,
-    "DequantizeLinear": int8.dequantize_rule,
+    **quantizers.RULES,
 }
 # LiteRT's MEAN, AVERAGE_POOL_2D, HARD_SWISH and RSQRT, which these may become, do not truly divide.
 _MAY_ROUND_MORE = ("Div", "Mul", "Reciprocal", "ReduceMean", "GlobalAveragePool", "AveragePool")
@@ -34,7 +34,7 @@ _MAY_ROUND_MORE = ("Div", "Mul", "Reciprocal", "ReduceMean", "GlobalAveragePool"
 
 def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Network:
     operators = pipeline.registry(options)
-    recorder = Recorder(operators, {*_RULES, "QuantizeLinear"})
+    recorder = Recorder(operators, _RULES)
     facts = infer(prepared, None, recorder, most_unrolled=MAX_LISTED)
     operators.review(prepared.model, facts)
     if facts.error:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT16, INT4, INT8, UINT4, DType
+from onnxcc.base.dtypes import FLOAT16, INT4, INT8, INT16, UINT4, DType
 from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.extras import require_extra
 from onnxcc.tools.convert.litert.network import Network, Node, Shape, topological
@@ -28,8 +28,15 @@ _ENUMERATIONS = {
 }
 _INT8_VERSIONS = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), 3),
-    **dict.fromkeys(("QUANTIZE", "RESHAPE", "HARD_SWISH", "LEAKY_RELU"), 1),
+    **dict.fromkeys(("QUANTIZE", "RESHAPE", "HARD_SWISH", "LEAKY_RELU", "WHILE", "CAST"), 1),
     "FULLY_CONNECTED": 4,
+}
+_INT16_VERSIONS = {
+    **dict.fromkeys(("RESHAPE", "QUANTIZE", "WHILE", "IF", "CAST"), 1),
+    **dict.fromkeys(("PAD", "PADV2", "LEAKY_RELU", "STRIDED_SLICE"), 2),
+    **dict.fromkeys(("CONV_2D", "MUL", "MAXIMUM", "MINIMUM", "GATHER"), 4),
+    **dict.fromkeys(("DEPTHWISE_CONV_2D", "TRANSPOSE"), 5),
+    "FULLY_CONNECTED": 7,
 }
 
 
@@ -39,6 +46,8 @@ def _version(node: Node) -> int:
     dilated = max(options.get("dilationHFactor", 1), options.get("dilationWFactor", 1)) > 1
     needs = [
         (_INT8_VERSIONS.get(node.op, 2), source.dtype == INT8 and source.qparams),
+        (_INT16_VERSIONS.get(node.op, 3), source.dtype == INT16 and source.qparams),
+        (3, node.op == "QUANTIZE" and node.qparams and node.qparams.scale.ndim),
         (2, node.op == "DEPTHWISE_CONV_2D" and dilated),
         (3, node.op == "TRANSPOSE_CONV" or options.get("halfPixelCenters")),
         (3, node.op == "DEQUANTIZE" and source.dtype == FLOAT16),

@@ -28,7 +28,7 @@ def _cse(seen: dict[Hashable, Node], node: Node, _: Counter[Node]) -> Node:
     """Common subexpression elimination, as of the same transpose for two consumers."""
     if node.op == "INPUT" or (node.array is not None and node.qparams):
         return node
-    qparams = node.qparams and tuple(part.item() for part in node.qparams)
+    qparams = node.qparams and tuple(part.tobytes() for part in node.qparams)
     contents = repr(node.options) if node.array is None else node.array.tobytes()
     return seen.setdefault((node.op, node.inputs, node.shape, node.dtype, qparams, contents), node)
 

@@ -14,7 +14,7 @@ from functools import partial, reduce
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.base.dtypes import INT32, INT64
+from onnxcc.base.dtypes import FLOAT32, INT32, INT64
 from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.graph.port_scales import PortScale
 from onnxcc.frontend.infer import Facts
@@ -24,7 +24,7 @@ from onnxcc.loops.control import Assign, Branch, Repeat
 from onnxcc.loops.scalar import as_dim
 from onnxcc.loops.scope import Block, Check, Define, Origin
 from onnxcc.symbolic import Dim
-from onnxcc.tools.convert.litert import arrays, int8, scatter, selections
+from onnxcc.tools.convert.litert import arrays, quantizers, scatter, selections
 from onnxcc.tools.convert.litert.arithmetic import where
 from onnxcc.tools.convert.litert.labeled import Extents, Labeled, combined, joined
 from onnxcc.tools.convert.litert.network import Network, Node, compute_type, constant, operator
@@ -40,8 +40,10 @@ def translate(facts: Facts, values: Values) -> Network:
     for name, tensor in facts.inputs.items():
         node = inputs[name] = Node("INPUT", (), tensor.static_shape or (), tensor.dtype)
         values.known[tensor] = Labeled.plain(arrays.cast(node, compute_type(tensor.dtype)))
-        if qparams := int8.port_qparams(facts.scales.get(name), tensor):
-            node.qparams, values.quantized_inputs[tensor] = qparams, node
+        encoding = quantizers.port_encoding(facts.scales.get(name), tensor)
+        if encoding and quantizers.can_cross(encoding):
+            node.qparams = encoding.qparams
+            values.known[tensor] = Labeled.plain(quantizers.integers_of(values, node, encoding))
     for size, (name, axis) in facts.sizes.items():  # sizes for which only one value is valid
         values.sizes.define(size, Labeled.plain(constant(inputs[name].shape[axis])))
     translator = _Translator(values)
@@ -74,12 +76,14 @@ def items_in(block: Block) -> Iterator[object]:
 
 
 def _output(values: Values, tensor: Tensor, scale: PortScale | None) -> Node:
-    qparams = int8.port_qparams(scale, tensor)
-    if qparams and tensor in values.calls and values.shape(tensor) is not None:
-        return int8.quantized_output(values, tensor, qparams)
-    node = values.in_layout(tensor)
+    node, encoding = values.in_layout(tensor), quantizers.port_encoding(scale, tensor)
     sizes = [values.sizes.simplified(size) for size in tensor.shape]
     if tuple(sizes) == node.shape:
+        if encoding and quantizers.can_cross(encoding):
+            return quantizers.as_quantized(values, node, encoding)
+        if encoding and encoding.dtype.itemsize == 1 and (call := values.calls.get(tensor)):
+            real = arrays.cast(values.in_layout(call.input), FLOAT32)  # with a scale by position
+            return Node("QUANTIZE", (real,), real.shape, tensor.dtype, qparams=encoding.qparams)
         return arrays.cast(node, tensor.dtype)
     elements = values.elements()
     true = arrays.concatenate([elements.index(size).in_layout([None]) for size in sizes], 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from onnxcc.base.dtypes import FLOAT64, INTEGERS
 from onnxcc.base.errors import UnsupportedError
@@ -15,6 +16,9 @@ from onnxcc.tools.convert.litert.labeled import Label, Labeled, joined
 from onnxcc.tools.convert.litert.network import Node, compute_type, constant
 from onnxcc.tools.convert.litert.sizes import Sizes
 from onnxcc.tools.convert.litert.vectorizer import Vectorizer
+
+if TYPE_CHECKING:
+    from onnxcc.tools.convert.litert.quantizers import Encoding
 
 type Results = Sequence[Labeled] | None  # None leaves them to the operator's definition.
 type Rule = Callable[["Values", Call], Results]
@@ -33,7 +37,8 @@ class Values:
         """The nodes in `exact` are computed as defined, without any operator that rounds more."""
         self.sizes, self.calls, self._rules, self._exact = sizes, calls, rules, exact
         self.known: dict[Tensor, Labeled | UnsupportedError] = {}
-        self.quantized_inputs: dict[Tensor, Node] = {}
+        # For the integers of a quantized tensor: their encoding, and the numbers they stand for.
+        self.quantized: dict[Node, tuple[Encoding, Node]] = {}
         self._located: set[UnsupportedError] = set()
 
     def __getitem__(self, tensor: Tensor) -> Labeled:
