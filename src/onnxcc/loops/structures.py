@@ -82,7 +82,7 @@ class Dequantized:
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The nearest steps to `source`, for a single `scale` and a single `zero`."""
+    """The nearest steps to `source`, for a `scale` and a `zero` that are single or broadcast."""
 
     source: Tensor
     zero: Tensor

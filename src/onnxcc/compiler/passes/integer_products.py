@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array
+from onnxcc.base.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, Array
 from onnxcc.compiler.passes.blocks import follow, redefine, revise
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.frontend.ops.convolution import unchecked_convolution
@@ -24,12 +24,14 @@ from onnxcc.loops import (
     Scalar,
     Tensor,
     Window,
+    apply,
     broadcast_index,
 )
 from onnxcc.loops.rewrite import Rewriter
 from onnxcc.loops.structures import Dequantized, Quantized
-from onnxcc.symbolic import maximum
+from onnxcc.symbolic import maximum, nominal
 
+_ACTIVATIONS = (INT8, UINT8, INT16, UINT16)
 _LONGEST = 16  # rearrangements in a row that are looked through
 _DEEPEST = 2**31 // (255 * 255)  # terms, beyond which a sum might not fit in 32 bits
 
@@ -98,6 +100,8 @@ def _single(parameter: Tensor | None, default: float) -> float | None:
 
 def _steps(form: Quantized, followers: dict[object, list[Tensor]]) -> Tensor | None:
     """The quantized tensor by a way that stays in bytes for longer, if there is one."""
+    if form.scale.size != 1:
+        return _joined_steps(form)
     source, wanted = form.source, (_single(form.zero, 0), _single(form.scale, 1))
     if None in wanted or form.zero.dtype.itemsize > 1:
         return None
@@ -123,6 +127,30 @@ def _steps(form: Quantized, followers: dict[object, list[Tensor]]) -> Tensor | N
     return concat(*map(part, source.structure.parts), axis=source.structure.axis)
 
 
+def _joined_steps(form: Quantized) -> Tensor | None:
+    """The bytes of a Concat's parts, if each position is quantized as its part was before."""
+    joined, moves = form.source, list[Tensor]()
+    while joined.body is not None and joined.body.op == "load" and len(moves) < _LONGEST:
+        moves.append(joined)
+        joined = joined.body.detail
+    if not isinstance(structure := joined.structure, Concatenation) or not joined.static_shape:
+        return None
+    parts = list(filter(None, map(_dequantized, structure.parts)))
+    if [part.form.values.dtype for part in parts] != [form.zero.dtype] * len(structure.parts):
+        return None
+    moved, axis = _Moved(joined, Dequantized(joined, None), tuple(moves)), structure.axis
+    lengths = [nominal(part.shape[axis]) for part in structure.parts]
+    for wanted, given in (
+        (form.zero, [_single(part.form.zero, 0) for part in parts]),
+        (form.scale, [_single(part.form.scale, 1) for part in parts]),
+    ):
+        line = np.repeat(np.array(given, FLOAT32), lengths)  # An unknown one is NaN.
+        own = moved.alike(Tensor.constant(line.reshape(-1, *[1] * (joined.rank - 1 - axis))))
+        if not (wanted.foldable and own.foldable and (own.numpy() == wanted.numpy()).all()):
+            return None
+    return moved.alike(concat(*(part.alike(part.form.values) for part in parts), axis=axis))
+
+
 def _constant(parameter: Tensor) -> Tensor:
     return Tensor.constant(parameter.numpy().reshape(()))
 
@@ -133,7 +161,7 @@ def _multiply_bytes(tensor: Tensor, form: Convolution | Product) -> None:
         (form.input, form.weights) if isinstance(form, Convolution) else (form.left, form.right)
     )
     x, w = _dequantized(left), _dequantized(right)
-    if not x or not w or x.form.values.dtype not in (INT8, UINT8) or not right.foldable:
+    if not x or not w or x.form.values.dtype not in _ACTIVATIONS or not right.foldable:
         return
     if w.form.values.dtype.itemsize > 1 or not (convolves or right.rank == 2):
         return
@@ -146,7 +174,8 @@ def _multiply_bytes(tensor: Tensor, form: Convolution | Product) -> None:
     scales = _by_column(w.alike(w.form.scale).numpy(), axis) if w.form.scale else None
     if (w.form.scale and scales is None) or not 0 < weights.size <= _DEEPEST * weights.shape[axis]:
         return
-    sums = _sums(tensor, form, x.alike(x.form.values), x.form.zero, weights)
+    multiply = _sums if x.form.values.dtype.itemsize == 1 else _sums_by_bytes
+    sums = multiply(tensor, form, x.alike(x.form.values), x.form.zero, weights)
     if scales is None or x.form.scale is None:
         redefine(tensor, sums)
         return
@@ -207,6 +236,25 @@ def _sums(
         )
 
     return element
+
+
+def _sums_by_bytes(
+    tensor: Tensor, form: Convolution | Product, x: Tensor, zero: Tensor | None, weights: Array
+) -> Callable[[Index], Scalar]:
+    """Like `_sums` for 16-bit `x`, from one product of its high bytes and one of its low bytes."""
+
+    def byte(whole: Tensor, high: bool) -> Tensor:
+        def part(value: Scalar) -> Scalar:
+            unsigned = value.cast(INT32) + (2**15 if whole.dtype == INT16 else 0)
+            return (apply("div", unsigned, 256) if high else unsigned & 255).cast(UINT8)
+
+        return whole.map(part, UINT8)
+
+    zero = zero or Tensor.constant(0, x.dtype)
+    high, low = (_sums(tensor, form, byte(x, k), byte(zero, k), weights) for k in (True, False))
+    rows = weights if isinstance(form, Convolution) else weights.T
+    wide = INT32 if np.abs(rows).reshape(len(rows), -1).sum(1).max() < 2**15 else INT64
+    return lambda i: high(i).cast(wide) * 256 + low(i).cast(wide)
 
 
 def _with_padding(x: Tensor, geometry: list[Window], fill: Scalar) -> tuple[Tensor, list[Window]]:

@@ -26,6 +26,8 @@ def match_signedness(schedule: Schedule) -> None:
 
     def visit(tensor: Tensor) -> None:
         form = tensor.structure
+        if isinstance(form, Quantized) and form.scale.size != 1:
+            return
         if isinstance(form, Quantized) and tensor.dtype == other and form.zero.foldable:
             twin = twins[tensor] = quantize(form.source, form.scale, moved(form.zero))
             twin.name = tensor.name

@@ -124,6 +124,8 @@ def quantize(
     result = round_and_saturate(steps, zeros)
     if scale.size == 1 == zero.size and x.dtype == exact == FLOAT32:
         result.structure = Quantized(x, zero, scale)
+    elif x.dtype == exact == FLOAT32 and not block_size:
+        result.structure = Quantized(x, zeros, broadcast_parameter(scale, x, axis))
     return result
 
 
