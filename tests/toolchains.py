@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from text_models import floats, parse, run
 
+from onnxcc.targets import TARGETS
+
 STRICT = "CFLAGS=-Wall -Wextra -Werror"
 CORTEX = ("make", "arm-none-eabi-gcc", "qemu-system-arm")
 
@@ -20,6 +22,20 @@ def output_of(*command, **settings):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **settings)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_on_board(project, feed):
+    """What a bare project's example gives in QEMU, where it reaches its files by semihosting."""
+    files = [f"{k}.npy" for k in range(len(project.inputs))]
+    for file, port in zip(files, project.inputs):
+        np.save(project.folder / file, feed[port.name])
+    board = TARGETS[project.target].isa.board.name
+    emulator = ("qemu-system-arm", "-M", board, "-display", "none", "-semihosting")
+    arguments = ("-kernel", "example", "-append", " ".join([".", *files]))
+    printed = output_of(*emulator, *arguments, cwd=project.folder)
+    assert printed == f"arena_bytes {project.max_arena_bytes}\n"
+    outputs = enumerate(project.outputs)
+    return {port.name: np.load(project.folder / f"output_{k}.npy") for k, port in outputs}
 
 
 def assert_runs_right(project, model, feed, runner=()):

@@ -15,6 +15,7 @@ from toolchains import (
     detector,
     needs,
     output_of,
+    run_on_board,
 )
 
 import onnxcc
@@ -124,21 +125,14 @@ def test_a_library_for_arm64_needs_no_cross_compiler(tmp_path):
     assert output_of("qemu-aarch64", tmp_path / "a.out").endswith("passed\n")
 
 
-def on_cortex_m4(project, x):
-    """The example reads and writes its files by semihosting."""
-    np.save(project.folder / "x.npy", x)
-    emulator = ("qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-semihosting")
-    printed = output_of(*emulator, "-kernel", "example", "-append", ". x.npy", cwd=project.folder)
-    assert printed == f"arena_bytes {project.max_arena_bytes}\n"
-    return np.load(project.folder / "output_0.npy")
-
-
 @needs(*CORTEX)
-def test_cortex_m4(tmp_path):
+@pytest.mark.parametrize("target", ["cortex-m0", "cortex-m4", "cortex-m33", "cortex-m55"])
+def test_floats_on_cortex_m(target, tmp_path):
     model, x = classifier("1, 3, 32, 16"), floats(1, 3, 32, 16, seed=1)
-    project = onnxcc.export(model, tmp_path, target="cortex-m4")
+    project = onnxcc.export(model, tmp_path, target=target)
     assert project.make(STRICT, "all", "check").endswith("passed\n")
-    np.testing.assert_allclose(on_cortex_m4(project, x), run(model, x=x)[0], atol=1e-5)
+    actual = run_on_board(project, {"x": x})["y"]
+    np.testing.assert_allclose(actual, run(model, x=x)[0], atol=1e-5)
 
 
 @needs(*CORTEX)
@@ -147,7 +141,8 @@ def test_a_quantized_model_streams_in_bytes_on_cortex_m4(tmp_path):
     project, row = onnxcc.export(model, tmp_path, target="cortex-m4"), 32 * 8
     assert project.max_arena_bytes <= 16 * row  # three windows of three rows, and scratch
     assert project.make(STRICT, "all", "check").endswith("passed\n")
-    np.testing.assert_array_equal(on_cortex_m4(project, x), run(model, x=x)[0])
+    (actual,) = run_on_board(project, {"x": x}).values()
+    np.testing.assert_array_equal(actual, run(model, x=x)[0])
 
 
 @needs(*CORTEX)

@@ -69,6 +69,7 @@ def _libm(
     return Primitive(numpy, f"{name}{{f}}({{0}})", vector=vector and f"${vector}({{0}})", cost=cost)
 
 
+LOG_BITS = 20  # of the fraction that `ilog2` gives
 _IN_WIDTH = "({U}){1} < {bits}"
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -93,6 +94,16 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "pow": Primitive(
         _power, "pow{f}({0}, {1})", "({T})$power({0}, {1})", "$vpow({0}, {1})", cost=40
+    ),
+    # For fixed point: by a divisor that is positive, and of numbers in the functions' domains.
+    "quotient": Primitive(_divide, integer="{0} / {1}", cost=3),
+    "isqrt": Primitive(
+        np.vectorize(math.isqrt), integer="({T})$integer_root((uint64_t){0})", cost=40
+    ),
+    "ilog2": Primitive(
+        lambda a: np.floor(np.log2(a) * 2**LOG_BITS),
+        integer=f"({{T}})$integer_log2((uint64_t){{0}}, {LOG_BITS})",
+        cost=40,
     ),
     "neg": Primitive(np.negative, "-{0}", "({T})-({U}){0}", "-{0}"),
     "abs": Primitive(

@@ -9,8 +9,9 @@ from pathlib import Path
 from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.targets.aarch64 import AARCH64, CORES, TYPICAL
 from onnxcc.targets.armv7 import ARMV7
-from onnxcc.targets.cortex_m import CORTEX_M4, CORTEX_M7
+from onnxcc.targets.cortex_m import ALIKE, CORTEX_M
 from onnxcc.targets.description import KB, Core, Extension, Goal, InstructionSet, Precision, Target
+from onnxcc.targets.integer_units import PLAIN
 from onnxcc.targets.x86 import AVX2, AVX512, SSE2
 
 # The best for each kind of machine comes first.
@@ -23,9 +24,8 @@ TARGETS = {
         Target(AARCH64, TYPICAL),
         *CORES.values(),
         Target(ARMV7, Core(l2=256 * KB, l3=512 * KB, multiplies_per_cycle=1, loads_per_cycle=1)),
-        Target(CORTEX_M7, Core(cached=False), "memory"),
-        Target(CORTEX_M4, Core(cached=False), "memory"),
-        Target(InstructionSet("scalar", "", vector_bytes=4, registers=16), Core()),
+        *(Target(isa, Core(cached=False), "memory") for isa in CORTEX_M),
+        Target(InstructionSet("scalar", "", 4, 16, integer_unit=PLAIN, lookup_cost=1), Core()),
     )
 }
 
@@ -92,6 +92,8 @@ def _instead_of(name: str) -> str:
             old = family == "a" and number < 34
             safe = "armv7-linux, if it has NEON and VFPv4" if old else "aarch64-linux"
             return f" For that core, use {safe}."
+        if family == "m" and number in ALIKE:
+            return f" For that core, use {ALIKE[number]}."
         return " The target scalar runs on any core."
     portable = [each for each in TARGETS if not each.startswith(("cortex", "neoverse"))]
     return nearest(name, portable) or f" The targets are host, {', '.join(TARGETS)}."

@@ -6,7 +6,10 @@ Element types are given by their names, so that a cached start imports no packag
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from onnxcc.targets.integer_units import IntegerUnit
 
 KB = 1024
 
@@ -85,6 +88,15 @@ class Extension:
     lookup_cost: int | None = None
 
 
+class Board(NamedTuple):
+    """A machine that QEMU emulates, with the address and the size of each of its memories."""
+
+    name: str
+    code: tuple[int, int]
+    constants: tuple[int, int]
+    ram: tuple[int, int]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class InstructionSet:
     name: str
@@ -99,6 +111,8 @@ class InstructionSet:
     cross_compiler: str = ""  # GCC's name on another kind of machine
     features: tuple[str, ...] = ()  # what the processor must have, under NumPy's names
     bare: bool = False  # there is no operating system, and so no threads and no heap
+    board: Board | None = None  # where the programs of a bare export run
+    integer_unit: IntegerUnit | None = None  # with one, quantized layers use no floats
     vector_types: Mapping[str, tuple[str, float]] = field(default_factory=VECTOR_TYPES.copy)
     multiplies: Mapping[str, Multiply] = field(default_factory=PORTABLE_MULTIPLIES.copy)
     intrinsics: Intrinsics = field(default_factory=dict)

@@ -9,17 +9,18 @@ from collections.abc import Iterable
 from onnxcc.compiler.codegen.mathematics import mathematics
 from onnxcc.compiler.codegen.minifloats import minifloats
 from onnxcc.compiler.codegen.printer import resolved
+from onnxcc.compiler.codegen.text import indented
 from onnxcc.targets import Target
 from onnxcc.targets.description import by_lane
 
 _SCALAR = {
-    "int64_t min64(int64_t a, int64_t b)": "return a < b ? a : b;",
-    "int64_t max64(int64_t a, int64_t b)": "return a > b ? a : b;",
-    "int64_t broadcast64(int64_t a, int64_t b)": "return a == 1 ? b : a;",
-    "int64_t quotient(int64_t a, int64_t b)": "return (int64_t)((uint64_t)a / (uint64_t)b);",
-    "int64_t modulo(int64_t a, int64_t b)": "return (int64_t)((uint64_t)a % (uint64_t)b);",
-    "int64_t floor_quotient(int64_t a, int64_t b)": "return b > 0 ? a / b - (a % b < 0) : 0;",
-    "int64_t floor_modulo(int64_t a, int64_t b)": "return b > 0 ? a % b + (a % b < 0) * b : 0;",
+    "index_t min64(index_t a, index_t b)": "return a < b ? a : b;",
+    "index_t max64(index_t a, index_t b)": "return a > b ? a : b;",
+    "index_t broadcast64(index_t a, index_t b)": "return a == 1 ? b : a;",
+    "index_t quotient(index_t a, index_t b)": "return (index_t)((uindex_t)a / (uindex_t)b);",
+    "index_t modulo(index_t a, index_t b)": "return (index_t)((uindex_t)a % (uindex_t)b);",
+    "index_t floor_quotient(index_t a, index_t b)": "return b > 0 ? a / b - (a % b < 0) : 0;",
+    "index_t floor_modulo(index_t a, index_t b)": "return b > 0 ? a % b + (a % b < 0) * b : 0;",
     "int64_t divide(int64_t a, int64_t b)": (
         "return b == 0 ? 0 : b == -1 ? (int64_t)-(uint64_t)a : a / b;"
     ),
@@ -61,6 +62,37 @@ _SCALAR = {
     "int8_t int4_bits(int8_t x)": "return x & 15;",
     "uint8_t uint4_of(int64_t b)": "return b & 15;",
     "uint8_t uint4_bits(uint8_t x)": "return x & 15;",
+}
+
+# For integer kernels and fixed point. A word's first byte is its lowest.
+_INTEGER = {
+    "int32_t multiply_high(int32_t a, int32_t b)": "return (int32_t)(((int64_t)a * b) >> 32);",
+    "uint32_t signed_word_int8(const int8_t *p)": "uint32_t x;\n(void)memcpy(&x, p, 4);\nreturn x;",
+    "uint32_t signed_word_uint8(const uint8_t *p)": (
+        "return $signed_word_int8((const int8_t *)p) ^ 0x80808080u;"
+    ),
+    # The first and the third byte, each widened to a signed halfword.
+    "uint32_t even_bytes(uint32_t x)": "return (x & 0x00ff00ffu) | ((x & 0x00800080u) * 0x1feu);",
+    "uint32_t odd_bytes(uint32_t x)": "return $even_bytes(x >> 8);",
+    "uint32_t integer_root(uint64_t x)": """uint32_t root = 0u;
+        for (uint32_t bit = 0x80000000u; bit != 0u; bit >>= 1) {
+            const uint64_t trial = root | bit;
+            root |= ((trial * trial) <= x) ? bit : 0u;
+        }
+        return root;""",
+    # Squaring a number from 1 to 2 doubles its logarithm, which gives the fraction's next bit.
+    "int32_t integer_log2(uint64_t x, int bits)": """int32_t result = 63;
+        uint64_t rest = x;
+        while ((rest >> 63) == 0u) {
+            rest <<= 1;
+            result--;
+        }
+        for (int k = 0; k < bits; k++) {
+            rest = (rest >> 32) * (rest >> 32);
+            result = (2 * result) + (int32_t)(rest >> 63);
+            rest <<= 1u - (rest >> 63);
+        }
+        return result;""",
 }
 
 # At width one a vector is a float, so that kernels are plain C there.
@@ -259,20 +291,17 @@ typedef uint32_t vu;
     )
 
 
-def _indented(body: str) -> str:
-    text, depth = "", 1
-    for line in filter(None, map(str.strip, body.splitlines())):
-        depth -= line == "}"
-        text += f"{line}\n" if line[0] == "#" else f"{'    ' * depth}{line}\n"
-        depth += line.endswith("{")
-    return text
-
-
-def prelude(target: Target, called: Iterable[str]) -> str:
+def prelude(target: Target, called: Iterable[str], index_bits: int = 64) -> str:
     """The macros and types of a target, and the helpers that some calls need."""
     lanes, used, texts = target.lanes, set(called), []
-    bodies = _SCALAR | (
-        _vector(lanes) | mathematics(lanes, target.precision == "half") if lanes > 1 else _ONE_LANE
+    bodies = (
+        _SCALAR
+        | _INTEGER
+        | (
+            _vector(lanes) | mathematics(lanes, target.precision == "half")
+            if lanes > 1
+            else _ONE_LANE
+        )
     )
     bodies |= minifloats(vectors=False) | (minifloats(vectors=True) if lanes > 1 else {})
     for signature, body in reversed((bodies | _DOT_PRODUCTS | dict(target.isa.helpers)).items()):
@@ -282,5 +311,6 @@ def prelude(target: Target, called: Iterable[str]) -> str:
                 body = f"#if {condition}\n{faster}\n#else\n{body}\n#endif"
             body, helpers = resolved(body)
             used.update(helpers)
-            texts.append(f"HELPER {signature} {{\n{_indented(body)}}}\n")
-    return "\n".join([_header(target), *reversed(texts)])
+            texts.append(f"HELPER {signature} {{\n{indented(body)}}}\n")
+    indices = "".join(f"typedef {u}int{index_bits}_t {u}index_t;\n" for u in ("", "u"))
+    return "\n".join([_header(target) + indices, *reversed(texts)])

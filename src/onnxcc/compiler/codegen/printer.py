@@ -7,7 +7,7 @@ from string import Template
 from typing import NamedTuple
 
 from onnxcc.compiler.codegen import stack
-from onnxcc.compiler.codegen.text import comment, literal, string
+from onnxcc.compiler.codegen.text import comment, indented, literal, string
 from onnxcc.compiler.ir.syntax import (
     NULL,
     Assign,
@@ -184,6 +184,10 @@ class _Scope:
         self.names.update((parameter, parameter.detail) for parameter in function.parameters)
         lines = [f"    (void){p.detail};" for p in function.parameters if p not in self.read]
         self.statements(function.body, "    ", lines)
+        if function.intrinsic:
+            condition, faster = function.intrinsic
+            assert isinstance(faster, str)
+            lines = [f"#if {condition}", f"{indented(faster)}#else", *lines, "#endif"]
         return "\n".join(["{", *lines, "}\n"])
 
     def _new_name(self, variable: Variable) -> str:

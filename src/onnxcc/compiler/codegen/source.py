@@ -123,8 +123,10 @@ def generate(
         f"/* The model for {schedule.target.name}. */\n"
         f'#include "{name}.h"\n\n#include <math.h>\n#include <string.h>\n'
     )
-    helpers = prelude(schedule.target, printer.called)
     steps = {call: printer.define(step.function) for call, step in functions.items()}
+    # A plan function computes with sizes that it has yet to check.
+    narrow = tables.is_static and max(library.largest_index, tables.weight_bytes) < 2**31
+    helpers = prelude(schedule.target, printer.called, 32 if narrow else 64)
     return Generated(
         prelude="\n".join([head, helpers]),
         foreign=list(library.sources),

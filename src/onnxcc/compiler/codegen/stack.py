@@ -8,7 +8,7 @@ what GCC and Clang really use.
 import math
 import re
 
-from onnxcc.compiler.ir.syntax import INDEX
+from onnxcc.compiler.ir.syntax import INDEX, OFFSET
 from onnxcc.targets import Target
 
 _CALL_WORDS = 24  # saved registers, the return address, padding, and arguments that are passed on
@@ -23,7 +23,7 @@ def value_bytes(target: Target, kind: str, *lengths: int) -> int:
     """The room for a variable of a C type, or for an array of that type."""
     if kind.startswith("static "):
         return 0
-    if "*" in kind or "uintptr_t" in kind or INDEX in kind:
+    if "*" in kind or "uintptr_t" in kind or OFFSET in kind or INDEX in kind:
         size = word_bytes(target)
     elif width := re.fullmatch(r"(?:const )?u?int(\d+)_t(?:\[\])?", kind):
         size = int(width[1]) // 8
@@ -31,7 +31,7 @@ def value_bytes(target: Target, kind: str, *lengths: int) -> int:
         size = 4
     else:
         size = max(target.isa.vector_bytes, 8)
-    size = max(size, 8) if "int64_t" in kind else size
+    size = max(size, 8) if "int64_t" in kind or INDEX in kind else size
     return max(size * math.prod(lengths), 4)
 
 

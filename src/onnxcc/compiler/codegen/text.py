@@ -40,6 +40,16 @@ def string(text: str | bytes) -> str:
     return '"' + re.sub(r"(\\[0-7]{3})(?=[^\\])", r'\1" "', spelled) + '"'
 
 
+def indented(body: str) -> str:
+    """The lines of a function's body, indented by their braces."""
+    text, depth = "", 1
+    for line in filter(None, map(str.strip, body.splitlines())):
+        depth -= line == "}"
+        text += f"{line}\n" if line[0] == "#" else f"{'    ' * depth}{line}\n"
+        depth += line.endswith("{")
+    return text
+
+
 def identifier(text: str) -> str:
     """Letters, digits and underscores only; the caller adds a prefix that makes it unique."""
     return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[-40:].lstrip("_")

@@ -1,11 +1,13 @@
 """Builds the statements of one function."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 from onnxcc.compiler.ir.syntax import (
     INDEX,
+    OFFSET,
     Assign,
     Block,
     Declare,
@@ -29,6 +31,8 @@ class Library:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.sources: dict[str, None] = {}  # the C of users' operators, in order
+        # Of the index expressions so far, where it decides between 32 and 64 bits for them all.
+        self.largest_index = 0 if target.isa.integer_unit else math.inf
         self._functions: dict[Hashable, Function] = {}
 
     def function(self, make: Callable[..., Function], *parameters: Hashable) -> Function:
@@ -54,6 +58,10 @@ class Builder:
     def indices(self, *names: str) -> list[Variable]:
         """Integer parameters."""
         return [self.parameter(INDEX, name) for name in names]
+
+    def offsets(self, *names: str) -> list[Variable]:
+        """Integer parameters that count within one buffer."""
+        return [self.parameter(OFFSET, name) for name in names]
 
     def function(
         self, name: str, returns: str = "void", inline: bool = False, crowded: bool = False
@@ -121,8 +129,9 @@ class Builder:
         end: Operand,
         step: Operand = 1,
         unroll: bool | None = False,
+        kind: str = INDEX,
     ) -> Iterator[Variable]:
-        counter = Variable(INDEX, name)
+        counter = Variable(kind, name)
         with self.inside(
             For(counter, expression(start), expression(end), expression(step), unroll)
         ):

@@ -1,5 +1,6 @@
 """Lowers index expressions and scalar expressions to statements, computing each value once."""
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -102,6 +103,8 @@ class ScalarBuilder(Builder, ABC):
 
     def dim(self, dim: Dim, literal: bool = False) -> Expression:
         """With `literal`, its numbers stay literals even where layers share the function."""
+        if self.library.largest_index < math.inf:
+            self.library.largest_index = max(self.library.largest_index, _reach(dim))
         if not isinstance(dim, Expr):
             return polynomial([], dim, not literal)
         monomials = sorted(filter(None, dim.terms), key=lambda m: [atom.serial for atom in m])
@@ -175,6 +178,16 @@ class ScalarBuilder(Builder, ABC):
         stored = self.scalar(value)
         stored = call(f"{buffer.dtype}_bits", stored) if buffer.dtype in _ENCODED else stored
         self.assign(self.base(buffer)[self.dim(address)], stored)
+
+
+def _reach(dim: Dim) -> float:
+    """A bound on the magnitude of an expression, and of every partial result on the way to it."""
+    if not isinstance(dim, Expr):
+        return abs(dim)
+    return sum(
+        abs(factor) * math.prod(max(-atom.low, atom.high, 1) for atom in monomial)
+        for monomial, factor in dim.terms.items()
+    )
 
 
 def _operation(node: Scalar, args: Sequence[Expression]) -> Expression:

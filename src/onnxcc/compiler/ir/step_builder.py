@@ -1,6 +1,6 @@
 """One step of a model as a function, which does any range of the step's units of work.
 
-    void step(void *const *buffers, const int64_t *sizes, int64_t begin, int64_t end, char *scratch)
+    void step(void *const *buffers, const index_t *sizes, index_t begin, index_t end, char *scratch)
 
 It names no buffer and no size of the model, so that like layers can share it.
 """

@@ -13,10 +13,12 @@ from typing import Any, Literal
 
 from onnxcc.base import dtypes
 from onnxcc.base.dtypes import DType, storage_type
+from onnxcc.targets.description import Intrinsic
 
 type Operand = Expression | int | float
 
-INDEX = "int64_t"  # the C type of sizes, counters and offsets
+INDEX = "index_t"  # the C type of sizes, counters and offsets; see `Library.largest_index`
+OFFSET = "ptrdiff_t"  # for those that cannot leave one buffer, and so fit a register
 
 
 def pointer_type(dtype: DType, writable: bool = False) -> str:
@@ -207,3 +209,4 @@ class Function:
     inline: bool = False
     crowded: bool = False  # it needs every register, so its statements are best left in order
     cold: bool = False  # its own time does not matter, so the C compiler need not spend any on it
+    intrinsic: Intrinsic | None = None  # takes the place of `body` where its test holds

@@ -79,7 +79,7 @@ class Indirect(Addressing):
     """Rows that begin at the entries of a table, each a run of `depth` at some offsets."""
 
     suffix = "_indirect"
-    parameters = ((f"const {INDEX} *", "starts"), (INDEX, "runs"), (f"const {INDEX} *", "offsets"))
+    parameters = (("const int64_t *", "starts"), (INDEX, "runs"), (f"const {INDEX} *", "offsets"))
 
     def sweep(self, out: Builder, tile: Tile, group: int, run: int) -> Iterator[list[Word]]:
         starts, runs, offsets = tile.layout

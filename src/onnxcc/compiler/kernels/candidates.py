@@ -16,6 +16,7 @@ from onnxcc.base.dtypes import (
     DType,
     has_few_bits,
 )
+from onnxcc.compiler.kernels import integer
 from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
 from onnxcc.compiler.kernels.depthwise import Depthwise
 from onnxcc.compiler.kernels.depthwise_dot import DotDepthwise
@@ -143,6 +144,8 @@ def _panels(
 
 
 def _packed(problem: MatMul, target: Target, weights: _Weights) -> list[Kernel]:
+    if target.isa.integer_unit and problem.source != FLOAT32:
+        return integer.for_matmul(problem, target.isa.integer_unit)
     specs = _specs(target, problem.source, weights)
     return [
         PackedMatMul(problem, each) for spec in specs for each in _panels(spec, problem.columns)
@@ -183,6 +186,9 @@ def _for_convolution(
     array = array.reshape(form.groups, filters, channels, down.kernel, across.kernel)
     sizes = (tensor.rank, tensor.shape[0], down, across, form.groups, channels, filters)
     conv = Conv2d(*sizes, x.dtype, form.zero, cached, array.transpose(0, 3, 4, 2, 1))
+    if target.isa.integer_unit and x.dtype != FLOAT32:
+        yield from integer.for_convolution(conv, target.isa.integer_unit)
+        return
     if conv.groups > 1 and filters == channels == 1:
         # Integer sums must stay within the 24 bits of the floats in which they are made.
         fits = x.dtype == FLOAT32 or 255 * int(abs(array).sum((3, 4)).max()) < 2**24

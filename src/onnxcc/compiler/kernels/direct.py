@@ -356,7 +356,7 @@ class IndirectConvolution(_Direct):
 def _locate_windows(library: Library) -> Function:
     """Fills the indirection table: where the window of each of `count` pixels starts."""
     out = Builder(library)
-    starts = out.parameter(f"{INDEX} *", "starts")
+    starts = out.parameter("int64_t *", "starts")
     first, count, height, width = out.indices("first", "count", "height", "width")
     image_step, y_step, x_step = out.indices("image_step", "y_step", "x_step")
     x, y = out.declare(INDEX, "x", first % width), out.declare(INDEX, "y", first / width % height)

@@ -8,6 +8,7 @@ from onnxcc.compiler.passes.bufferize import bufferize, copy_operands, linearize
 from onnxcc.compiler.passes.canonicalize import recast_convolutions, refresh_shapes
 from onnxcc.compiler.passes.copies import insert_copies
 from onnxcc.compiler.passes.exactness import find_exact_tensors
+from onnxcc.compiler.passes.fixed_point import use_fixed_point
 from onnxcc.compiler.passes.fold_scale_bias import fold_scales_and_biases
 from onnxcc.compiler.passes.fusion import fuse
 from onnxcc.compiler.passes.integer_products import use_integer_products
@@ -34,6 +35,7 @@ PASSES: list[tuple[Callable[[Schedule], None], str | None]] = [
     (insert_copies, None),
     (fuse, None),
     (shorten_requantization, None),
+    (use_fixed_point, None),
     (cheapen_activations, None),
     (fold_scales_and_biases, None),
     (fold_requantization, None),

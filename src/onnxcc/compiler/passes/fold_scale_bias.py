@@ -18,10 +18,10 @@ _AFFINE = {FLOAT32: ("add", "sub", "mul", "div"), INT32: ("add", "sub")}
 def fold_scales_and_biases(schedule: Schedule) -> None:
     for step in filter(None, schedule.stored.values()):
         if step.product and step.product.folds:
-            _fold(step, step.product)
+            fold_scale_and_bias(step, step.product)
 
 
-def _fold(step: Compute, product: Product) -> None:
+def fold_scale_and_bias(step: Compute, product: Product) -> None:
     axis = product.kernel.problem.order[-1]
     channel, channels = step.index[axis], symbolic.nominal(step.shape[axis])
     readers: dict[Scalar, list[Scalar]] = {}

@@ -22,6 +22,7 @@ from onnxcc.compiler.schedule import Compute, Product, Schedule, Source
 from onnxcc.loops import Index, Scalar, Tensor
 from onnxcc.loops.control import items_of
 from onnxcc.loops.rewrite import Rewriter, cost, loads, nodes, reduced_count
+from onnxcc.loops.structures import Dequantized
 from onnxcc.symbolic import Atom, Expr
 
 _DEEPEST = 64  # the height of a fused expression
@@ -39,6 +40,7 @@ class _Stage:
     operands: tuple[Source, ...] = ()  # of that kernel
     rows: frozenset[Atom] | None = None  # the variables along which a reduction is reused
     size: int = 0
+    quantizes: Tensor | None = None  # the kernel whose results it rounds to bytes
 
 
 class _Reading(NamedTuple):
@@ -116,7 +118,7 @@ class _Fuser:
         self._forced = set(schedule.required)
         self._sites: dict[Tensor, dict[tuple[_Stage, Index], _Reading]] = {}
         self._row: dict[Tensor, int] = {}  # of a reduction's result: how many elements went into it
-        self._after_kernel: set[Tensor] = set()  # elementwise results of a kernel
+        self._after_kernel: dict[Tensor, set[Tensor]] = {}  # elementwise results, with the kernels
         for tensor in tensors:
             self._classify(tensor)
         # Those whose elements the model can name, unlike the intermediates of one operator.
@@ -127,17 +129,16 @@ class _Fuser:
 
     def _classify(self, tensor: Tensor) -> None:
         if tensor in self._schedule.kernels:
-            self._after_kernel.add(tensor)
+            self._after_kernel[tensor] = {tensor}
         elif tensor.body is not None and not tensor.is_constant:
             peers = [source for source in tensor.sources if _size(source) == _size(tensor)]
             counts = [reduced_count(node) for node in nodes(tensor.body) if node.op == "reduce"]
             if row := max([*counts, *(self._row.get(source, 0) for source in peers)], default=0):
                 self._row[tensor] = row
-            elif self._row.keys().isdisjoint(tensor.sources) and any(
-                load.detail in self._after_kernel and load.dims == tensor.index
-                for load in loads(tensor.body)
-            ):
-                self._after_kernel.add(tensor)
+            elif self._row.keys().isdisjoint(tensor.sources):
+                aligned = (load.detail for load in loads(tensor.body) if load.dims == tensor.index)
+                if kernels := {k for each in aligned for k in self._after_kernel.get(each, ())}:
+                    self._after_kernel[tensor] = kernels
 
     def visit(self, tensor: Tensor) -> None:
         sites = self._sites.pop(tensor, {})
@@ -186,13 +187,26 @@ class _Fuser:
             return False
         if any(stage.tensor.block is not tensor.block for stage in stages):
             return False
+        keeps_bytes = self._schedule.target.isa.integer_unit is not None
+        if keeps_bytes and isinstance(tensor.structure, Dequantized):
+            return True
         if tensor in self._after_kernel:
             # The rest is best done in the kernel's epilogue, which has to store a result anyway.
             (stage, index), *others = sites
             free = stage.claimed is None or tensor not in self._schedule.kernels
-            return (
-                not others and free and stage.rows is None and _covers(stage.tensor, tensor, index)
-            )
+            if (
+                others
+                or not free
+                or stage.rows is not None
+                or not _covers(stage.tensor, tensor, index)
+            ):
+                return False
+            if keeps_bytes and tensor.dtype.itemsize == 1 and len(self._after_kernel[tensor]) == 1:
+                # Of two kernels that meet, the second stores its bytes and not its sums.
+                (kernel,) = self._after_kernel[tensor]
+                stage.quantizes = stage.quantizes or kernel
+                return stage.quantizes is kernel
+            return True
         shared = tensor in self._visible and _overlap([index for _, index in sites])
         if shared and varies_with_code(tensor.body):
             return False

@@ -28,6 +28,7 @@ from onnxcc.loops import (
     broadcast_index,
 )
 from onnxcc.loops.rewrite import Rewriter
+from onnxcc.loops.scalar import from_dim, is_const
 from onnxcc.loops.structures import Dequantized, Quantized
 from onnxcc.symbolic import maximum, nominal
 
@@ -44,6 +45,8 @@ def use_integer_products(schedule: Schedule) -> None:
         form = tensor.structure
         if isinstance(form, Convolution | Product):
             _multiply_bytes(tensor, form)
+            if schedule.target.isa.integer_unit and _has_computed_steps(form):
+                tensor.structure = None  # no kernel of floats, since fixed point can take it
         elif isinstance(form, Quantized) and (steps := _steps(form, followers)):
             redefine(tensor, steps.__getitem__)
 
@@ -88,6 +91,25 @@ def _dequantized(tensor: Tensor) -> _Moved | None:
         moves.append(tensor)
         tensor = tensor.body.detail
     return _Moved(tensor, tensor.structure, tuple(moves))
+
+
+def _has_computed_steps(form: Convolution | Product) -> bool:
+    """Whether it is a product of two quantized activations."""
+    if not isinstance(form, Product) or form.right.foldable:
+        return False
+    return all(map(_dequantized, (form.left, form.right)))
+
+
+def _without_gaps(weights: Tensor) -> tuple[Tensor, Array | int]:
+    """For weights with zeros put between them, as ConvTranspose does: the rest, and a mask."""
+    body = weights.body
+    if body is None or body.op != "guard" or not is_const(body.args[1], 0) or not weights.foldable:
+        return weights, 1
+
+    def part(value: Scalar) -> Tensor:
+        return Tensor(weights.shape, value.dtype, lambda i: Rewriter(weights.bindings(i))(value))
+
+    return part(body.args[0]), part(from_dim(body.dims[0], INT32)).numpy()
 
 
 def _single(parameter: Tensor | None, default: float) -> float | None:
@@ -160,6 +182,7 @@ def _multiply_bytes(tensor: Tensor, form: Convolution | Product) -> None:
     left, right = (
         (form.input, form.weights) if isinstance(form, Convolution) else (form.left, form.right)
     )
+    right, present = _without_gaps(right)
     x, w = _dequantized(left), _dequantized(right)
     if not x or not w or x.form.values.dtype not in _ACTIVATIONS or not right.foldable:
         return
@@ -171,6 +194,7 @@ def _multiply_bytes(tensor: Tensor, form: Convolution | Product) -> None:
     weights = w.alike(w.form.values).numpy().astype(INT32)
     if w.form.zero:
         weights -= w.alike(w.form.zero).numpy()
+    weights *= present
     scales = _by_column(w.alike(w.form.scale).numpy(), axis) if w.form.scale else None
     if (w.form.scale and scales is None) or not 0 < weights.size <= _DEEPEST * weights.shape[axis]:
         return

@@ -39,10 +39,10 @@ def fold_requantization(schedule: Schedule) -> None:
         for node in nodes(step.value):
             if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != INT32:
                 continue
-            steps, zero = _with_constant(node.args[0], "add") or (node.args[0], 0)
+            steps, zero = with_constant(node.args[0], "add") or (node.args[0], 0)
             if steps.op != "cast" or steps.args[0].op != "round":
                 continue
-            sums, low, high = _unclamped(steps.args[0].args[0])
+            sums, low, high = unclamped(steps.args[0].args[0])
             rewriter, kind = Rewriter({}), np.iinfo(node.dtype)
             if (
                 sums is not sums_of(FLOAT32)
@@ -93,7 +93,7 @@ def _only_byte(root: Scalar) -> Scalar | None:
     return min(filter(is_only, keys), key=lambda key: key.weight, default=None)
 
 
-def _with_constant(node: Scalar, *ops: str) -> tuple[Scalar, float] | None:
+def with_constant(node: Scalar, *ops: str) -> tuple[Scalar, float] | None:
     """The other operand and the constant of a node that applies one of some primitives to one."""
     node = node.args[0] if node.op == "rounded" else node
     if node.op in ops and node.args[1].op == "const" and math.isfinite(node.args[1].detail):
@@ -101,9 +101,9 @@ def _with_constant(node: Scalar, *ops: str) -> tuple[Scalar, float] | None:
     return None
 
 
-def _unclamped(node: Scalar) -> tuple[Scalar, float, float]:
+def unclamped(node: Scalar) -> tuple[Scalar, float, float]:
     low, high = -math.inf, math.inf
-    while found := _with_constant(node, "min", "max"):
+    while found := with_constant(node, "min", "max"):
         bound = min(max(found[1], low), high)
         low, high = (bound, high) if node.op == "max" else (low, bound)
         node = found[0]
@@ -112,11 +112,11 @@ def _unclamped(node: Scalar) -> tuple[Scalar, float, float]:
 
 def _times(node: Scalar, factor: float) -> Scalar:
     """The factor is positive."""
-    if found := _with_constant(node, "min", "max"):
+    if found := with_constant(node, "min", "max"):
         return apply(node.op, _times(found[0], factor), found[1] * factor)
-    if found := _with_constant(node, "mul"):
+    if found := with_constant(node, "mul"):
         return found[0] * (found[1] * factor)
-    if node.op == "add" and any(_with_constant(arg, "mul") for arg in node.args):
+    if node.op == "add" and any(with_constant(arg, "mul") for arg in node.args):
         return _times(node.args[0], factor) + _times(node.args[1], factor)
     return node * factor
 
@@ -126,8 +126,8 @@ class _Sink(Rewriter):
         node = super().rebuild(node)
         if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != FLOAT32:
             return node
-        moved, low, high = _unclamped(node.args[0])
-        rounded, zero = _with_constant(moved, "add") or (moved, 0)
+        moved, low, high = unclamped(node.args[0])
+        rounded, zero = with_constant(moved, "add") or (moved, 0)
         if rounded.op != "round" or not all(float(x).is_integer() for x in (zero, low, high)):
             return node
         steps = rounded.args[0]
@@ -137,9 +137,9 @@ class _Sink(Rewriter):
             if x.op == "local" or (x.op == "load" and not x.detail.is_constant)
         )
         from_integers = any(x.dtype in INTEGERS for x in varying)
-        if from_integers and (found := _with_constant(steps, "div")) and 1e-20 < found[1] < 1e20:
+        if from_integers and (found := with_constant(steps, "div")) and 1e-20 < found[1] < 1e20:
             steps = _times(found[0], 1 / found[1])
-        steps, *inner = _unclamped(steps)
+        steps, *inner = unclamped(steps)
         least, most = np.clip(np.rint(inner), low - zero, high - zero).tolist()
         nearest = apply("round", apply("min", apply("max", steps, least), most))
         return (nearest.cast(INT32) + int(zero)).cast(node.dtype)

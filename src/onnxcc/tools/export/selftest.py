@@ -21,6 +21,7 @@ from onnxcc.loops import Tensor
 from onnxcc.loops.control import items_of
 from onnxcc.loops.structures import Quantized
 from onnxcc.runtime.model import Model
+from onnxcc.targets import find_target
 from onnxcc.tools.data.random import random_feed
 
 _TOLERANCE = 1e-3
@@ -59,7 +60,9 @@ def make_vector(
     source: Source, options: Options, facts: Facts, feed: Mapping[str, Any]
 ) -> SelfTestVector:
     """Run the model on `feed`, and find which outputs are near ties. Call this before lowering."""
-    native = replace(options, target="host", precision="f32", threads=1, seed=0)
+    # Fixed point rounds a few values the other way than floats do, and alike on all its targets.
+    twin = "scalar" if find_target(options.target).isa.integer_unit else "host"
+    native = replace(options, target=twin, precision="f32", threads=1, seed=0)
     model = Model(source, native)
     build, outputs = model.execute(feed)
     flipped = frozenset(build.manifest.flipped)

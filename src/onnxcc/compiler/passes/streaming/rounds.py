@@ -20,12 +20,13 @@ class Rounds:
         self._rows: dict[tuple[Dim, int, Dim], Range] = {}
         last = region.members[-1].layer.whole
         self.images = ImageLoop(schedule, last.shape[0]) if region.by_image else None
-        self._round = band_size(schedule, "round", 0, limits.MAX_SIZE)
         # In the first rounds only the layers that lead have rows to compute.
         self._delay = max(-(-member.lead // self._rate(member)) for member in region.members)
         self._trips = self._delay + symbolic.maximum(
             *(symbolic.ceil_div(m.cut.height - m.lead, self._rate(m)) for m in region.members)
         )
+        most = min(symbolic.bounds(self._trips)[1], limits.MAX_SIZE)
+        self._round = band_size(schedule, "round", 0, int(most))
 
     def share_of(self, total: Dim) -> Dim:
         """A round's share of a whole layer's work. Bands vary, and reports count every round."""
