@@ -11,6 +11,7 @@ from importlib import metadata
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from random_networks import QuantizedNetwork, separable
 from text_models import floats, parse
 from toolchains import CORTEX, classifier, detections, detector, needs, output_of
@@ -98,6 +99,29 @@ def test_scalar_code_is_c99_with_nothing_undefined(make_model, compiler, tmp_pat
     assert not any("incbin" in text for text in texts)
     flags = f"CFLAGS={C99} -O1 -fsanitize=undefined -fsanitize-undefined-trap-on-error"
     assert project.make(f"CC={compiler}", flags, "all", "check").endswith("passed\n")
+
+
+@needs("make", "clang")
+def test_comparisons_with_one_outcome_are_not_written(tmp_path):
+    nodes = ["Equal(x, x)", "Less(x, x)", "Less(x, low)", "LessOrEqual(x, high)", "Less(x, high)"]
+    nodes += [
+        "GreaterOrEqual(x, low)",
+        "Min(x, low)",
+        "Max(x, low)",
+        "Min(high, x)",
+        "Max(x, high)",
+    ]
+    kinds = ["bool"] * 6 + ["uint8"] * 4
+    outputs = ", ".join(f"{kind}[3] y{k}" for k, kind in enumerate(kinds))
+    body = " ".join(f"y{k} = {node}" for k, node in enumerate(nodes))
+    model = parse(
+        f"g (uint8[3] x) => ({outputs}) {{ {body} }}", low=np.uint8(0), high=np.uint8(255)
+    )
+    project = onnxcc.export(model, tmp_path, target="scalar", check=False)
+    project.make("CC=clang", f"CFLAGS={C99} -Wtype-limits")
+    feed = {"x": np.uint8([0, 7, 255])}
+    expected = ReferenceEvaluator(model).run(None, feed)
+    np.testing.assert_array_equal(list(project.run(feed).values()), expected)
 
 
 STACK_METER = """#include <stdio.h>

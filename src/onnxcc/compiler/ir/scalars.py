@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 
+import numpy as np
+
 from onnxcc import symbolic
 from onnxcc.base import dtypes
 from onnxcc.base.dtypes import DType, computed_as, value_type
@@ -205,7 +207,26 @@ def _operation(node: Scalar, args: Sequence[Expression]) -> Expression:
             return (
                 call(f"{node.dtype}_of", bits) if node.dtype in dtypes.FLOATS else bits.cast(kind)
             )
-    return primitive(node.op, source, *args)
+    return _foregone(node, args) or primitive(node.op, source, *args)
+
+
+def _foregone(node: Scalar, args: Sequence[Expression]) -> Expression | None:
+    """The result of comparing integers, if it is known and so a C compiler would warn of it."""
+    dtype = node.args[0].dtype
+    if node.op not in ("lt", "le", "eq", "min", "max") or dtype.kind not in "iub":
+        return None
+    whole = (0, 1) if dtype == dtypes.BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    a, b = ((int(x.detail),) * 2 if x.op == "const" else whole for x in node.args)
+    same = args[0] is args[1]
+    at_most, at_least = same or a[1] <= b[0], same or a[0] >= b[1]
+    match node.op:
+        case "lt" if at_least:
+            return number(0, node.dtype)
+        case "le" | "eq" if at_most and (same or node.op == "le"):
+            return number(1, node.dtype)
+        case "min" | "max" if at_most or at_least:
+            return args[at_most == (node.op == "max")]
+    return None
 
 
 def primitive(op: str, dtype: DType, *args: Expression) -> Expression:
