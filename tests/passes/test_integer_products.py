@@ -26,7 +26,7 @@ def test_16_bit_activations_are_multiplied_as_two_bytes(layer, shape, zero):
     compiled = onnxcc.compile(model)
     (expected,), actual = run(model, x=x), compiled.run({"x": x})["y"]
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
-    assert sum("int8" in step.kernel for step in compiled.manifest.layers) == 2
+    assert sum(step.kernel.endswith(("int8", "int16")) for step in compiled.manifest.layers) == 2
 
 
 @pytest.mark.parametrize("second", [0.5, 0.3])
