@@ -27,8 +27,8 @@ $(BIN)/pip:
 	$(INSTALL) --editable ".[hub,onnxruntime]"
 	touch $@
 
-# OpenVINO comes without its dependencies, which are NumPy and its telemetry.
+# These peers come without their dependencies, which include telemetry and PyTorch.
 .venv/has-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[checks,hub,litert,onnxruntime]"
-	$(INSTALL) --no-deps openvino
+	$(INSTALL) --no-deps openvino mnn ncnn pnnx
 	touch $@

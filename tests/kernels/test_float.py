@@ -183,3 +183,16 @@ def test_a_long_chain_that_doubles_itself_compiles(tmp_path):
         name = net.node("Add", name, name)
     net.output(name)
     assert net.run(tmp_path)[name] == 3 * 2.0**100
+
+
+@pytest.mark.parametrize("target", ["host", "x86-64-avx512", "aarch64-linux"])
+def test_float64_and_computed_grouped_weights_have_kernels(target, tmp_path):
+    net = Layers()
+    x, y, z = (net.normal(*s).astype(np.float64) for s in ((2, 23, 37), (37, 29), (2, 37, 5)))
+    wide = [net.output(net.node("MatMul", net.input(x, free=(1,)), w)) for w in (y, net.input(z))]
+    given = net.input(net.normal(2, 6, 7, 9), free=(2, 3)), net.input(net.normal(18, 3, 3, 3))
+    net.output(net.node("Conv", *given, group=2, pads=[1, 0, 1, 2]))
+    assert net.kernels(target=target) == {"loops", "matmul", "matmul float64"}
+    found = errors(net.run(tmp_path, target), net.plainly())
+    assert max(found.values()) < 1e-5
+    assert max(found[name] for name in wide) < 1e-14

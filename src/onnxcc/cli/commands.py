@@ -134,7 +134,7 @@ def bench(
     *data: Data,
     layers: Annotated[bool, Parameter(help="Time each layer, against the core's peak.")] = False,
     against: Annotated[
-        tuple[Literal["onnxruntime", "openvino", "litert"], ...],
+        tuple[Literal["onnxruntime", "openvino", "litert", "mnn", "ncnn"], ...],
         Parameter(consume_multiple=True, help="Time these engines too."),
     ] = (),
     seconds: Annotated[

@@ -13,6 +13,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import platform
 import re
 import shutil
 import tempfile
@@ -66,9 +67,9 @@ def cache_folder() -> Path:
 
 @cache  # a process keeps running the code that it started with
 def toolchain_fingerprint() -> str:
-    """A hash that changes with any install or edit of onnxcc or of its dependencies."""
+    """A hash that changes with any install or edit of onnxcc, its dependencies or libc."""
     package = Path(__file__).parents[1]
-    facts: list[object] = []
+    facts: list[object] = [platform.libc_ver()]
     for folder, children, names in os.walk(package):
         children[:] = sorted(set(children) - {"__pycache__"})
         for name in sorted(names):

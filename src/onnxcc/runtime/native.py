@@ -71,7 +71,6 @@ def glue() -> ctypes.PyDLL:
         library = ctypes.PyDLL(str(folder / LIBRARY))
     library.onnxcc_call.argtypes = (c_void_p, c_void_p, ctypes.py_object, ctypes.py_object)
     c_void_p.in_dll(library, "onnxcc_watch").value = id(_watch)  # its address
-    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # models are not linked, and find libm this way
     return library
 
 

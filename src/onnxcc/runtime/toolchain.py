@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from ctypes.util import dllist
 from pathlib import Path
 
 from onnxcc.base.errors import UsageError, lack_of_memory, quote
@@ -98,13 +99,14 @@ def _options_for(target: Target) -> list[str]:
 def build_library(sources: Sequence[Path], library: Path, cpu: str = "baseline") -> None:
     """Build a shared library for this process, from sources that are beside it.
 
-    Its calls into libc and libm are bound when it is loaded. It is compiled against Zig's own
-    headers and linked apart, since linking with libc would make Zig build stubs for it first, which
-    takes seconds.
+    It is compiled against Zig's own headers, and linked with this process's libc and libm. Zig
+    would take seconds to build stubs for those, and with none the loader would bind the oldest and
+    slowest version of each function.
     """
+    system = [path for path in dllist() if Path(path).name in ("libc.so.6", "libm.so.6")]
     with _zig_in(library.parent) as zig:
         objects = zig.compile([*_IN_PROCESS, f"-mcpu={cpu}"], sources)
-        zig.run(*_NATIVE, "-shared", "-nostdlib", *objects, "-o", library.name)
+        zig.run("ld.lld", "-shared", "--eh-frame-hdr", *objects, *system, "-o", library.name)
 
 
 def preprocessed(source: Path, cpu: str) -> str:

@@ -219,6 +219,9 @@ def _vector(lanes: int) -> dict[str, str]:
         ),
         "const float *held_address(const float *x)": "return x;",
         "vf vheld(vf x)": "return x;",
+        "vf vmultiply_float64(vf sums, vf w, double x)": f"""
+            typedef double vd __attribute__((vector_size({4 * lanes})));
+            return (vf)((vd)sums + (vd)w * x);""",
         "vf vsingle(vf sums, vf x, vf w)": "return sums + x * w;",
         "vf vpaired(vf sums, vf a, vf b, vf c, vf d)": "return sums + (a + b) * (c + d);",
         "vf vdot_bfloat16(vf sums, vi x, vi w)": """sums += (vf)((vu)x << 16) * (vf)((vu)w << 16);

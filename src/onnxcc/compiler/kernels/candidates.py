@@ -8,6 +8,7 @@ import numpy as np
 from onnxcc.base.dtypes import (
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     INT8,
     INT16,
     INT32,
@@ -26,6 +27,7 @@ from onnxcc.compiler.kernels.direct import (
     IndirectConvolution,
     StemConvolution,
 )
+from onnxcc.compiler.kernels.double import DOUBLE, DoubleSpec
 from onnxcc.compiler.kernels.half import HalfSpec
 from onnxcc.compiler.kernels.kernel import Kernel
 from onnxcc.compiler.kernels.matmul import PackedMatMul, RuntimeMatMul
@@ -101,6 +103,8 @@ def candidates(tensor: Tensor, target: Target, cached: bool, exact: bool) -> lis
     if not isinstance(form, Product | Convolution) or tensor.is_constant or 0 in tensor.shape:
         return []
     source = form.left if isinstance(form, Product) else form.input
+    if isinstance(form, Product) and tensor.dtype == source.dtype == FLOAT64 and target.lanes > 1:
+        return _for_product(form, target)
     if (source.dtype, tensor.dtype) not in ((FLOAT32, FLOAT32), (UINT8, INT32), (INT8, INT32)):
         return []
     if isinstance(form, Product):
@@ -157,12 +161,13 @@ def _for_product(form: Product, target: Target) -> list[Kernel]:
     sizes = (left.shape, tuple(range(left.rank)), right.shape[-1], left.dtype, form.zero)
     if left.shape[-1] == 0:
         return []
-    if right.foldable and right.rank == 2:
+    if right.foldable and right.rank == 2 and left.dtype != FLOAT64:
         return _packed(MatMul(*sizes, weights=right.numpy()), target, _Weights(right.numpy().T))
     problem = MatMul(*sizes, batched=right.rank - 2)
-    if 1 in (problem.columns, problem.rows) or left.dtype != FLOAT32:
+    if 1 in (problem.columns, problem.rows) or left.dtype not in (FLOAT32, FLOAT64):
         return []  # packing would cost as much as the product
     spec = MicroKernelSpec(target, target.isa.multiplies["f32"], FLOAT32)
+    spec = DoubleSpec(target, DOUBLE, FLOAT64) if left.dtype == FLOAT64 else spec
     return [RuntimeMatMul(problem, each) for each in _panels(spec, problem.columns, uniform=True)]
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from onnxcc import symbolic
+from onnxcc.base.dtypes import FLOAT32
 from onnxcc.compiler.ir.buffers import Buffer
 from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.step_builder import StepBuilder
@@ -154,13 +155,14 @@ class _PanelProduct(NamedTuple):
             self.panel.vectors * panels.lanes * words, PREFETCH_DISTANCE // 4
         )
         done = out.dim(first // panels.rows * words * self.pace).cast("uintptr_t")
+        panel = out.pointer(buffer, address)
         out.call(
             out.library.function(
                 gemm, panels.spec, self.gemm._addressing, self.panel.vectors, epilogue
             ),
             *map(out.dim, (count, self.rows.depth)),
             *self.rows.arguments(out, first, self.last_panel),
-            *(out.pointer(buffer, address), bias),
+            *(panel if buffer.dtype == FLOAT32 else panel.cast("const float *"), bias),
             *(out.raw_address(buffer, address + distance) + done, out.dim(self.pace)),
             *(results, out.dim(stride)),
         )

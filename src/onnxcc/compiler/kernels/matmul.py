@@ -71,7 +71,7 @@ class PackedMatMul(Kernel):
     def _gemm(self, epilogue: Epilogue) -> tuple[Gemm, tuple[int, ...]]:
         """The driver, and the axes that form its rows."""
         problem, strides, lanes = self.problem, epilogue.strides, self.panels.lanes
-        adjacent = () if epilogue.fixed_point else self._adjacent(strides)
+        adjacent = self._adjacent(strides) if epilogue.dtype.itemsize == 4 else ()
         axes = adjacent or problem.order[problem.batched : -1]
         rows = symbolic.product(problem.left[axis] for axis in axes)
         most = block_rows(self.panels, rows, problem.depth, lanes if adjacent else 0)

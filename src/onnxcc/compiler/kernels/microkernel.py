@@ -79,7 +79,7 @@ def gemm(
     epilogue: RegisterEpilogue,
 ) -> Function:
     """Multiplies any number of rows by one panel, a tile at a time."""
-    out, lanes = Builder(library), library.target.lanes
+    out, lanes = Builder(library), min(spec.lanes, library.target.lanes)
     rows, depth = out.indices("rows", "depth")
     left = out.parameter(pointer_type(spec.left), "left")
     layout = [out.parameter(*parameter) for parameter in addressing.parameters]
@@ -87,7 +87,7 @@ def gemm(
     ahead, pace = (out.parameter("uintptr_t", name) for name in ("ahead", "pace"))
     results = out.parameter(pointer_type(epilogue.value.dtype, writable=True), "results")
     (result_stride,) = out.indices("result_stride")
-    most, in_bytes = spec.rows(vectors, addressing.tallest), epilogue.dtype not in _SUMS
+    most, size = spec.rows(vectors, addressing.tallest), epilogue.dtype.itemsize
     width = vectors * spec.lanes
     if spec.header:  # the bias is not read until a tile ends
         for at in range(0, 4 * width, library.target.core.line):
@@ -100,11 +100,16 @@ def gemm(
         finished = spec.accumulate(out, tile, addressing, epilogue.dtype)
         for r in range(tile.height):
             line = [finished(r, v) for v in range(width // lanes)]
-            if in_bytes:
+            if size == 1:
                 store_bytes(out, place(r, 0), line, bias, epilogue.dtype)
                 continue
             for v, vector in enumerate(line):
-                out.call(library.function(store_function, epilogue), place(r, v * lanes), vector)
+                if size == 8:
+                    out.call("vstore", place(r, v * lanes).cast("float *"), vector)
+                else:
+                    out.call(
+                        library.function(store_function, epilogue), place(r, v * lanes), vector
+                    )
 
     height = out.declare(INDEX, "height", most)
     with out.range("row", 0, rows, height) as row:
@@ -119,7 +124,7 @@ def gemm(
                     with out.inside(Block("case", expression(count))):
                         build(tile._replace(height=count))
                         out.jump("break")
-        if not in_bytes:
+        if size == 4:
             spec.repair(out, tile, height, library.function(store_function, epilogue), place)
     shape = f"{most}x{width}{addressing.suffix}"
     return out.function("_".join(["gemm", *spec.name.split(), shape]), crowded=True)

@@ -86,7 +86,8 @@ def _recast(tensor: Tensor, form: Convolution, target: Target) -> Element | None
     if form.input.dtype != FLOAT32 and form.input.dtype.itemsize > 1:
         return None
     if not form.weights.foldable:
-        return _as_product(form, geometry) if form.groups == 1 and tensor.dtype == FLOAT32 else None
+        wide = form.groups == 1 or 2 * each >= target.lanes
+        return _as_product(form, geometry) if wide and tensor.dtype == FLOAT32 else None
     if tensor.rank == 5 and any(w.kernel * w.stride > 1 for w in geometry):
         return _as_planes(form, geometry)
     few = 2 * filters <= target.lanes <= 2 * channels and form.groups == 1
@@ -97,23 +98,31 @@ def _recast(tensor: Tensor, form: Convolution, target: Target) -> Element | None
 
 
 def _as_product(form: Convolution, geometry: list[Window]) -> Element:
-    """For weights that are computed: every patch becomes a row."""
+    """For weights that are computed: every patch of a group becomes a row."""
     x, w = form.input, form.weights
     taps, counts = (*w.shape[2:], w.shape[1]), [window.count for window in geometry]
     depth = math.prod(map(nominal, taps))
 
+    each = w.shape[0] // form.groups
+
     def patch(i: Index) -> Scalar:
         *tap, channel = unflatten_index(i[-1], taps)
-        place = [window.source(o, t) for window, o, t in zip(geometry, i[1:], tap)]
-        return where(in_bounds(place, x.shape[2:]), x[(i[0], channel, *place)], 0)
+        place = [window.source(o, t) for window, o, t in zip(geometry, i[2:], tap)]
+        value = x[(i[1], i[0] * w.shape[1] + channel, *place)]
+        return where(in_bounds(place, x.shape[2:]), value, 0)
 
     def weight(i: Index) -> Scalar:
-        *tap, channel = unflatten_index(i[0], taps)
-        return w[(i[1], channel, *tap)]
+        *tap, channel = unflatten_index(i[1], taps)
+        return w[(i[0] * each + i[2], channel, *tap)]
 
-    patches = Tensor((x.shape[0], *counts, depth), x.dtype, patch)
-    sums = unchecked_product(patches, Tensor((depth, w.shape[0]), w.dtype, weight), depth)
-    return lambda i: sums[(i[0], *i[2:], i[1])]
+    patches = Tensor((form.groups, x.shape[0], *counts, depth), x.dtype, patch)
+    sums = unchecked_product(patches, Tensor((form.groups, depth, each), w.dtype, weight), depth)
+
+    def element(i: Index) -> Scalar:
+        group, column = unflatten_index(i[1], (form.groups, each))
+        return sums[(group, i[0], *i[2:], column)]
+
+    return element
 
 
 def _as_planes(form: Convolution, geometry: list[Window]) -> Element:

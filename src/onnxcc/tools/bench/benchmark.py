@@ -20,7 +20,7 @@ from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
 from onnxcc.tools.verify.compare import compare
 
-_PEERS = ("onnxruntime", "openvino", "litert")
+_PEERS = ("onnxruntime", "openvino", "litert", "mnn", "ncnn")
 _ROUNDS = 5
 _SETTLE = 0.15  # seconds to wait for the previous engine's threads to stop spinning
 
@@ -71,7 +71,8 @@ def bench(
         raise UsageError(f"--seconds is {seconds}. Give a time above 0.")
     model = Model(source, options)
     feed = next(samples(source, options, data, model.inputs))
-    model.run(feed)  # Fill the cache, so that the worker's peak memory excludes compiling.
+    # This fills the cache, so that the worker's peak memory excludes compiling.
+    names = list(model.run(feed))
     options = dataclasses.replace(options, threads=model.threads)
     result = Benchmark(source.label, model.threads, {n: list(x.shape) for n, x in feed.items()})
     with ExitStack() as stack:
@@ -91,7 +92,7 @@ def bench(
             try:
                 file, settings = files[engine]
                 file = to_litert(file, feed, folder) if engine == "litert" else file
-                outputs[engine] = worker.ask((engine, file, settings, feed))
+                outputs[engine] = worker.ask((engine, file, settings, feed, names))
             except UnsupportedError as error:
                 if engine not in _PEERS:
                     raise

@@ -15,7 +15,7 @@ from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.timer import repeated
-from onnxcc.tools.verify import peers
+from onnxcc.tools.verify import edge_peers, peers
 
 
 class Worker:
@@ -43,11 +43,17 @@ class Worker:
         return reply
 
 
-def _load(engine: str, source: Source, options: Options, feed: Feed) -> peers.Run:
+def _load(
+    engine: str, source: Source, options: Options, feed: Feed, outputs: list[str]
+) -> peers.Run:
+    half = options.precision not in (None, "f32")
+    if load := {"mnn": edge_peers.load_mnn, "ncnn": edge_peers.load_ncnn}.get(engine):
+        assert source.path is not None
+        return load(source.path, options.threads or 1, feed, outputs, half)
     if engine == "onnxruntime":
         return peers.load_onnxruntime(source.path, options.threads or 0)
     if engine == "openvino":
-        precision = "f32" if options.precision in (None, "f32") else "bf16"
+        precision = "bf16" if half else "f32"
         return peers.load_openvino(source.path, options.threads or 0, feed, precision)
     if engine == "litert":
         return peers.load_litert(source.path, options.threads or 1)
@@ -72,8 +78,8 @@ def _serve() -> None:
         replies.flush()
 
     try:
-        engine, source, options, feed = pickle.load(sys.stdin.buffer)
-        run = _load(engine, source, options, feed)
+        engine, source, options, feed, outputs = pickle.load(sys.stdin.buffer)
+        run = _load(engine, source, options, feed, outputs)
         reply(run(feed))
         while True:
             times = repeated(lambda: run(feed), pickle.load(sys.stdin.buffer))
