@@ -15,6 +15,7 @@ from onnxcc.targets import TARGETS
 
 CORES = ["cortex-m0", "cortex-m4", "cortex-m55"]  # one for each kind of integer unit
 SANITIZED = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+TIED = (0, 3, 7)  # the layers whose scales are powers of two
 PADS = {"pads": [1, 1, 1, 1]}
 
 # Channels, height, width, filters, kernel, and attributes. Together they leave each number of rows
@@ -83,15 +84,19 @@ def exact_sums():
 def quantized_layers():
     net = Layers()
     for k, (channels, *size, filters, kernel, attributes) in enumerate(CONVOLUTIONS):
-        zero = (np.int8(-9), np.uint8(99))[k % 2]
+        zero = (np.int8(-9), np.uint8(98))[k % 2]
         x = net.input(extreme(net, zero.dtype, 1, channels, *size))
         w = extreme(net, np.int8, filters, channels // attributes.get("group", 1), *kernel)
         scales = net.random.uniform(0.5, 1, filters) / 128 / np.sqrt(w[0].size)
+        real_scale, scale, bias = 0.02, 0.021, net.normal(filters)
+        if k in TIED:
+            w, scales, bias = w // 64, np.full(filters, 2**-4), np.rint(8 * bias) / 8
+            real_scale = scale = 2**-5
         weights = net.node("DequantizeLinear", w, scales.astype("f"), axis=0)
-        real = net.node("DequantizeLinear", x, np.float32(0.02), zero)
-        y = net.node("Conv", real, weights, net.normal(filters), **attributes)
+        real = net.node("DequantizeLinear", x, np.float32(real_scale), zero)
+        y = net.node("Conv", real, weights, bias, **attributes)
         y = net.node("Clip", y, np.float32(-0.3), np.float32(2)) if k % 3 == 1 else y
-        y = net.node("QuantizeLinear", y, np.float32(0.021), zero)
+        y = net.node("QuantizeLinear", y, np.float32(scale), zero)
         net.output(net.node("Transpose", y, perm=[0, 2, 3, 1]) if k % 4 else y)
     return with_reference(net)
 
@@ -134,9 +139,9 @@ def test_every_candidate_gives_exact_sums(target, form, monkeypatch, tmp_path):
 def test_requantizing_is_within_one_step_and_alike_on_every_core(target, form, tmp_path):
     net, expected = quantized_layers()
     actual = results(net, target, form, tmp_path)
-    for name, result in actual.items():
+    for k, (name, result) in enumerate(actual.items()):
         distance = np.abs(result.astype(int) - expected[name])
         assert len(np.unique(result)) > 30, name
-        assert distance.max() <= 1, name
+        assert distance.max() <= (k not in TIED), name
         assert distance.mean() < 0.005, name
     np.testing.assert_equal(actual, onnxcc.compile(net.model(), target="scalar").run(net.feed))

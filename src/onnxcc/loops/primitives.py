@@ -100,6 +100,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "isqrt": Primitive(
         np.vectorize(math.isqrt), integer="({T})$integer_root((uint64_t){0})", cost=40
     ),
+    "saturate_int8": Primitive(lambda a: np.clip(a, -128, 127), integer="$saturate_int8({0})"),
+    "saturate_uint8": Primitive(lambda a: np.clip(a, 0, 255), integer="$saturate_uint8({0})"),
     "ilog2": Primitive(
         lambda a: np.floor(np.log2(a) * 2**LOG_BITS),
         integer=f"({{T}})$integer_log2((uint64_t){{0}}, {LOG_BITS})",

@@ -12,6 +12,8 @@ _INTRINSICS = {
         HAS_DSP,
         even_bytes='uint32_t y;\n__asm__("sxtb16 %0, %1" : "=r"(y) : "r"(x));\nreturn y;',
         odd_bytes='uint32_t y;\n__asm__("sxtb16 %0, %1, ror #8" : "=r"(y) : "r"(x));\nreturn y;',
+        saturate_int8='int32_t y;\n__asm__("ssat %0, #8, %1" : "=r"(y) : "r"(x));\nreturn y;',
+        saturate_uint8='int32_t y;\n__asm__("usat %0, #8, %1" : "=r"(y) : "r"(x));\nreturn y;',
         multiply_high="""int32_t y;
             __asm__("smmul %0, %1, %2" : "=r"(y) : "r"(a), "r"(b));
             return y;""",

@@ -6,7 +6,7 @@ every tile, and a record may add assembly for the same function.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from onnxcc.targets.description import Intrinsic
 
@@ -50,6 +50,14 @@ class DepthwiseTile:
     assembly: Callable[[int], Intrinsic] | None = field(default=None, repr=False)  # given the taps
 
 
+class Rounding(NamedTuple):
+    """How a kernel's sums become bytes."""
+
+    unsigned: bool
+    saturates: bool  # whether the limits are the type's own
+    ties: int | None  # the parity to which halves go; None where they are too rare to matter
+
+
 @dataclass(frozen=True)
 class IntegerUnit:
     """Among the tiles of each kind, one must take any weights."""
@@ -58,13 +66,11 @@ class IntegerUnit:
     depthwise: tuple[DepthwiseTile, ...]
     # Given the distance between the copies of 16 bytes, and whether to flip their top bits.
     copy: Callable[[int, bool], Intrinsic] | None = None
-    requantize: Intrinsic | None = None
+    requantize: Callable[[Rounding], Intrinsic | None] = lambda rounding: None
 
-
-PLAIN_DEPTHWISE = DepthwiseTile(4, 2, 5)
 
 # For a core with 16 registers or more, such as RISC-V and Xtensa.
 PLAIN = IntegerUnit(
     (ProductTile("pairs", (4, 2), 2, 2, 2.4), ProductTile("bytes", (1,), 4, 4, 3.5)),
-    (PLAIN_DEPTHWISE,),
+    (DepthwiseTile(4, 2, 4),),
 )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from onnxcc.targets.description import Intrinsic
-from onnxcc.targets.integer_units import PLAIN_DEPTHWISE, DepthwiseTile, IntegerUnit, ProductTile
+from onnxcc.targets.integer_units import DepthwiseTile, IntegerUnit, ProductTile, Rounding
 
 _GNU = "defined(__GNUC__) && defined(__thumb__)"
 HAS_DSP = f"{_GNU} && defined(__ARM_FEATURE_SIMD32)"
@@ -19,14 +19,21 @@ _DEPTHWISE = ("window", "weights", "sums", "blocks", "tap_step")
 
 
 def _statement(
-    lines: Iterable[str], changed: Iterable[str], read: Iterable[str], clobbered: Iterable[str]
+    lines: Iterable[str],
+    changed: Iterable[str],
+    read: Iterable[str],
+    clobbered: Iterable[str],
+    spare: Sequence[str] = (),
 ) -> str:
-    """`changed` and `read` are C variables, which the lines call `%[name]`."""
+    """The lines call C variables `%[name]`, and likewise the `spare` registers that they need."""
+    declared = "".join(f"int32_t {name};\n" for name in spare)
     code = "\n".join(f'"{line}\\n"' for line in lines)
-    outputs = ", ".join(f'[{name}] "+&r"({name})' for name in changed)
+    results = [f'[{n}] "+&r"({n})' for n in changed] + [f'[{n}] "=&r"({n})' for n in spare]
     inputs = ", ".join(f'[{name}] "r"({name})' for name in read)
     clobbers = ", ".join(f'"{name}"' for name in (*clobbered, "cc", "memory"))
-    return f"__asm__ volatile(\n{code}\n: {outputs}\n: {inputs}\n: {clobbers});"
+    return (
+        f"{declared}__asm__ volatile(\n{code}\n: {', '.join(results)}\n: {inputs}\n: {clobbers});"
+    )
 
 
 def _vectors(count: int) -> list[str]:
@@ -110,12 +117,34 @@ def _thumb1_row(tile: ProductTile, _: int, unsigned: bool) -> Intrinsic:
     return _with_all_registers(_GNU, _PRODUCT, lines())
 
 
+def _thumb1_depthwise(taps: int) -> Intrinsic:
+    """Two channels, from the bases r0 and r3 at the index r5, with their sums in r8 and r9."""
+
+    def lines() -> Iterator[str]:
+        yield from ("mov r12, r4", "lsls r3, r3, #1", "adds r3, r3, r0", "mov lr, r3")
+        yield from ("1: adds r3, r0, #1", "movs r5, #0")
+        for tap in range(taps):
+            yield from (
+                *["add r5, r12"] * (tap > 0),
+                "ldm r1!, {r7}",
+                "sxth r6, r7",
+                "asrs r7, r7, #16",
+            )
+            for base, weight, total in (("r0", "r6", "r8"), ("r3", "r7", "r9")):
+                yield from (f"ldrsb r4, [{base}, r5]", f"muls r4, {weight}, r4")
+                yield f"{'add' if tap else 'mov'} {total}, r4"
+        yield from ("mov r6, r8", "mov r7, r9", "stm r2!, {r6, r7}", "adds r0, #2", "cmp r0, lr")
+        yield from ("beq 2f", "b 1b", "2:")  # a conditional branch would not reach that far
+
+    return _with_all_registers(_GNU, _DEPTHWISE, lines())
+
+
 THUMB1 = IntegerUnit(
     (
-        ProductTile("pairs", (4, 2), 1, 4, 2.45, assembly=_thumb1_pairs),
+        ProductTile("pairs", (4, 2), 1, 4, 2.45, pitch=16, assembly=_thumb1_pairs),
         ProductTile("bytes", (1,), 4, 4, 3.65, assembly=_thumb1_row),
     ),
-    (PLAIN_DEPTHWISE,),
+    (DepthwiseTile(2, 2, 5.5, _thumb1_depthwise),),
 )
 
 
@@ -205,13 +234,36 @@ def _dsp_depthwise(taps: int) -> Intrinsic:
     return _with_all_registers(HAS_DSP, _DEPTHWISE, lines())
 
 
+def _dsp_requantize(rule: Rounding) -> Intrinsic | None:
+    """Four channels at a time, and then the rest."""
+    if not rule.saturates or rule.ties is not None:
+        return None
+
+    def one(value: str) -> Iterator[str]:
+        yield from ("ldrd %[m], %[b], [%[pairs]], #8", f"mul {value}, {value}, %[factor]")
+        yield from (f"smmla {value}, {value}, %[m], %[b]", f"asr {value}, {value}, %[shift]")
+        yield f"{'u' if rule.unsigned else 's'}sat {value}, #8, {value}"
+        yield f"strb {value}, [%[target]], #1"
+
+    two = ("ldrd %[x], %[y], [%[sums]], #8", *one("%[x]"), *one("%[y]"))
+    lines = (
+        *("subs %[count], #4", "blt 2f", "1:", *two, *two, "subs %[count], #4", "bge 1b"),
+        *("2: adds %[count], #4", "beq 4f"),
+        *("3: ldr %[x], [%[sums]], #4", *one("%[x]"), "subs %[count], #1", "bne 3b", "4:"),
+    )
+    changed, spare = ("target", "sums", "pairs", "count"), ("x", "y", "m", "b")
+    code = _statement(lines, changed, ("factor", "shift"), (), spare)
+    return Intrinsic(HAS_DSP, f"(void)low;\n(void)high;\n{code}")
+
+
 DSP = IntegerUnit(
     (
-        ProductTile("halfwords", (4, 2, 1), 2, 8, 0.86, assembly=_dsp_product),
+        ProductTile("halfwords", (4, 2, 1), 2, 8, 0.86, pitch=16, assembly=_dsp_product),
         ProductTile("halfwords", (1,), 8, 8, 1.02, overlaid=True, assembly=_dsp_product),
         ProductTile("halfwords", (1,), 8, 4, 1.44, assembly=_dsp_product),
     ),
     (DepthwiseTile(4, 2, 2.2, _dsp_depthwise),),
+    requantize=_dsp_requantize,
 )
 
 
@@ -286,8 +338,10 @@ def _helium_copy(step: int, flip: bool) -> Intrinsic:
     return Intrinsic(_HAS_HELIUM, _statement(lines, ("target", "source"), ["count"], clobbered))
 
 
-def _helium_requantize() -> Intrinsic:
+def _helium_requantize(rule: Rounding) -> Intrinsic:
     """VSTRB can narrow only through a low register, so `target` is bound to one."""
+    parity = ("vmov q1, q0", "vshl.s32 q1, %[left]", *["vmvn q1, q1"] * (rule.ties or 0))
+    to_even = (*parity, "vshl.i32 q1, q1, #31", "vshr.s32 q1, q1, #31", "vadd.i32 q0, q0, q1")
     lines = (
         "vdup.32 q3, %[low]",
         "vdup.32 q4, %[high]",
@@ -298,6 +352,7 @@ def _helium_requantize() -> Intrinsic:
         "vld21.32 {q1, q2}, [%[pairs]]!",
         "vmulh.s32 q0, q0, q1",
         "vadd.i32 q0, q0, q2",
+        *(() if rule.ties is None else to_even),
         "vshl.s32 q0, %[left]",
         "vmax.s32 q0, q0, q3",
         "vmin.s32 q0, q0, q4",
@@ -319,5 +374,5 @@ HELIUM = IntegerUnit(
     ),
     (DepthwiseTile(16, 1, 0.7, _helium_depthwise), *DSP.depthwise),
     _helium_copy,
-    _helium_requantize(),
+    _helium_requantize,
 )

@@ -67,6 +67,8 @@ _SCALAR = {
 # For integer kernels and fixed point. A word's first byte is its lowest.
 _INTEGER = {
     "int32_t multiply_high(int32_t a, int32_t b)": "return (int32_t)(((int64_t)a * b) >> 32);",
+    "int32_t saturate_int8(int32_t x)": "return (x < -128) ? -128 : ((x > 127) ? 127 : x);",
+    "int32_t saturate_uint8(int32_t x)": "return (x < 0) ? 0 : ((x > 255) ? 255 : x);",
     "uint32_t signed_word_int8(const int8_t *p)": "uint32_t x;\n(void)memcpy(&x, p, 4);\nreturn x;",
     "uint32_t signed_word_uint8(const uint8_t *p)": (
         "return $signed_word_int8((const int8_t *)p) ^ 0x80808080u;"

@@ -32,6 +32,7 @@ from onnxcc.loops.scalar import Counter, from_dim
 
 # Each width, with the share of a step by which a value may be off before it is rounded.
 _WIDTHS = ((Arithmetic(INT32), 1 / 32), (Arithmetic(INT64), 1 / 4))
+_SATURATING = {(-128, 127): "saturate_int8", (0, 255): "saturate_uint8"}
 _NEAR_ZERO = 1 << 20
 _MOST_TRIED = 1 << 16
 _LONGEST_TABLE = 1024
@@ -96,8 +97,8 @@ def _requantize_in_kernel(step: Compute) -> None:
         rewriter.replace(node, sums_of(node.dtype))
         value, scale, bias = rewriter(folded.value), folded.product.scale, folded.product.bias
         scale = np.ones(channels) if scale is None else scale.astype(float)
-        bias = (np.zeros(channels) if bias is None else bias.astype(float)) + found.zero
-        rounding = kernel.requantizing(node.dtype, scale, bias, (found.low, found.high))
+        bias = np.zeros(channels) if bias is None else bias.astype(float)
+        rounding = kernel.requantizing(node.dtype, scale, bias, found.zero, (found.low, found.high))
         if rounding and sums not in nodes(value):
             step.value, step.product = (
                 value,
@@ -244,7 +245,10 @@ class _Converter(Rewriter):
         steps, zero, low, high = rounding
         reach = max(zero - low, high - zero) + 1
         nearest = arithmetic.nearest(self.number(steps, arithmetic), tolerance, reach)
-        return apply("min", apply("max", nearest + zero, low), high)
+        moved = nearest + zero
+        if arithmetic.dtype == INT32 and (saturate := _SATURATING.get((low, high))):
+            return apply(saturate, moved)
+        return apply("min", apply("max", moved, low), high)
 
     def _compared(self, node: Scalar, arithmetic: Arithmetic) -> Scalar:
         """Only numbers on one grid compare as their floats do."""

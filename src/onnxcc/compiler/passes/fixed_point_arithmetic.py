@@ -20,6 +20,21 @@ class NotFixed(Exception):
     """An expression has no fixed-point form, or none that is precise enough."""
 
 
+def _split(value: Scalar) -> tuple[Scalar, Scalar]:
+    """As something plus a constant. Constants are gathered, so that they cost one addition."""
+    if value.op in ("add", "sub") and value.args[1].op == "const":
+        return value.args[0], value.args[1] if value.op == "add" else -value.args[1]
+    return value, const(0, value.dtype)
+
+
+def _sum(a: Scalar, b: Scalar) -> Scalar:
+    if b.op == "const":
+        rest, constant = _split(a)
+        return rest + (constant + b)
+    (first, one), (second, other) = _split(a), _split(b)
+    return _sum(b, a) if a.op == "const" else (first + second) + (one + other)
+
+
 @dataclass(frozen=True)
 class Fixed:
     """The number `value * unit`, where `value` lies from `low` to `high` and `unit` is positive.
@@ -61,7 +76,9 @@ class Fixed:
     def multiplied(self, factor: int) -> Fixed:
         """The same number, in a unit that is `factor` times smaller."""
         low, high = self.low * factor, self.high * factor
-        return replace(self, value=self.value * factor, unit=self.unit / factor, low=low, high=high)
+        rest, constant = _split(self.value)
+        value = rest * factor + constant * factor
+        return replace(self, value=value, unit=self.unit / factor, low=low, high=high)
 
     def shifted(self, bits: int) -> Fixed:
         """The same number, without its last bits."""
@@ -146,7 +163,9 @@ class Arithmetic:
     def add(self, x: Fixed, y: Fixed) -> Fixed:
         x, y = sorted(self.aligned((x, y), x.largest + y.largest), key=lambda z: -z.relative)
         error = x.error + y.worst + x.relative * (y.largest + y.worst)
-        total = Fixed(x.value + y.value, x.unit, x.low + y.low, x.high + y.high, error, x.relative)
+        total = Fixed(
+            _sum(x.value, y.value), x.unit, x.low + y.low, x.high + y.high, error, x.relative
+        )
         return total.within(self.limit + self.limit // 4)
 
     def either(self, x: Fixed, y: Fixed, choose: Callable[[Scalar, Scalar], Scalar]) -> Fixed:
@@ -221,4 +240,4 @@ class Arithmetic:
         half = const(1 << (bits - 1), self.dtype)
         if x.worst == 0:  # a tie is then a true one, and goes to the even side as ONNX says
             half += (apply("shr", x.value, bits) & 1) - 1
-        return apply("shr", x.value + half, bits)
+        return apply("shr", _sum(x.value, half), bits)

@@ -7,6 +7,7 @@ from onnxcc.compiler.kernels.integer.scaling import Finisher, Scaling
 from onnxcc.compiler.kernels.kernel import padded
 from onnxcc.targets.integer_units import DepthwiseTile
 
+_WIDEST = 64  # channels whose sums are held at a time
 _MOST_TAPS = 49  # that assembly writes out one by one
 
 
@@ -54,10 +55,12 @@ def depthwise(library: Library, tile: DepthwiseTile, taps: int, scaling: Scaling
     stride, pixels, channels = out.offsets("stride", "pixels", "channels")
     weights = out.parameter(weight_type(tile), "weights")
     finisher = Finisher(out, scaling, out.parameter("const int32_t *", "table"))
-    sums = out.parameter("int32_t *", "sums")
-    blocks = out.declare(OFFSET, "blocks", (channels + (tile.lanes - 1)) / tile.lanes)
-    with out.range("pixel", 0, pixels, kind=OFFSET) as pixel:
-        function = library.function(_multiply, tile, taps)
-        out.call(function, band + pixel * stride, weights, sums, blocks, channels)
-        finisher.row(target + pixel * pitch, sums, 0, channels)
+    sums, function = out.array("int32_t", "sums", _WIDEST), library.function(_multiply, tile, taps)
+    with out.range("c", 0, channels, _WIDEST, kind=OFFSET) as c:
+        width = out.declare(OFFSET, "width", (channels - c < _WIDEST).choose(channels - c, _WIDEST))
+        blocks = out.declare(OFFSET, "blocks", (width + (tile.lanes - 1)) / tile.lanes)
+        with out.range("pixel", 0, pixels, kind=OFFSET) as pixel:
+            window = band + (pixel * stride + c)
+            out.call(function, window, weights + c * taps, sums, blocks, channels)
+            finisher.row(target + (pixel * pitch + c), sums, c, width)
     return out.function(f"depthwise_{taps}_taps_to_{scaling.dtype}")

@@ -33,7 +33,7 @@ from onnxcc.loops import Index, unflatten_index
 from onnxcc.symbolic import Dim
 from onnxcc.targets.integer_units import DepthwiseTile, IntegerUnit, ProductTile
 
-_BAND_BYTES = 1536  # of scratch for a run of pixels, unless the shortest run needs more
+_SCRATCH_BYTES = 2304  # of a convolution, unless its shortest run of pixels needs more
 _SHORTEST_RUN = 3  # pixels; with fewer, most of a depthwise band would be copied over and over
 _PER_SUM = 16  # instructions that finishing a sum takes, in multiply-adds
 _PER_STAGED = 2  # and staging a byte
@@ -69,11 +69,13 @@ class IntegerKernel(Kernel):
     folds = False
 
     def requantizing(
-        self, dtype: DType, scale: Array, bias: Array, limits: tuple[int, int]
+        self, dtype: DType, scale: Array, bias: Array, zero: int, limits: tuple[int, int]
     ) -> Self | None:
-        """The kernel whose results are the integers nearest to `sum * scale + bias`, if any."""
+        """The kernel whose results are `round(sum * scale + bias) + zero`, if there is one."""
         largest = 128 * np.abs(_matrix(self.problem)).sum(0, np.int64)
-        found = Scaling.rounding(dtype, scale, bias + scale * self.scaling.table, limits, largest)
+        found = Scaling.rounding(
+            dtype, scale, bias + scale * self.scaling.table, zero, limits, largest
+        )
         return replace(self, scaling=found) if found else None
 
     @property
@@ -296,7 +298,8 @@ class _Windowed(IntegerKernel):
         """The pixels of a run, such that a line falls into nearly equal ones."""
         band, grain, width = self._band, self._grain[0], typical(self.problem.x.count)
         results = 0 if self._is_direct(epilogue) else self._shape[2] * self.scaling.dtype.itemsize
-        room = (_BAND_BYTES - band.size(0)) // (band.pixel_step + results)
+        own = sum(b.nominal_bytes for b in self._workspace().values() if b.space is Space.SCRATCH)
+        room = (_SCRATCH_BYTES - own - band.size(0)) // (band.pixel_step + results)
         most = max(room // grain * grain, round_up(_SHORTEST_RUN, grain))
         if not isinstance(self.problem.x.count, int):
             return most
@@ -421,7 +424,7 @@ class IntegerDepthwise(_Windowed):
         found = _weights(
             "weights", dtype, count, lambda: depthwise.pack(self.form, _matrix(self.problem))
         )
-        return found | scratch("sums", self._channels, INT32)
+        return found
 
     def _call(
         self, out: StepBuilder, workspace: Workspace, operands: Sequence[Expression], group: Dim
@@ -429,7 +432,7 @@ class IntegerDepthwise(_Windowed):
         function = out.library.function(
             depthwise.depthwise, self.form, self.problem.taps, self.scaling
         )
-        pointers = (out.base(workspace[name]) for name in ("weights", "table", "sums"))
+        pointers = (out.base(workspace[name]) for name in ("weights", "table"))
         out.call(function, *operands, out.dim(self.problem.groups), *pointers)
 
 

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxcc.base.dtypes import INT32, Array, DType, integer_range, storage_type
+from onnxcc.base.dtypes import INT32, UINT8, Array, DType, integer_range, storage_type
 from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.syntax import OFFSET, Expression, Function, call, pointer_type
+from onnxcc.targets.integer_units import Rounding
 
 _SETTINGS = ("factor", "shift", "low", "high")  # the first words of a requantizing table
+_TIE_BITS = 16
 _FEWEST_BITS, _MOST_BITS = 8, 22  # of the fraction of a step
 
 
@@ -26,18 +28,18 @@ class Scaling:
     """
 
     dtype: DType
-    saturates: bool  # whether `low` and `high` are the type's own limits
+    rule: Rounding | None
     table: Array = field(compare=False, repr=False)
 
     @staticmethod
     def exact(constants: Array) -> Scaling:
-        return Scaling(INT32, True, constants)
+        return Scaling(INT32, None, constants)
 
     @staticmethod
     def rounding(
-        dtype: DType, scale: Array, bias: Array, limits: tuple[int, int], largest: Array
+        dtype: DType, scale: Array, bias: Array, zero: int, limits: tuple[int, int], largest: Array
     ) -> Scaling | None:
-        """For the integer nearest to `sum * scale + bias`, where no sum is larger than `largest`.
+        """For `round(sum * scale + bias) + zero`, where no sum is larger than `largest`.
 
         None if 32 bits cannot hold both the largest value and enough of a fraction.
         """
@@ -45,16 +47,19 @@ class Scaling:
             return None
         reach, most = np.abs(scale) * largest, max(int(largest.max()), 1)
         # A channel whose bias alone saturates it needs no more than that.
-        offset = np.clip(bias + 0.5, limits[0] - reach - 1, limits[1] + reach + 1)
+        offset = np.clip(bias + zero + 0.5, limits[0] - reach - 1, limits[1] + reach + 1)
         widest = max(np.abs(scale).max() * most, (reach + np.abs(offset)).max(), 1)
-        shift = min(math.floor(math.log2((2**30 - 2**20) / widest)), _MOST_BITS)
-        factor = (2**31 - 1) // most
-        if shift < _FEWEST_BITS or not factor:
+        shift = min(math.floor(math.log2((2**29 - 2**20) / widest)), _MOST_BITS)
+        factor = 1 << max(31 - most.bit_length(), 0)
+        if shift < _FEWEST_BITS:
             return None
         pairs = np.rint(np.column_stack([scale * 2**32 / factor, offset]) * 2**shift)
         # Helium reads the pairs of four channels at a time, from any channel on.
         table = np.concatenate([[factor, shift, *limits], pairs.ravel(), np.zeros(6)])
-        return Scaling(dtype, limits == integer_range(dtype), table.astype(INT32))
+        # With scales such as powers of two the arithmetic is exact, and halves are common.
+        exact = not (np.concatenate([scale, bias]) * 2 ** min(shift, _TIE_BITS) % 1).any()
+        rule = Rounding(dtype == UINT8, limits == integer_range(dtype), zero % 2 if exact else None)
+        return Scaling(dtype, rule, table.astype(INT32))
 
 
 class Finisher:
@@ -62,10 +67,10 @@ class Finisher:
 
     def __init__(self, out: Builder, scaling: Scaling, table: Expression) -> None:
         self._out, self._table, self._settings = out, table, list[Expression]()
-        if scaling.dtype == INT32:
+        if scaling.rule is None:
             self._function, self._words = out.library.function(_add_constants), 1
             return
-        self._function = out.library.function(_requantize, scaling.dtype, scaling.saturates)
+        self._function = out.library.function(_requantize, scaling.dtype, scaling.rule)
         self._settings = [out.declare("int32_t", n, table[k]) for k, n in enumerate(_SETTINGS)]
         self._table, self._words = table + len(_SETTINGS), 2
 
@@ -86,20 +91,24 @@ def _add_constants(library: Library) -> Function:
     return out.function("add_constants", inline=True)
 
 
-def _requantize(library: Library, dtype: DType, saturates: bool) -> Function:
+def _requantize(library: Library, dtype: DType, rule: Rounding) -> Function:
     out, unit = Builder(library), library.target.isa.integer_unit
     assert unit is not None
     target = out.parameter(pointer_type(dtype, writable=True), "target")
     sums, pairs = (out.parameter("const int32_t *", name) for name in ("sums", "pairs"))
     count = out.parameter(OFFSET, "count")
-    factor, shift, *given = (out.parameter("int32_t", name) for name in _SETTINGS)
-    # With constant limits, compilers use a saturating instruction.
-    low, high = integer_range(dtype) if saturates else given
+    factor, shift, low, high = (out.parameter("int32_t", name) for name in _SETTINGS)
     with out.range("c", 0, count, kind=OFFSET) as c:
         scaled = call("multiply_high", sums[c] * factor, pairs[2 * c]) + pairs[2 * c + 1]
-        value = out.declare("int32_t", "value", scaled >> shift)
-        value = out.declare("int32_t", "value", (value < low).choose(low, value))
-        out.assign(target[c], (value > high).choose(high, value).cast(storage_type(dtype)))
+        if rule.ties is not None:  # one less matters only to a half that has just been rounded up
+            scaled = out.declare("int32_t", "scaled", scaled)
+            scaled -= ((scaled >> shift) + rule.ties) & 1
+        value: Expression = out.declare("int32_t", "value", scaled >> shift)
+        if rule.saturates:
+            value = call(f"saturate_{dtype}", value)
+        else:
+            value = (value < low).choose(low, (value > high).choose(high, value))
+        out.assign(target[c], value.cast(storage_type(dtype)))
     function = out.function(f"requantize_{dtype}", inline=True)
-    function.intrinsic = unit.requantize
+    function.intrinsic = unit.requantize(rule)
     return function
