@@ -191,3 +191,18 @@ def test_a_huge_count_is_not_cut_short():
     assert model.run({"n": 10})["y"] == 9
     with pytest.raises(onnxcc.InputError, match="the limit"):
         model.run({"n": 2**40})
+
+
+@pytest.mark.parametrize("kind", ["float", "float16", "double"])
+def test_the_phase_of_a_negative_real_bin_is_plus_pi_in_an_exported_atan2(kind):
+    text = f"""g ({kind}[2, 8, 1] x) => ({kind}[] spectrum, bool[] above) {{
+        spectrum = DFT <onesided = 1> (x)
+        imaginary = Gather <axis = 2> (spectrum, one)
+        level = CastLike(zero, x)
+        above = Greater(imaginary, level)
+    }}"""
+    model = onnxcc.compile(parse(text, 17, one=1, zero=0))
+    x = np.array([[-3, 1, -2, 0, -4, 1, -1, 2], [3, 1, 2, 0, 4, 1, 1, 2]], model.inputs[0].dtype)
+    spectrum, above = model.run({"x": x[..., None]}).values()
+    assert above[:, [0, 4]].tolist() == [[True, True], [False, False]]
+    assert np.abs(spectrum[:, [0, 4], 1]).max() < np.finfo(x.dtype).eps / 100

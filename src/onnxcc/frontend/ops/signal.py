@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from functools import reduce
 
-from onnxcc.base.dtypes import FLOAT64
+import ml_dtypes
+
+from onnxcc.base.dtypes import FLOAT64, DType
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import (
     constant_size,
@@ -99,7 +101,22 @@ def _pass(
     return Tensor((frequencies, stride * columns), FLOAT64, element).stored()
 
 
-def _fourier(x: Tensor, axis: int, length: Dim | None, inverse: int, onesided: int) -> Tensor:
+def _above_the_cut(real: Scalar, imaginary: Scalar, dtype: DType) -> Scalar:
+    """The imaginary part, made just positive where the number lies on the negative real axis.
+
+    A real signal's first and middle bins always may. Their phase is +pi by atan2, as a model is
+    trained. But exporters write atan2 with `imaginary > 0`, which makes an exact zero -pi.
+    """
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    speck = apply(
+        "max", apply("min", -real, 1) * float(info.eps) ** 2, float(info.smallest_subnormal)
+    )
+    return where(imaginary.eq(0) & (real < 0), speck, imaginary)
+
+
+def _fourier(
+    x: Tensor, axis: int, length: Dim | None, inverse: int, onesided: int, dtype: DType
+) -> Tensor:
     expect_rank(x, "an input", 2, 99)
     axis, components = normalize_axis(axis, x.rank), constant_size(x.shape[-1])
     one_of("a last axis of size", components, 1, 2)
@@ -127,11 +144,11 @@ def _fourier(x: Tensor, axis: int, length: Dim | None, inverse: int, onesided: i
 
     def element(i: Index) -> Scalar:
         place = (i[axis], flatten_index(replace(i[:-1], axis), others))
-        value = where(equal(i[-1], 0), real[place], imaginary[place])
-        return value / n if inverse else value
+        a, b = (part[place] / n if inverse else part[place] for part in (real, imaginary))
+        return where(equal(i[-1], 0), a, _above_the_cut(a, b, dtype))
 
     kept = n // 2 + 1 if onesided and not inverse else n
-    return Tensor((*replace(x.shape[:-1], axis, kept), 1 if from_half else 2), x.dtype, element)
+    return Tensor((*replace(x.shape[:-1], axis, kept), 1 if from_half else 2), dtype, element)
 
 
 def _dft(default_axis: int) -> Callable[..., Tensor]:
@@ -146,7 +163,7 @@ def _dft(default_axis: int) -> Callable[..., Tensor]:
         axes = axis.constant_ints() if axis else [default_axis]
         expect_length(axes, "axis", 1)
         length = to_size(dft_length.item(), "length") if dft_length else None
-        return _fourier(x, axes[0], length, inverse, onesided)
+        return _fourier(x, axes[0], length, inverse, onesided, x.dtype)
 
     return definition
 
@@ -182,7 +199,7 @@ def short_time_fourier(
         return value * window[i[2]].cast(FLOAT64) if window else value
 
     frames = Tensor((batch, (samples - length) // step + 1, length, components), FLOAT64, element)
-    return _fourier(frames, 2, None, 0, onesided).cast(signal.dtype)
+    return _fourier(frames, 2, None, 0, onesided, signal.dtype)
 
 
 @op("MelWeightMatrix")
