@@ -1,6 +1,6 @@
 """Helpers for editing an onnx_ir graph and looking up its values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,25 @@ def prepend(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
         graph.extend(nodes)
 
 
+def copy_of_body(
+    body: ir.Graph, arguments: Iterable[ir.Value]
+) -> tuple[list[ir.Value], list[ir.Node], list[ir.Value]]:
+    """The results, nodes and initializers of a subgraph's copy that reads these arguments.
+
+    They belong to no graph, and keep their names.
+    """
+    copy = body.clone(allow_outer_scope_values=True)
+    given = dict(zip(copy.inputs, arguments))
+    results = [given.get(value, value) for value in copy.outputs]
+    nodes, weights = list(copy), list(copy.initializers.values())
+    copy.outputs.clear()
+    copy.initializers.clear()
+    for parameter, argument in given.items():
+        parameter.replace_all_uses_with(argument)
+    copy.remove(nodes)
+    return results, nodes, weights
+
+
 def tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
     """The values that a graph itself defines."""
     made = (value for node in graph for value in node.outputs)
@@ -95,6 +114,13 @@ def assign_entries[Entry: (ChannelValues, LayoutSpec)](
         if assigned.setdefault(pick(flag, entry.name, named, kind), entry)[1:] != entry[1:]:
             raise UsageError(f"{flag} names {quote(entry.name)} twice. Give it one entry.")
     return assigned
+
+
+def container_kind(value: ir.Value) -> tuple[bool, bool]:
+    """Whether a value is declared as a sequence, and whether as optional."""
+    optional = isinstance(value.type, ir.OptionalType)
+    inner = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    return isinstance(inner, ir.SequenceType), optional
 
 
 def fixed_sizes(value: ir.Value) -> list[int | None]:

@@ -17,6 +17,7 @@ from onnxcc.base.errors import Error, ModelError, UnsupportedError
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer.tracer import Tracer, subgraphs
 from onnxcc.frontend.ops import Registry
+from onnxcc.frontend.ops.containers import TensorSequence
 from onnxcc.frontend.simplify.onnx_inference import standard_types
 from onnxcc.loops import Scalar, Shape, Tensor, to_size
 from onnxcc.loops.scalar import as_dim, from_dim
@@ -26,6 +27,7 @@ from onnxcc.symbolic import Dim
 # Parts of the messages of the two run-time assumptions that are taken as true. Where one of them is
 # false, the original model gives nonsense too.
 SAFE_ASSUMPTIONS = ("a size in its shape is zero", "exact as a float")
+MOST_UNROLLED = 64  # trips of a loop that makes a sequence
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -54,7 +56,7 @@ class Analysis:
     """What is known about each value of a graph. A query returns None for "unknown"."""
 
     def __init__(self, prepared: Prepared, registry: Registry) -> None:
-        self.scope = _ScopeWithoutGuesses()
+        self.scope = _ScopeWithoutGuesses(most_unrolled=MOST_UNROLLED)
         self._tracer = Tracer(registry, prepared.model.opset_imports)
         self._values, self._bounds = self._tracer.values, prepared.bounds
         for value in prepared.model.graph.inputs:
@@ -154,6 +156,10 @@ class Analysis:
         except UnsupportedError:  # a constant of a type that the compiler lacks
             return None
         return found if isinstance(found, Tensor) else None
+
+    def sequence(self, value: ir.Value) -> TensorSequence | None:
+        found = self._values.get(value)
+        return found if isinstance(found, TensorSequence) else None
 
     def inherit(self, new: ir.Value, old: ir.Value) -> None:
         """Record that a value equals one that it replaces."""

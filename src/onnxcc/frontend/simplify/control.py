@@ -4,12 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc.base.dtypes import INT32, INT64
+from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.frontend.simplify.builder import GraphBuilder
 from onnxcc.frontend.simplify.matching import (
     attribute,
     is_used,
     need,
     only_if,
+    operand,
     producer_of,
 )
 from onnxcc.loops import holds
@@ -35,10 +37,18 @@ def hoist_branch(node: ir.Node, condition: bool) -> list[ir.Value]:
     return results
 
 
-def _skip_identities(value: ir.Value | None) -> ir.Value | None:
+def skip_identities(value: ir.Value | None) -> ir.Value | None:
     while value and (node := value.producer()) and node.op_type == "Identity":
         value = node.inputs[0]
     return value
+
+
+def always_goes_on(loop: ir.Node, known: Analysis) -> bool:
+    """Whether a Loop's trip count alone ends it."""
+    body, condition = attribute(loop, "body"), operand(loop, 1)
+    goes_on = skip_identities(body.outputs[0])
+    starts = condition is None or known.integers(condition) == [1]
+    return starts and (goes_on is body.inputs[1] or known.integers(goes_on) == [1])
 
 
 def arange_loop(node: ir.Node, build: GraphBuilder) -> list[ir.Value | None]:
@@ -46,11 +56,10 @@ def arange_loop(node: ir.Node, build: GraphBuilder) -> list[ir.Value | None]:
     known, body = build.known, attribute(node, "body")
     only_if(len(node.inputs) == 3 and len(body.outputs) == 3 and len(node.outputs) == 2)
     only_if(not is_used(node.outputs[0]))
-    (trips, condition, start), (_, going, counter) = node.inputs, body.inputs
-    goes_on, following, row = map(_skip_identities, body.outputs)
-    only_if(condition is None or known.integers(condition) == [1])
-    only_if(row is counter and (goes_on is going or known.integers(goes_on) == [1]))
-    terms = list(map(_skip_identities, producer_of(following, "Add").inputs))
+    (trips, _, start), (_, _, counter) = node.inputs, body.inputs
+    _, following, row = map(skip_identities, body.outputs)
+    only_if(row is counter and always_goes_on(node, known))
+    terms = list(map(skip_identities, producer_of(following, "Add").inputs))
     only_if(counter in terms)
     step = need(known.stored(terms[1 - terms.index(counter)]))
     first, trips = need(known.stored(start)), need(trips)

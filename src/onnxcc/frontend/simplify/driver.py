@@ -12,7 +12,15 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.editor import Editor, tensors_by_name
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops import BUILT_IN, Registry
-from onnxcc.frontend.simplify import control, linear, movement, resize, shape_arithmetic, transposes
+from onnxcc.frontend.simplify import (
+    control,
+    linear,
+    movement,
+    resize,
+    sequences,
+    shape_arithmetic,
+    transposes,
+)
 from onnxcc.frontend.simplify.analysis import Analysis
 from onnxcc.frontend.simplify.annotation import write_shapes
 from onnxcc.frontend.simplify.builder import RewriteContext, Rule, remove_if_dead
@@ -30,6 +38,7 @@ _MAX_ROUNDS = 32  # real models take about four
 _RULES: tuple[tuple[Collection[str], Rule], ...] = (
     (["If"], control.constant_if),
     (["Loop"], control.arange_loop),
+    *(([op_type], rule) for op_type, rules in sequences.RULES.items() for rule in rules),
     (shape_arithmetic.ARITHMETIC, shape_arithmetic.gather_from_shape),
     (movement.RESHAPES, movement.reshape_chain),
     (["Reshape"], movement.reshape_with_constant_shape),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.infer import functions
-from onnxcc.frontend.simplify import decompositions, recurrent, resize
+from onnxcc.frontend.simplify import decompositions, recurrent, resize, sequences
 from onnxcc.frontend.simplify.builder import GraphBuilder, Rule
 from onnxcc.frontend.simplify.matching import (
     Declined,
@@ -152,4 +152,6 @@ LEGALIZATIONS: dict[str, tuple[Rule, ...]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax"), (decompositions.old_softmax,)),
     "Gemm": (decompositions.gemm,),
     **dict.fromkeys(recurrent.RECURRENT, (recurrent.as_scan,)),
+    # These have been tried already, and give the reason why a node stays.
+    **{op_type: rules for op_type, rules in sequences.RULES.items() if "Sequence" in op_type},
 }

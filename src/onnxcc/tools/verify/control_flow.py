@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxcc.frontend.graph.editor import Editor, tensors_by_name
+from onnxcc.frontend.graph.editor import Editor, copy_of_body, tensors_by_name
 from onnxcc.frontend.infer.tracer import subgraphs
 
 _AXES_AS_INPUT = 13  # the opset from which Unsqueeze takes its axes as an input
@@ -77,13 +77,8 @@ class Unroller:
 
     def _inline(self, attribute: str, arguments: Sequence[ir.Value | None]) -> list[ir.Value]:
         """Copy a subgraph's nodes to before the node, and return its results for the arguments."""
-        body = self._node.attributes[attribute].as_graph().clone(allow_outer_scope_values=True)
-        for parameter, argument in zip(body.inputs, arguments):
-            parameter.replace_all_uses_with(self._add("Identity", argument), True)
-        results, nodes, weights = list(body.outputs), list(body), list(body.initializers.values())
-        body.outputs.clear()
-        body.initializers.clear()
-        body.remove(nodes)
+        copies = [self._add("Identity", argument) for argument in arguments]
+        results, nodes, weights = copy_of_body(self._node.attributes[attribute].as_graph(), copies)
         named: list[ir.Node | ir.Value] = [*weights, *nodes, *(v for n in nodes for v in n.outputs)]
         for each in named:
             if each.name and each.name in self._taken:
