@@ -27,7 +27,7 @@ class Representation(base.BackendRep):
                 )
             inputs = {port.name: value for port, value in zip(self._model.inputs, values)}
         executable, results = self._model.execute(inputs)
-        names = [port.name for port in executable.manifest.outputs]
+        names = [port.name for port in executable.manifest.declared_outputs]
         return base.namedtupledict("Outputs", names)(*results)
 
 

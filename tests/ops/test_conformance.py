@@ -37,11 +37,24 @@ def _matches(case, patterns):
     return any(fnmatch.fnmatchcase(case.name, pattern) for pattern in patterns)
 
 
+def _array(x):
+    if isinstance(x, list | None):  # a sequence, or an empty optional value
+        return x and _arrays(x)
+    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
 def _arrays(values):
-    return [
-        numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
-        for x in values
-    ]
+    return list(map(_array, values))
+
+
+def _compare(expected, actual, case):
+    """ONNX's own comparison cannot take a scalar in a sequence, and skips a sequence's length."""
+    for wanted, got in zip(expected, actual, strict=True):
+        if isinstance(wanted, list):
+            assert isinstance(got, list)
+            _compare(wanted, got, case)
+        else:
+            Runner.assert_similar_outputs([wanted], [got], case.rtol, case.atol)
 
 
 def _member(case):
@@ -50,7 +63,7 @@ def _member(case):
     feed = dict(zip((value.name for value in model.graph.input), _arrays(case.data_sets[0][0])))
     while True:
         error = pipeline.trace(pipeline.prepare(sources.resolve(model), Options()), Options()).error
-        if not isinstance(error, Specialize):
+        if not isinstance(error, Specialize) or "rank" in error.needs.values():
             return model, feed
         model.graph.initializer.extend(numpy_helper.from_array(feed.pop(n), n) for n in error.needs)
 
@@ -66,7 +79,7 @@ def _failures(pack):
         expected = _arrays(case.data_sets[0][1])
         actual = [next(results) for _ in expected]
         try:
-            Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
+            _compare(expected, actual, case)
         except AssertionError as error:
             yield f"{case.name}: {error}"
 

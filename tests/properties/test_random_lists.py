@@ -6,4 +6,4 @@ import random_lists
 
 @pytest.mark.parametrize("seed", range(14))
 def test_programs_that_keep_lists_agree_with_onnxruntime_in_one_build(seed):
-    assert random_lists.fault(random_lists.Program(seed, False)) is None
+    assert random_lists.fault(random_lists.Program(seed)) is None

@@ -14,10 +14,52 @@ class Port(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...] | None
 
+    @property
+    def sequence(self) -> bool:
+        """Whether its value is a list of arrays, each of which has that type and shape."""
+        return isinstance(self, SequencePort)
+
+    @property
+    def optional(self) -> bool:
+        """Whether its value may be None."""
+        return isinstance(self, OptionalPort | OptionalSequencePort)
+
+
+class SequencePort(Port):
+    __slots__ = ()
+
+
+class OptionalPort(Port):
+    __slots__ = ()
+
+
+class OptionalSequencePort(SequencePort):
+    __slots__ = ()
+
+
+def container_port(port: Port, sequence: bool, optional: bool) -> Port:
+    kinds = (Port, SequencePort), (OptionalPort, OptionalSequencePort)
+    return kinds[optional][sequence](*port)
+
 
 def kind_of(dtype: np.dtype[Any]) -> str:
     """ "bool", "int" or "float". This uses the name, as NumPy calls bfloat16 and int4 "void"."""
     return next((kind for kind in ("bool", "int", "float") if kind in dtype.name), dtype.name)
+
+
+def coerce_value(port: Port, value: Any) -> Any:
+    """Like `coerce`, for a port that may take None or a list of arrays."""
+    if value is None and port.optional:
+        return None
+    if not port.sequence:
+        return coerce(port, value)
+    stacked = port.shape is not None and getattr(value, "ndim", None) == len(port.shape) + 1
+    if not (stacked or isinstance(value, list | tuple)):
+        raise InputError(
+            f"input {quote(port.name)} is a sequence, and gets {type(value).__name__}. Pass a list "
+            "of arrays, or one array that has them along an extra first axis."
+        )
+    return [coerce(port, item) for item in value]
 
 
 def coerce(port: Port, value: object) -> np.ndarray:

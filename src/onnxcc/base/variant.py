@@ -6,7 +6,7 @@ rank, supplies the value of an input that names axes, or shows what a NumPy oper
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Variant:
     shapes: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
     values: tuple[tuple[str, bytes], ...] = ()
     results: tuple[tuple[str, Kinds], ...] = ()  # of NumPy operators, by node
+    sequences: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the ranks in each such input
 
     def flip(self, choice: str) -> Variant:
         return replace(self, flipped=self.flipped ^ {choice})
@@ -37,14 +38,23 @@ class Variant:
     def with_results(self, node: str, kinds: Kinds) -> Variant:
         return replace(self, results=tuple((dict(self.results) | {node: kinds}).items()))
 
-    def specialized(self, needs: Mapping[str, Aspect], feed: Mapping[str, Array]) -> Variant:
+    def specialized(self, needs: Mapping[str, Aspect], feed: Mapping[str, Any]) -> Variant:
         """This variant, specialized on the rank, shape or value of some inputs."""
         shapes, values = dict(self.shapes), dict(self.values)
+        sequences = dict(self.sequences)
         for name, aspect in needs.items():
+            if not isinstance(feed[name], np.ndarray):  # a list, or None
+                sequences[name] = tuple(sorted({x.ndim for x in feed[name] or ()}))
+                continue
             shapes[name] = (None,) * feed[name].ndim if aspect == "rank" else feed[name].shape
             if aspect == "value":
                 values[name] = feed[name].tobytes()
-        return replace(self, shapes=tuple(shapes.items()), values=tuple(values.items()))
+        return replace(
+            self,
+            shapes=tuple(shapes.items()),
+            values=tuple(values.items()),
+            sequences=tuple(sequences.items()),
+        )
 
     def value_of(self, name: str, dtype: DType) -> Array | None:
         if (data := dict(self.values).get(name)) is None:
@@ -52,4 +62,4 @@ class Variant:
         return np.frombuffer(data, dtype).reshape([size or 0 for size in dict(self.shapes)[name]])
 
     def fingerprint(self) -> str:
-        return repr((sorted(self.flipped), self.shapes, self.values, self.results))
+        return repr((sorted(self.flipped), self.shapes, self.values, self.results, self.sequences))

@@ -4,9 +4,9 @@ import itertools
 import reprlib
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from json import dumps
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
@@ -117,12 +117,21 @@ def arrays(outputs: Mapping[str, Array], number: int) -> None:
     rows = [
         (name, f"{x.dtype}{list(x.shape)}", _values(x))
         if hasattr(x, "dtype")
-        else (name, type(x).__name__, reprlib.repr(x))  # a sequence or a map, from another backend
-        for name, x in outputs.items()
+        else (name, type(x).__name__, reprlib.repr(x))  # maps, or no tensors at all
+        for name, x in _listed(outputs)
     ]
     if number:
         print()
     _table(rows)
+
+
+def _listed(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The outputs, with each tensor of a sequence by itself."""
+    for name, value in outputs.items():
+        if isinstance(value, list) and value and hasattr(value[0], "dtype"):
+            yield from ((f"{name}.{position}", item) for position, item in enumerate(value))
+        else:
+            yield name, value
 
 
 def _values(array: Array) -> str:

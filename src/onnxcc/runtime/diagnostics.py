@@ -65,6 +65,8 @@ def check_shapes(
 
 def check_declared(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
     """Like `check_shapes`, with the fixed sizes taken from the ports."""
+    tensors = [k for k, array in enumerate(arrays) if not isinstance(array, list | None)]
+    ports, arrays = [ports[k] for k in tensors], [arrays[k] for k in tensors]
     shapes = (("?",) * x.ndim if p.shape is None else p.shape for p, x in zip(ports, arrays))
     check_shapes(ports, [[n if isinstance(n, int) else None for n in s] for s in shapes], arrays)
 

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from onnxcc.base.arrays import Port
+from onnxcc.base.containers import Absent, assemble, flatten
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError
 from onnxcc.runtime import native
@@ -39,7 +40,8 @@ class Executable:
 
     def __init__(self, library: Library, threads: int, calls: Sequence[PythonCall] = ()) -> None:
         self.library, self.manifest, self._threads = library, library.manifest, threads
-        self.inputs = self.manifest.inputs[: len(self.manifest.inputs) - len(calls)]
+        self.inputs = self.manifest.seen_inputs[: -len(calls) or None]
+        self._containers = self.manifest.containers or None
         self._python_calls = calls  # each has an input of its own, after the model's
         self._call = native.glue().onnxcc_call
         self._outputs = list(map(self._as_written, self.manifest.outputs))
@@ -69,6 +71,16 @@ class Executable:
         self, arrays: list[Array], seconds: Array | None = None, stream: Stream | None = None
     ) -> list[Array]:
         """Run the model, adding the time of each step to `seconds` if that is given."""
+        if (containers := self._containers) is None:
+            return self.run_tensors(arrays, seconds, stream)
+        tensors = flatten(self.manifest.inputs, containers.inputs, arrays)
+        results = self.run_tensors(tensors, seconds, stream)
+        return assemble(self.manifest.outputs, containers.outputs, results)
+
+    def run_tensors(
+        self, arrays: list[Array], seconds: Array | None = None, stream: Stream | None = None
+    ) -> list[Array]:
+        """Like `run`, with the inputs and outputs as the generated code has them."""
         if not self._python_calls:
             return self._run(arrays, seconds, stream)
         callbacks = [call.callback() for call in self._python_calls]
@@ -106,7 +118,10 @@ class Executable:
             def extend(needed: int) -> None:
                 space.grow(2 * needed - plan.arena_bytes, keep=True)
 
-            if self._call(space.address, plan.address, arrays + results, extend):
+            passed: list[Any] = arrays + results
+            if self._containers:
+                passed = [None if isinstance(each, Absent) else each for each in passed]
+            if self._call(space.address, plan.address, passed, extend):
                 raise self._error(Fault.from_buffer_copy(space.session.fault), arrays)
             if None in plan.shapes:
                 for k, port in enumerate(self._outputs):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxcc.base.arrays import Port
+from onnxcc.base.containers import Containers, as_seen
 from onnxcc.base.labels import Labels
 from onnxcc.base.variant import Aspect
 
@@ -61,7 +62,17 @@ class Manifest:
     declared_inputs: list[Declared] = field(default_factory=list)
     declared_outputs: list[Declared] = field(default_factory=list)
     labels: Labels = field(default_factory=Labels)
+    containers: Containers = field(default_factory=Containers)
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def seen_inputs(self) -> list[Port]:
+        """As callers see them, where `inputs` has a sequence as the tensors that stand for it."""
+        return as_seen(self.inputs, self.containers.inputs)
+
+    @property
+    def seen_outputs(self) -> list[Port]:
+        return as_seen(self.outputs, self.containers.outputs)
 
     def text(self) -> str:
         return json.dumps(dataclasses.asdict(self), default=str)
@@ -80,6 +91,7 @@ class Manifest:
             fields[name] = [reader(*entry) for entry in fields[name]]
         fields["layers"] = [Layer(**entry) for entry in fields["layers"]]
         fields["labels"] = Labels(**fields["labels"])
+        fields["containers"] = Containers.from_json(fields["containers"])
         return Manifest(**fields)
 
 

@@ -7,11 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcc import symbolic
-from onnxcc.base.arrays import Port
+from onnxcc.base.arrays import Port, container_port
+from onnxcc.base.containers import Container, Containers
 from onnxcc.base.labels import Labels
 from onnxcc.compiler.codegen import Generated
 from onnxcc.compiler.schedule import buffers_read
 from onnxcc.frontend.graph import Prepared
+from onnxcc.frontend.graph.editor import container_kind
 from onnxcc.frontend.graph.loader import SPELLINGS
 from onnxcc.frontend.infer import Facts, Specialize
 from onnxcc.frontend.ops.arguments import dtype_of
@@ -35,6 +37,12 @@ def declaration(value: ir.Value, tensor: Tensor | None = None) -> Declared:
         shape = [size if isinstance(size, int) else size.value for size in value.shape]
         if len(spelled := value.meta.get(SPELLINGS, ())) == len(shape):
             shape = [name if size is None else size for size, name in zip(shape, spelled)]
+    sequence, optional = container_kind(value)
+    if sequence or optional:
+        kind = f"seq(tensor({dtype.name.lower()}))" if sequence else f"tensor({dtype.name.lower()})"
+        return Declared(
+            value.name or "", f"optional({kind})" if optional else kind, None if sequence else shape
+        )
     if tensor is not None:
         dtype = ir.DataType.from_numpy(tensor.dtype)
         written: Sequence[int | str | None] = [None] * tensor.rank
@@ -63,12 +71,14 @@ def _from_file(model: ir.Model, inputs: list[Port], outputs: Sequence[Tensor | N
 
 
 def stated(value: ir.Value) -> Port:
-    """A value's type and shape as the model declares them. A non-tensor has dtype `object`."""
-    name, _, shape = declaration(value)
-    if not isinstance(value.type, ir.TensorType):
+    """A value's type and shape as the model declares them. A map has the dtype `object`."""
+    name, shape = value.name or "", value.shape
+    if value.dtype is None:
         return Port(name, np.dtype(object), None)
-    sizes = None if shape is None else tuple("?" if size is None else size for size in shape)
-    return Port(name, value.type.dtype.numpy(), sizes)
+    sizes = (
+        None if shape is None else tuple(n if isinstance(n, int) else n.value or "?" for n in shape)
+    )
+    return container_port(Port(name, value.dtype.numpy(), sizes), *container_kind(value))
 
 
 def declared(model: ir.Model) -> Manifest:
@@ -76,7 +86,13 @@ def declared(model: ir.Model) -> Manifest:
     graph = model.graph
     manifest = _from_file(model, list(map(stated, graph.inputs)), [None] * len(graph.outputs))
     manifest.outputs = list(map(stated, graph.outputs))
+    manifest.containers = Containers(*map(_containers_among, (manifest.inputs, manifest.outputs)))
     return manifest
+
+
+def _containers_among(ports: Sequence[Port]) -> dict[str, Container]:
+    found = (port for port in ports if port.sequence or port.optional)
+    return {port.name: Container(port.sequence, port.optional, port.shape) for port in found}
 
 
 def unfinished(prepared: Prepared, wanted: Specialize) -> Manifest:
@@ -117,6 +133,7 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
     ]
     manifest.plan_words = generated.plan_words
     manifest.draws_random = generated.tables.draws_random
+    manifest.containers = facts.containers
     _show_labels(manifest, facts.labels)
     return manifest
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxcc.base import wire
-from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.arrays import Port, coerce, coerce_value
+from onnxcc.base.containers import OtherShapes
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, ModelError, UnsupportedError, UsageError, quote
 from onnxcc.base.options import NATIVE, Options
@@ -73,8 +74,9 @@ class Model:
         self._builds = {Variant(): first}
         self._start = Variant(), first
         self.manifest = first if isinstance(first, Manifest) else first.manifest
-        self._inputs = first.inputs
-        self._names = {port.name for port in first.inputs}
+        self._inputs = first.seen_inputs if isinstance(first, Manifest) else first.inputs
+        self._plain = not self.manifest.containers.inputs
+        self._names = {port.name for port in self._inputs}
         self._overriding: dict[frozenset[str], Model] = {}
         self._streams = _RandomStreams(options.seed)
 
@@ -111,7 +113,7 @@ class Model:
     @property
     def outputs(self) -> list[Port]:
         """Like `inputs`, with expressions for sizes. Empty if it is compiled per rank or value."""
-        return list(self.manifest.outputs)
+        return self.manifest.seen_outputs
 
     @cached_property
     def optional(self) -> frozenset[str]:
@@ -135,7 +137,7 @@ class Model:
     ) -> Stateful:
         """A runner that feeds outputs back into inputs: `links` names each such input's output.
 
-        A state that `initial` leaves out starts as zeros.
+        A state that `initial` leaves out starts as zeros, or as None or an empty list.
         """
         return Stateful(self, links, initial or {})
 
@@ -163,6 +165,11 @@ class Model:
                     flipped = frozenset(build.manifest.flipped) ^ {wrong.choice}
                     variant = dataclasses.replace(variant, flipped=flipped)
                     reason = wrong.fault.text()
+                except OtherShapes as misfit:  # which onnxruntime does not hold against a sequence
+                    variant = variant.specialized(
+                        {misfit.name: "rank"}, {misfit.name: misfit.tensors}
+                    )
+                    reason = str(misfit)
                 except ResultTypeMismatch as other:
                     variant, reason = variant.with_results(other.node, other.kinds), str(other)
             if variant in tried or len(tried) > _ATTEMPTS:
@@ -194,10 +201,9 @@ class Model:
                 raise changed(name)
 
     def _specialised(self, variant: Variant, manifest: Manifest, arrays: list[Array]) -> Variant:
-        diagnostics.check_declared(
-            manifest.inputs, arrays
-        )  # a build for the given shape would accept any
-        feed = {port.name: array for port, array in zip(manifest.inputs, arrays)}
+        # A build for the given shape would accept any.
+        diagnostics.check_declared(self._inputs, arrays)
+        feed = {port.name: array for port, array in zip(self._inputs, arrays)}
         return variant.specialized(manifest.needs, feed)
 
     def _build(self, variant: Variant) -> Executable | Manifest | PartitionedModel:
@@ -215,6 +221,8 @@ class Model:
     def arrays(self, feed: Mapping[str, Any]) -> list[Array]:
         """The inputs in the graph's order, in the form that the generated code reads."""
         ports, arrays = self._inputs, []
+        if not self._plain:
+            return self._values(feed)
         try:
             for port in ports:
                 value = feed[port[0]]
@@ -227,3 +235,11 @@ class Model:
         except KeyError, TypeError, IndexError:
             pass
         raise diagnostics.misnamed([port.name for port in ports], feed)
+
+    def _values(self, feed: Mapping[str, Any]) -> list[Any]:
+        """Like `arrays`, with a list for a sequence, and None for an optional input left out."""
+        if isinstance(feed, Mapping):
+            feed = {**{port.name: None for port in self._inputs if port.optional}, **feed}
+            if feed.keys() == self._names:
+                return [coerce_value(port, feed[port.name]) for port in self._inputs]
+        raise diagnostics.misnamed([port.name for port in self._inputs], feed)

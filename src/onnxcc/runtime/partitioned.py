@@ -120,6 +120,8 @@ class PartitionedModel:
     def _check(self, given: Mapping[str, Array]) -> None:
         check_declared(self.inputs, list(given.values()))
         for (name, axis), (low, high) in self._bounds.items():
+            if not isinstance(given[name], np.ndarray):
+                continue
             if not low <= (size := given[name].shape[axis]) <= (size if high is None else high):
                 raise InputError(
                     f"input {quote(name)} has size {size} on axis {axis}, and the model was "

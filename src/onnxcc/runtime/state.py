@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from onnxcc.base.arrays import Port, coerce, kind_of
+from onnxcc.base.arrays import Port, coerce, coerce_value, kind_of
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import UsageError, nearest, quote
 from onnxcc.runtime.diagnostics import misnamed
@@ -62,9 +62,10 @@ class Stateful:
         for name, value in initial.items():
             _expect(name, list(links), "state input")
             port = self._ports.get(name)
-            self._initial[name] = copy.deepcopy(coerce(port, value) if port else value)
+            self._initial[name] = copy.deepcopy(coerce_value(port, value) if port else value)
         for name in self._links.keys() & self._ports.keys():
-            if name not in initial and self._ports[name].shape is None:
+            port = self._ports[name]
+            if name not in initial and port.shape is None and not (port.sequence or port.optional):
                 raise UsageError(f"input {quote(name)} has no rank. Give it an initial value.")
         self.reset()
 
@@ -89,11 +90,13 @@ class Stateful:
             outputs.pop(output, None)
         return outputs
 
-    def _zeros(self, port: Port, feed: Mapping[str, Any]) -> Array:
+    def _zeros(self, port: Port, feed: Mapping[str, Any]) -> Any:
         """A zero state. A dynamic size is 1, unless another input has the same symbol."""
+        if port.optional or port.sequence:
+            return None if port.optional else []
         sizes: dict[int | str, int] = {}
         for other in self._ports.values():
-            if other.name in feed:
+            if feed.get(other.name) is not None and not other.sequence:
                 sizes.update(zip(other.shape or (), coerce(other, feed[other.name]).shape))
         sizes.pop("?", None)
         shape = [n if isinstance(n, int) else sizes.get(n, 1) for n in port.shape or ()]

@@ -77,6 +77,8 @@ class Driver(VectorBuilder):
             case Space.RANDOM:
                 self.tables.draws_random = True
                 return name("s->random")
+            case Space.PRESENCE:
+                return listed("uint8_t[]", name(f"s->inputs[{buffer.position}].data").ne(NULL))
             case Space.INPUT | Space.OUTPUT:
                 return name(f"{self._state}{buffer.space.value}s[{buffer.position}].data")
         return name("s->arena")[self.offset(buffer)].address()

@@ -23,6 +23,7 @@ class Space(Enum):
     OUTPUT = "output"
     WEIGHTS = "weights"
     RANDOM = "random"  # the seed and the run's number, from the caller's context
+    PRESENCE = "presence"  # whether the data of an optional input is not null
     SCRATCH = "scratch"  # private to one thread, for the length of one step
 
 

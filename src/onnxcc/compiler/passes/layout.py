@@ -24,6 +24,8 @@ def assign_layouts(schedule: Schedule) -> None:
     for k, (name, tensor) in enumerate(facts.inputs.items()):
         buffer = Buffer(name, tensor.dtype, facts.declared[name], Space.INPUT, k)
         schedule.inputs.append(place(tensor, buffer))
+        if flag := facts.presence.get(name):
+            place(flag, Buffer(f"{name}.present", flag.dtype, (), Space.PRESENCE, k))
     if (random := facts.scope.random) is not None:
         place(random, Buffer("random", random.dtype, random.shape, Space.RANDOM))
     for k, ((name, _), tensor) in enumerate(zip(facts.outputs, schedule.results)):

@@ -196,13 +196,16 @@ def _repair_interface(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
         owner = f"input {quote(value.name)}"
         if not value.name:
             raise ModelError("an input has no name. Export the model again.")
-        if not value.type.HasField("tensor_type"):
+        inner = value.type
+        for wrapper in ("optional_type", "sequence_type"):
+            inner = getattr(inner, wrapper).elem_type if inner.HasField(wrapper) else inner
+        if not inner.HasField("tensor_type"):
             raise UnsupportedError(
-                f"{owner} is not declared as a tensor; sequence, map and optional inputs are not "
-                "supported. Export the model with tensor inputs."
+                f"{owner} is not declared as a tensor, a sequence of tensors or an optional one of "
+                "those; other inputs are not supported. Export the model with such inputs."
             )
-        weights.element_type(value.type.tensor_type.elem_type, owner)
-        weights.check_rank(len(value.type.tensor_type.shape.dim), owner)
+        weights.element_type(inner.tensor_type.elem_type, owner)
+        weights.check_rank(len(inner.tensor_type.shape.dim), owner)
     del graph.input[:]
     graph.input.extend(inputs)
     if not graph.output:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from onnxcc import symbolic
 from onnxcc.base import limits
+from onnxcc.base.containers import NO_AXIS
 from onnxcc.base.dtypes import INT64, DType
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.movement import concat, index_axis, narrow, reshape_to
@@ -36,8 +37,6 @@ from onnxcc.symbolic import Atom, Dim, product
 
 MAX_LISTED = 4096
 """The most tensors that are traced one by one where a loop would do as well."""
-NO_AXIS = -1
-"""In a table of shapes, the size of an axis that a tensor of lower rank lacks."""
 
 
 @dataclass(frozen=True)

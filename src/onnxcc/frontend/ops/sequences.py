@@ -5,13 +5,13 @@ from typing import Any
 
 from onnxcc import symbolic
 from onnxcc.base import limits
+from onnxcc.base.containers import NO_AXIS
 from onnxcc.base.dtypes import BOOL, INT64
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank
 from onnxcc.frontend.ops.carrying import repeat_values
 from onnxcc.frontend.ops.containers import (
     MAX_LISTED,
-    NO_AXIS,
     Computed,
     Form,
     Maybe,

@@ -12,6 +12,7 @@ int PyErr_CheckSignals(void);
 void *PyList_GetItem(void *, ptrdiff_t);
 void *PyObject_CallFunction(void *, const char *, ...);
 void Py_DecRef(void *);
+extern char _Py_NoneStruct;
 
 /* `native.Session` has the same fields. */
 typedef struct {
@@ -72,8 +73,10 @@ static void grow(void *user, int64_t bytes) {
 }
 
 int onnxcc_call(session *s, const model_plan *plan, void *arrays, void *extend) {
-    for (int64_t k = 0; k < s->arrays; k++)
-        s->tensors[k].data = *(void **)((char *)PyList_GetItem(arrays, k) + s->data_offset);
+    for (int64_t k = 0; k < s->arrays; k++) {
+        char *const item = PyList_GetItem(arrays, k); /* None is an optional input that is left out */
+        s->tensors[k].data = item == &_Py_NoneStruct ? NULL : *(void **)(item + s->data_offset);
+    }
     s->context.parallel = s->context.pool ? onnxcc_pool_run : NULL;
     s->context.uneven = onnxcc_pool_uneven;
     s->context.interrupted = interrupted;

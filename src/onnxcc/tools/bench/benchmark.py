@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnxcc.base.containers import shape_of
 from onnxcc.base.errors import UnsupportedError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
@@ -18,7 +19,7 @@ from onnxcc.runtime.model import Model
 from onnxcc.tools.bench.worker import Worker
 from onnxcc.tools.data.files import Feed
 from onnxcc.tools.data.samples import Data, samples
-from onnxcc.tools.verify.compare import compare
+from onnxcc.tools.verify.compare import compare_values
 
 _PEERS = ("onnxruntime", "openvino", "litert", "mnn", "ncnn")
 _ROUNDS = 5
@@ -74,7 +75,8 @@ def bench(
     # This fills the cache, so that the worker's peak memory excludes compiling.
     names = list(model.run(feed))
     options = dataclasses.replace(options, threads=model.threads)
-    result = Benchmark(source.label, model.threads, {n: list(x.shape) for n, x in feed.items()})
+    shapes = {name: shape_of(value) for name, value in feed.items() if value is not None}
+    result = Benchmark(source.label, model.threads, shapes)
     with ExitStack() as stack:
         files = {"onnxcc": (source, options)}
         if against:
@@ -117,6 +119,7 @@ def bench(
 
 def _difference(ours: Feed, theirs: Feed) -> float:
     errors = (
-        compare(n, x, theirs[n], 0).error if n in theirs else math.inf for n, x in ours.items()
+        compare_values(n, x, theirs[n], 0).error if n in theirs else math.inf
+        for n, x in ours.items()
     )
     return max(errors, default=0.0)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from onnxcc.base.containers import shape_of
 from onnxcc.base.errors import UsageError, quote
 from onnxcc.base.files import atomic_write
 from onnxcc.base.options import Options
@@ -93,7 +94,9 @@ def convert(
 
 def litert_for(source: Source, feed: Feed, folder: Path) -> Source:
     """A .tflite file for the sizes in `feed`, of a model to which the options have been applied."""
-    options = Options(input_shape=",".join(str(list(x.shape)) for x in feed.values()))
+    options = Options(
+        input_shape=",".join(str(shape_of(x)) for x in feed.values() if x is not None)
+    )
     with pipeline.compiling(source):
         _write_tflite(_simplified(source, options), options, folder / "model.tflite", "litert")
     return Source(source.label, folder / "model.tflite")

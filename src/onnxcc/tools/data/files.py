@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxcc.base.arrays import Port, coerce, kind_of
+from onnxcc.base.arrays import Port, coerce_value, kind_of
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.files import AnyPath, atomic_write
 from onnxcc.base.labels import without_maps
@@ -75,7 +75,7 @@ def read_feeds(
         sample = Sample()
         sample.origin = ", ".join(map(quote, origins))
         try:
-            sample.update((port.name, coerce(port, feed[port.name])) for port in ports)
+            sample.update((port.name, coerce_value(port, feed[port.name])) for port in ports)
         except InputError as error:
             raise InputError(f"{sample.origin}: {error}") from error
         yield sample
@@ -190,8 +190,10 @@ def results_file(path: AnyPath) -> Iterator[Callable[[str, np.ndarray], None]]:
         raise UsageError(f"results are written as .npz, and {quote(path)} is not. Change its name.")
 
     def add(name: str, array: np.ndarray) -> None:
-        if not isinstance(array := without_maps(array), np.ndarray):
-            raise UsageError(f"output {quote(name)} is no tensor. Leave it out with --output.")
+        if not isinstance(array := without_maps(array), np.ndarray):  # a sequence, or None
+            for position, item in enumerate(array or ()):
+                add(f"{name}.{position}", item)
+            return
         if array.dtype.type.__module__ == "ml_dtypes":
             array = array.astype(np.float32 if kind_of(array.dtype) == "float" else np.int8)
         if array.dtype.kind == "O":  # strings

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxcc.base.arrays import Port, kind_of
+from onnxcc.base.arrays import Port, coerce_value, kind_of
 from onnxcc.base.errors import InputError, quote
 
 
 def random_feed(ports: Sequence[Port]) -> dict[str, np.ndarray]:
-    """A value for each input. A symbolic size is taken as 1."""
+    """A value for each input. A symbolic size is taken as 1.
+
+    The shape of a sequence's port is its length, and then that of its tensors.
+    """
     generator = np.random.default_rng(0)
     feed = {}
     for port in ports:
@@ -26,6 +29,8 @@ def random_feed(ports: Sequence[Port]) -> dict[str, np.ndarray]:
                 f"input {quote(port.name)} of shape {list(shape)} does not fit in memory. "
                 "Give a smaller shape with --input."
             ) from error
+        if port.sequence:
+            feed[port.name] = coerce_value(port._replace(shape=shape[1:]), feed[port.name])
     return feed
 
 

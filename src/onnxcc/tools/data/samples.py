@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxcc.base import wire
-from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.arrays import Port, coerce_value
+from onnxcc.base.containers import shape_of
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
@@ -43,7 +44,9 @@ def samples(
             )
     raw_pixels = bool(options.mean_values or options.scale_values or options.scale)
     fit = _size_fitter(source, options)
-    defaults = _defaults(source, options)
+    defaults = {port.name: _left_out for port in ports if port.optional} | _defaults(
+        source, options
+    )
     for _, group in itertools.groupby(data, lambda item: isinstance(item, Mapping)):
         items = list(group)
         yield from (
@@ -63,6 +66,10 @@ def with_overrides(source: Source, options: Options, data: Sequence[Data]) -> Op
         elif isinstance(item, str | os.PathLike):
             given.update(inputs_named(item, optional))
     return dataclasses.replace(options, override=tuple(given))
+
+
+def _left_out() -> Any:
+    return None
 
 
 def _defaults(source: Source, options: Options) -> dict[str, Callable[[], np.ndarray]]:
@@ -124,15 +131,16 @@ def _coerced_feed(
             f"the data has {', '.join(map(quote, given)) or 'no arrays'}, and the model takes "
             f"{', '.join(map(quote, names)) or 'none'}. Give one array for each input."
         )
-    return {port.name: coerce(port, given[port.name]) for port in ports}
+    return {port.name: coerce_value(port, given[port.name]) for port in ports}
 
 
 def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:
-    if any(isinstance(size, str) for port in ports for size in port.shape or ()):
+    free = (isinstance(size, str) for port in ports for size in port.shape or ())
+    if any(free) or any(port.sequence for port in ports):
         ports = _with_valid_sizes(source, options, ports)
     feed = random_feed(ports)
     if feed:
-        listed = ", ".join(f"{quote(name)} {list(np.shape(x))}" for name, x in feed.items())
+        listed = ", ".join(f"{quote(name)} {shape_of(x)}" for name, x in feed.items())
         _log.info("No data was given, so the inputs are seeded random values: %s", listed)
     return feed
 
@@ -140,6 +148,7 @@ def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:
 def _with_valid_sizes(source: Source, options: Options, ports: Sequence[Port]) -> list[Port]:
     """The ports, with each symbolic size replaced by a value that the model accepts."""
     from onnxcc.frontend.infer import solving
+    from onnxcc.tools.data.shapes import sized_inputs
 
     facts = _facts(source, options)
     sizes = solving.choose(facts, {})
@@ -148,5 +157,5 @@ def _with_valid_sizes(source: Source, options: Options, ports: Sequence[Port]) -
             f"found no input sizes that suit {sizes.failed.origin}. "
             "Give data, or sizes with --input_shape."
         )
-    shapes = {name: tuple(map(sizes.typical, dims)) for name, dims in facts.declared.items()}
+    shapes = {port.name: port.shape for port in sized_inputs(facts, sizes)}
     return [port._replace(shape=shapes.get(port.name, port.shape)) for port in ports]

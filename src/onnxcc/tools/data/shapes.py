@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxcc import symbolic
 from onnxcc.base.arrays import Port
+from onnxcc.base.containers import as_seen, flatten
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, quote
 from onnxcc.base.options import Options
@@ -18,6 +19,7 @@ from onnxcc.frontend.infer import Facts, Specialize, solving
 from onnxcc.loops.scope import Check
 from onnxcc.runtime.manifest_builder import stated
 
+_RAGGED = 2  # the size of a sequence's tensors on an axis that is free
 _SEARCH = 1 << 14  # how far on either side to look for a valid size
 
 
@@ -31,6 +33,21 @@ def declared_inputs(prepared: Prepared) -> list[Port]:
     return [stated(value) for value in prepared.model.graph.inputs]
 
 
+def sized_inputs(facts: Facts, sizes: solving.Sizes) -> list[Port]:
+    """The inputs at some sizes. A sequence's shape starts with its length, as in `random_feed`."""
+    shapes = {name: tuple(map(sizes.typical, dims)) for name, dims in facts.declared.items()}
+    flat = [Port(name, tensor.dtype, shapes[name]) for name, tensor in facts.inputs.items()]
+
+    def sized(port: Port) -> Port:
+        if not port.sequence:
+            return port._replace(shape=shapes[port.name])
+        length = shapes[facts.containers.inputs[port.name].shapes or port.name][0]
+        each = (size if isinstance(size, int) else _RAGGED for size in port.shape or ())
+        return port._replace(shape=(length, *each))
+
+    return list(map(sized, as_seen(flat, facts.containers.inputs)))
+
+
 def trace_at_bounds(prepared: Prepared, options: Options) -> Traced:
     """Infer at the upper bounds of the sizes, and at typical values for unbounded ones."""
     facts = pipeline.trace(prepared, options, dead_too=True)
@@ -41,7 +58,8 @@ def trace_at_bounds(prepared: Prepared, options: Options) -> Traced:
 def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -> Traced:
     """Infer at the sizes of these inputs, for the build variant that would run them."""
     for port in declared_inputs(prepared):
-        if port.shape is not None and len(port.shape) != feed[port.name].ndim:
+        is_array = isinstance(feed[port.name], np.ndarray)
+        if is_array and port.shape is not None and len(port.shape) != feed[port.name].ndim:
             raise InputError(
                 f"input {quote(port.name)} has shape {list(feed[port.name].shape)}, "
                 f"and the model takes {list(port.shape)}"
@@ -50,13 +68,19 @@ def trace_for(prepared: Prepared, options: Options, feed: Mapping[str, Array]) -
     while True:
         tried.add(variant)
         facts = pipeline.trace(prepared, options, variant, dead_too=True)
-        traced = Traced(facts, solving.of_feed(facts, feed))
+        traced = Traced(facts, solving.of_feed(facts, _as_tensors(facts, feed)))
         if isinstance(facts.error, Specialize):
             variant = variant.specialized(facts.error.needs, feed)
         elif traced.sizes.failed and (choice := traced.sizes.failed.choice):
             variant = replace(variant, flipped=facts.scope.flipped).flip(choice)
         if variant in tried:
             return traced
+
+
+def _as_tensors(facts: Facts, feed: Mapping[str, Array]) -> dict[str, Array]:
+    ports = [Port(name, tensor.dtype, None) for name, tensor in facts.inputs.items()]
+    values = [feed[port.name] for port in as_seen(ports, facts.containers.inputs)]
+    return dict(zip(facts.inputs, flatten(ports, facts.containers.inputs, values)))
 
 
 def nearest_size(facts: Facts, name: str, axis: int, wanted: int) -> int:

@@ -85,6 +85,8 @@ def _remedy(facts: Facts, tables: Tables, free: set[Size]) -> str:
                 for dim in shape
             )
             entries[name] = f"[{','.join(axes)}]{entries.get(name, '')}"
+    if lists := [name for name, each in facts.containers.inputs.items() if each.sequence]:
+        return f"export it with tensors in place of the sequence {quote(lists[0])}"
     if entries:
         listed = ",".join(name + entries[name] for name in facts.inputs if name in entries)
         return f"bound or freeze the inputs with --input {quote(listed)}"

@@ -109,6 +109,7 @@ def export_c(
             no_vector=no_vector,
             provenance=provenance(source, options, target, own),
             labels=facts.labels,
+            containers=facts.containers,
         )
         project.save()
         if vector:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxcc.base.arrays import Port, coerce
+from onnxcc.base.arrays import Port, coerce_value
+from onnxcc.base.containers import Absent, Containers, as_seen, assemble, flatten
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.labels import Labels, Others
@@ -62,6 +63,7 @@ class Project:
     no_vector: str = ""  # why there is no test vector, if one was asked for
     provenance: Provenance | None = None
     labels: Labels = dataclasses.field(default_factory=Labels)
+    containers: Containers = dataclasses.field(default_factory=Containers)
 
     @property
     def flash_bytes(self) -> int | None:
@@ -80,6 +82,7 @@ class Project:
         fields = {key: value for key, value in vars(self).items() if key != "folder"}
         fields["provenance"] = self.provenance and self.provenance._asdict()
         fields["labels"] = dataclasses.asdict(self.labels)
+        fields["containers"] = dataclasses.asdict(self.containers)
         (self.folder / _DESCRIPTION).write_text(json.dumps(fields, default=str) + "\n")
 
     @staticmethod
@@ -91,6 +94,7 @@ class Project:
             if recorded := fields.get("provenance"):
                 fields["provenance"] = Provenance(**recorded)
             fields["labels"] = Labels(**fields.get("labels", {}))
+            fields["containers"] = Containers.from_json(fields.get("containers", {}))
             return Project(Path(folder), **fields)
         except OSError, ValueError, TypeError, KeyError:
             raise UsageError(
@@ -118,21 +122,24 @@ class Project:
                 f"this processor cannot run code for {self.target}. "
                 "Run `make check` on the device or under an emulator."
             )
-        if missing := [port.name for port in self.inputs if port.name not in feed]:
+        labels, containers = self.labels, self.containers
+        ports = list(map(labels.in_python, as_seen(self.inputs, containers.inputs)))
+        if missing := [p.name for p in ports if p.name not in feed and not p.optional]:
             raise InputError(f"no value is given for {', '.join(map(quote, missing))}.")
-        labels = self.labels
         others: Others = {}
+        values = [labels.encode(p.name, coerce_value(p, feed.get(p.name)), others) for p in ports]
         with tempfile.TemporaryDirectory() as scratch:
-            files = [Path(scratch, f"input_{k}.npy") for k in range(len(self.inputs))]
-            for file, port in zip(files, self.inputs):
-                value = coerce(labels.in_python(port), feed[port.name])
-                np.save(file, labels.encode(port.name, value, others))
+            files = []
+            for k, array in enumerate(flatten(self.inputs, containers.inputs, values)):
+                np.save(file := Path(scratch, f"input_{k}.npy"), array)
+                files.append("-" if isinstance(array, Absent) else str(file))
             done = _execute([*runner, self.folder.absolute() / "example", scratch, *files])
             if done.returncode == _REFUSED and done.stderr.startswith("error: "):
                 raise InputError(done.stderr.removeprefix("error: ").strip())
             _succeeded(done)
-            numbers = {
-                port.name: np.load(Path(scratch, f"output_{k}.npy")).view(port.dtype)
+            arrays = [
+                np.load(Path(scratch, f"output_{k}.npy")).view(port.dtype)
                 for k, port in enumerate(self.outputs)
-            }
-        return {name: labels.decode(name, array, others) for name, array in numbers.items()}
+            ]
+        results = zip(self.outputs, assemble(self.outputs, containers.outputs, arrays))
+        return {port.name: labels.decode(port.name, value, others) for port, value in results}

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxcc.base.arrays import Port, kind_of
+from onnxcc.base.arrays import kind_of
+from onnxcc.base.containers import Absent, flatten
 from onnxcc.base.dtypes import INT8, UINT8, Array
 from onnxcc.base.errors import InputError
-from onnxcc.base.labels import Others, without_maps
+from onnxcc.base.labels import Others
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
@@ -20,9 +22,11 @@ from onnxcc.frontend.infer import Facts, solving
 from onnxcc.loops import Tensor
 from onnxcc.loops.control import items_of
 from onnxcc.loops.structures import Quantized
+from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
 from onnxcc.runtime.model import Model
 from onnxcc.targets import find_target
 from onnxcc.tools.data.random import random_feed
+from onnxcc.tools.data.shapes import sized_inputs
 
 _TOLERANCE = 1e-3
 # For int8 and bfloat16, where a last bit can flip a rounding and the error then spreads.
@@ -41,6 +45,11 @@ class SelfTestVector(NamedTuple):
     tied: frozenset[int] = frozenset()  # the outputs that a near tie can change
 
     @property
+    def absent(self) -> list[int]:
+        """The positions of the optional inputs that are left out."""
+        return [k for k, array in enumerate(self.inputs) if isinstance(array, Absent)]
+
+    @property
     def tolerance(self) -> float:
         return _NARROW_TOLERANCE if self.narrow else _TOLERANCE
 
@@ -49,11 +58,7 @@ def random_inputs(facts: Facts) -> dict[str, Array]:
     """Seeded values, at small sizes that the model accepts. Call this before lowering."""
     wanted = {at: int(max(min(s.nominal, _MODEST), s.low)) for s, at in facts.sizes.items()}
     sizes = solving.choose(facts, wanted)
-    ports = [
-        Port(name, tensor.dtype, tuple(map(sizes.typical, facts.declared[name])))
-        for name, tensor in facts.inputs.items()
-    ]
-    return random_feed(list(map(facts.labels.in_python, ports)))
+    return random_feed(list(map(facts.labels.in_python, sized_inputs(facts, sizes))))
 
 
 def make_vector(
@@ -64,26 +69,26 @@ def make_vector(
     twin = "scalar" if find_target(options.target).isa.integer_unit else "host"
     native = replace(options, target=twin, precision="f32", threads=1, seed=0)
     model = Model(source, native)
-    build, outputs = model.execute(feed)
-    flipped = frozenset(build.manifest.flipped)
-    vector = SelfTestVector(model.arrays(feed), outputs, flipped, _rounds_narrowly(facts, options))
+    build, _ = model.execute(feed)
+    assert isinstance(build, Executable)
+    unseen: Others = {}
+    pairs = zip(model.inputs, model.arrays(feed))
+    values = [facts.labels.encode(port.name, value, unseen) for port, value in pairs]
+    given = flatten(build.manifest.inputs, facts.containers.inputs, values)
+    run = partial(build.run_tensors, stream=Stream(seed=0, runs=0))
+    flipped, outputs = frozenset(build.manifest.flipped), run(given)
+    vector = SelfTestVector(given, outputs, flipped, _rounds_narrowly(facts, options))
     tied, generator = set[int](), np.random.default_rng(0)
     for _ in range(_TRIALS):
-        inputs = (_perturbed(array, vector.tolerance / 10, generator) for array in vector.inputs)
-        with suppress(InputError):  # A new model restarts its random numbers.
-            _, others = Model(source, native).execute(dict(zip(facts.inputs, inputs)))
+        with suppress(InputError, WrongAssumption):
+            others = run([_perturbed(x, vector.tolerance / 10, generator) for x in given])
             tied |= {k for k, x in enumerate(others) if _differs(x, outputs[k], vector.tolerance)}
-    unseen: Others = {}
-    given, found = (
-        [build.manifest.labels.encode(port.name, x, unseen) for port, x in zip(ports, arrays)]
-        for ports, arrays in ((model.inputs, vector.inputs), (build.manifest.outputs, outputs))
-    )
-    return vector._replace(inputs=given, outputs=found, tied=frozenset(tied))
+    return vector._replace(tied=frozenset(tied))
 
 
 def _perturbed(array: Array, share: float, generator: np.random.Generator) -> Array:
     """Add noise that simulates another processor's rounding. Small inputs are left alone."""
-    if array.size <= _MOST_SETTINGS:
+    if array.size <= _MOST_SETTINGS or isinstance(array, Absent):
         return array
     noise = generator.uniform(-1, 1, array.shape)
     if kind_of(array.dtype) == "float":
@@ -93,7 +98,6 @@ def _perturbed(array: Array, share: float, generator: np.random.Generator) -> Ar
 
 
 def _differs(actual: Array, expected: Array, tolerance: float) -> bool:
-    actual, expected = without_maps(actual), without_maps(expected)
     steps = expected.dtype in (INT8, UINT8) and tolerance == _NARROW_TOLERANCE
     if actual.shape != expected.shape or not (steps or kind_of(expected.dtype) == "float"):
         return not np.array_equal(actual, expected)

@@ -115,7 +115,7 @@ class Report:
 
     def why(self, name: str) -> str:
         """Explain where each size of a tensor comes from."""
-        known = {tensor.name: tensor for tensor in self.inputs} | self.tensors
+        known = {tensor.name: tensor for tensor in (*self.outputs, *self.inputs)} | self.tensors
         if name not in known:
             if any(name in node.outputs for node in self.nodes):
                 return f"Nothing is known of {quote(name)}: {self.problem or 'it is no tensor'}"

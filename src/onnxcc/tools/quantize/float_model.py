@@ -12,6 +12,7 @@ from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.compiler import pipeline
 from onnxcc.frontend import graph
+from onnxcc.frontend.graph.editor import container_kind
 from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.simplify import simplify
 from onnxcc.frontend.simplify.recurrent import RECURRENT
@@ -37,6 +38,7 @@ def load(source: Source, options: Options, all_integer: bool) -> FloatModel:
     with pipeline.compiling(source):
         prepared = pipeline.prepare(source, options)
         _refuse_quantized(prepared.model, source)
+        _refuse_containers(prepared.model.graph)
         simplify(prepared, registry=registry)
         if half_precision.computes_in_half(prepared.model.graph):
             half_ports = half_precision.port_types(prepared.model.graph)
@@ -66,6 +68,15 @@ def _refuse_quantized(model: ir.Model, source: Source) -> None:
             raise UsageError(
                 f"{quote(source.label)} is already quantized: it has {origin_of(node)}. "
                 "Run it as it is, or quantize the float model that it was made from."
+            )
+
+
+def _refuse_containers(main: ir.Graph) -> None:
+    for value in (*main.inputs, *main.outputs):
+        if any(container_kind(value)):
+            raise UnsupportedError(
+                f"{quote(value.name)} is a sequence or an optional value, and quantize measures "
+                "only tensors. Cut it from the graph with --input or --output."
             )
 
 

@@ -17,11 +17,16 @@ import onnx_ir as ir
 
 from onnxcc.base.arrays import Port, kind_of
 from onnxcc.base.dtypes import Array
-from onnxcc.base.errors import Error
+from onnxcc.base.errors import Error, UnsupportedError, quote
 from onnxcc.base.labels import without_maps
 from onnxcc.base.sources import Source
 from onnxcc.tools.data.files import Feed
-from onnxcc.tools.verify.compare import Comparison, compare, compare_by_norm
+from onnxcc.tools.verify.compare import (
+    Comparison,
+    compare,
+    compare_values,
+    tensors_in,
+)
 from onnxcc.tools.verify.control_flow import Unroller, first_scan_input, scan_setting
 from onnxcc.tools.verify.discontinuities import Discontinuity, Kind, find_discontinuities
 from onnxcc.tools.verify.injection import InjectedModel
@@ -89,7 +94,7 @@ class Checker:
         names = [*expected, *(name for name in known if name in self.probe.values)]
         discontinuities = self._discontinuities(feed, names)
         if not (discontinuities or known):
-            if all(map(_is_empty_or_nan, expected.values())):
+            if all(map(_is_empty_or_nan, _arrays(expected))):
                 _log.warning("Every output is empty or NaN, which shows little. Give other data.")
             return Verdict(self, plain)
         try:
@@ -135,6 +140,8 @@ class Checker:
         actual = self._instrumented(ordered)(feed)
         if missing := [name for name in ordered if name not in actual]:
             return actual, {name: self._compare(name, None, np.empty(0)) for name in missing}
+        for name in (name for name in around if not isinstance(actual[name], np.ndarray)):
+            raise UnsupportedError(f"{quote(name)} is no tensor")
         given = tuple(Port(n, actual[n].dtype, actual[n].shape) for n in dict.fromkeys(around))
         injected, reference = self._injected(ordered, discontinuities, given)
         expected = reference(feed | {new: actual[name] for name, new in injected.inputs.items()})
@@ -218,8 +225,7 @@ class Checker:
         return injected, self._reference(self.probe.saved(injected.model, "injected"))
 
     def _compare(self, name: str, actual: Array | None, expected: Array) -> Comparison:
-        measure = compare_by_norm if self._by_norm else compare
-        return measure(name, actual, expected, self._tolerance)
+        return compare_values(name, actual, expected, self._tolerance, self._by_norm)
 
     def _apply_rule(
         self,
@@ -256,10 +262,14 @@ def _first_input(node: ir.Node, value: Array) -> Feed:
     return {str(each.name): value for each in node.inputs[:1] if each}
 
 
+def _arrays(outputs: Feed) -> list[Array]:
+    return [array for value in outputs.values() for array in tensors_in(value)]
+
+
 def _has_varied_floats(outputs: Feed) -> bool:
     """Whether the outputs hold varied floats. Labels or empty lists can be right by luck."""
-    floats = (x[np.isfinite(x)] for x in outputs.values() if kind_of(x.dtype) == "float")
-    return all(x.size for x in outputs.values()) and any((x != x[:1]).any() for x in floats)
+    floats = (x[np.isfinite(x)] for x in _arrays(outputs) if kind_of(x.dtype) == "float")
+    return all(x.size for x in _arrays(outputs)) and any((x != x[:1]).any() for x in floats)
 
 
 def _is_empty_or_nan(array: Array) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,34 @@ class Comparison:
     agrees: bool
     detail: str = ""
     tied: bool = False
+
+
+def tensors_in(value: Any) -> list[Array]:
+    """The arrays of an output, which may be a sequence or an empty optional value."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def compare_values(
+    name: str, actual: Any, expected: Any, tolerance: float, by_norm: bool = False
+) -> Comparison:
+    """Compare outputs of any kind. Sequences are judged by the worst of their tensors."""
+    measure = compare_by_norm if by_norm else compare
+    actual, expected = without_maps(actual), without_maps(expected)
+
+    def kind(value: Any) -> str:
+        if isinstance(value, list):
+            return f"a sequence of {len(value)}"
+        return "missing" if value is None else "a tensor"
+
+    if kind(actual) != kind(expected):
+        return Comparison(
+            name, math.inf, False, f"is {kind(actual)}, and should be {kind(expected)}"
+        )
+    pairs = zip(tensors_in(actual), tensors_in(expected))
+    found = (measure(name, *pair, tolerance) for pair in pairs)
+    return max(
+        found, key=lambda each: (not each.agrees, each.error), default=Comparison(name, 0.0, True)
+    )
 
 
 def compare(name: str, actual: Array | None, expected: Array, tolerance: float) -> Comparison:

@@ -39,6 +39,11 @@ def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Netw
     operators.review(prepared.model, facts)
     if facts.error:
         raise facts.error
+    for name in facts.containers.inputs | facts.containers.outputs:
+        raise UnsupportedError(
+            f"{quote(name)} is a sequence or an optional value, and LiteRT takes and gives only "
+            "tensors. Cut it from the graph with --input or --output."
+        )
     if facts.labels.strings:
         raise UnsupportedError(
             f"{quote(facts.labels.strings[0])} holds strings, which are not written for LiteRT. "
