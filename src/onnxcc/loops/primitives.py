@@ -144,6 +144,13 @@ PRIMITIVES: dict[str, Primitive] = {
         vector="$vgate({0}, {1})",
         cost=14,
     ),
+    # Only the back end makes it, from an erf and the arithmetic around it.
+    "gelu": Primitive(
+        lambda x: x * (_erf(x * 0.5**0.5) + 1) / 2,
+        "{0} * erfc{f}({0} * -0.70710678f) / 2",
+        vector="$vgelu({0})",
+        cost=14,
+    ),
     **{name: _libm(name, getattr(np, name)) for name in ("log1p", "tan", "sinh", "cosh")},
     **{name: _libm(name, getattr(np, name), f"v{name}", 18) for name in ("expm1", "sin", "cos")},
     **{

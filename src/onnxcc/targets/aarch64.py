@@ -156,6 +156,7 @@ _INTRINSICS = given(
     vratio="""vf r = vrecpeq_f32(b);
         r *= vrecpsq_f32(b, r);
         return a * (r * vrecpsq_f32(b, r));""",
+    vrough_ratio="const vf r = vrecpeq_f32(b);\nreturn (a * r) * vrecpsq_f32(b, r);",
 )
 
 
@@ -174,6 +175,7 @@ AARCH64 = InstructionSet(
     preamble=_PREAMBLE,
     helpers=_HELPERS,
     lookup_cost=4,
+    slow_functions=True,
     multiplies={"f32": _FLOAT, "int8": _WIDENING, "symmetric int8": _SYMMETRIC},
     extensions={
         "dotprod": Extension("asimddp", "dotprod", "+dotprod", {"int8": _DOT}),

@@ -118,6 +118,8 @@ class InstructionSet:
     intrinsics: Intrinsics = field(default_factory=dict)
     helpers: Mapping[str, str] = field(default_factory=dict)  # by signature, with no portable form
     lookup_cost: float = 12  # operations that take as long as a vector's lookups in a byte table
+    # Whether exp and the like wait for each of their steps, and a division is as dear as they are.
+    slow_functions: bool = False
     extensions: Mapping[str, Extension] = field(default_factory=dict)
     enabled: frozenset[str] = frozenset()  # of those
 

@@ -10,6 +10,7 @@ from onnxcc.loops import Scalar
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.loops.rewrite import Rewriter, nodes, reduced_count
 from onnxcc.symbolic import Apply, Atom, Expr
+from onnxcc.targets import Target
 
 _LIBRARY = 10  # primitives from this cost up are library calls when scalar, and slower again
 _ACROSS = 10  # folding the lanes of one vector into a scalar
@@ -106,17 +107,25 @@ def reduces_across_lanes(node: Scalar, width: int) -> bool:
     return width > 1 and _reduction_cycles(node, width) < _reduction_cycles(node, 1)
 
 
-def unroll_factor(root: Scalar, loop: Loop, width: int, latency_bound: bool) -> int:
+def unroll_factor(root: Scalar, loop: Loop, target: Target, latency_bound: bool) -> int:
     """How many vectors to work on side by side, so that their dependency chains overlap."""
     parts = [node for node in nodes(root) if loop.variable in node.leaves]
     if not all(forms.is_vectorisable(node, loop.variable) for node in parts if node.op != "index"):
         return 1
     work = sum(PRIMITIVES[node.op].cost if node.op in PRIMITIVES else 1 for node in parts)
     most = 4 if work <= 8 or (latency_bound and work <= 12) else 2 if work <= 40 else 1
+    waits = target.isa.slow_functions and work <= 40 and any(map(_is_function, parts))
+    most = 4 if waits else most
     if isinstance(loop.extent, int):
-        count = loop.extent // width
+        count = loop.extent // target.lanes
+        if waits and count >= 2 * most:
+            return most
         return next(
-            (copies for copies in range(most, 1, -1) if count and count % copies == 0),
+            (copies for copies in range(most + waits, 1, -1) if count and count % copies == 0),
             most if count >= 2 * most else 1,
         )
-    return most if latency_bound else 1
+    return most if latency_bound or waits else 1
+
+
+def _is_function(node: Scalar) -> bool:
+    return node.op in PRIMITIVES and PRIMITIVES[node.op].cost >= _LIBRARY

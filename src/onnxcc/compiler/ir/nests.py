@@ -154,7 +154,7 @@ def _build(
         start, length = start + done, length - done
     reduces = any(n.op == "reduce" and loop.variable in n.leaves for n in nodes(store.value))
     copies = loop_costs.unroll_factor(
-        store.value, Loop(loop.variable, length), out.target.lanes, reduces
+        store.value, Loop(loop.variable, length), out.target, reduces
     )
     for swept in out.sweep(loop.variable, start, length, copies):
         _build(out, inner, ranges, store, along, swept)

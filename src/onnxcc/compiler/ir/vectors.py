@@ -276,7 +276,7 @@ class VectorBuilder(ScalarBuilder):
                     values = [_select(node.dtype, used, values[0], totals.identity)]
                 totals.add(values)
 
-        copies = loop_costs.unroll_factor(body, Loop(variable, node.dims[-1]), width, True)
+        copies = loop_costs.unroll_factor(body, Loop(variable, node.dims[-1]), self.target, True)
         totals = Accumulators(self, node, copies)
         totals.sweep(width * copies, lambda: self.hoist(body), across)
         for other in totals.totals[1:]:

@@ -8,7 +8,7 @@ from onnxcc.compiler.ir.buffers import Buffer, View
 from onnxcc.compiler.ir.loop_transforms import bindings, counters
 from onnxcc.compiler.kernels.problems import Range, narrowed
 from onnxcc.compiler.passes.bands import narrow, shifted
-from onnxcc.compiler.passes.streaming.layers import Barrier, Cut, describe
+from onnxcc.compiler.passes.streaming.layers import Barrier, Cut, Layer, describe
 from onnxcc.compiler.passes.streaming.regions import Region
 from onnxcc.compiler.passes.streaming.rounds import Rounds
 from onnxcc.compiler.passes.streaming.search import Choice, homes, search, search_for_speed
@@ -31,6 +31,9 @@ def stream_layers(schedule: Schedule) -> None:
         items = [describe(schedule, step) for step in steps]
         if target.saves_memory:
             return search(items, outputs)
+        for item in items:
+            if isinstance(item, Layer):
+                item.cuts = [cut for cut in item.cuts if _is_in_one_piece(schedule, item, cut)]
         byte_cost = target.lanes * core.multiplies_per_cycle / core.memory_bandwidth
         return search_for_speed(items, outputs, core.l3, byte_cost)
 
@@ -49,6 +52,13 @@ def stream_layers(schedule: Schedule) -> None:
         return result
 
     schedule.rewrite(change)
+
+
+def _is_in_one_piece(schedule: Schedule, layer: Layer, cut: Cut) -> bool:
+    """Whether a band of an image is. If not, kernels would have to copy it, or divide to find it."""
+    tensor = layer.step.tensor
+    long = (axis for axis in schedule.order(tensor) if axis and tensor.shape[axis] != 1)
+    return cut.axis in (None, 0, next(long, None))
 
 
 def _filled(tensor: Tensor, value: Scalar) -> Compute:
