@@ -1,10 +1,13 @@
 """Float16 arithmetic on Arm, under QEMU."""
 
+import math
+
 import numpy as np
 import pytest
 from layers import Layers, errors
 
 HALF = {"target": "cortex-a76", "precision": "half"}
+CLAMPED = ("stem", "pointwise", "depthwise")
 
 
 def product(net, x, columns):
@@ -21,14 +24,60 @@ def test_every_kernel_is_near_its_definition(tmp_path):
         (32, 16, 32, 3, 1),
         (32, 21, 36, 3, 2),
         (48, 3, 64, 3, 1),
+        (3, 45, 32, 3, 2),
     ]:
         x = net.input(net.normal(1, channels, size, size + 1))
         weights = net.normal(filters, channels, kernel, kernel)
         geometry = {"pads": [kernel // 2] * 4, "strides": [stride] * 2}
         net.output(net.node("Relu", net.node("Conv", x, weights, net.normal(filters), **geometry)))
     algorithms = {name.split()[0] for name in net.kernels(**HALF) if name.endswith("float16")}
-    assert algorithms == {"matmul", "pointwise", "im2col", "winograd"}
+    assert algorithms == {"matmul", "pointwise", "im2col", "winograd", "stem"}
     assert 1e-4 < max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 2e-2
+
+
+def clamped_conv(net, x, channels, filters, kernel=1, gain=1, high=6, **geometry):
+    depth = channels // geometry.get("group", 1)
+    weights = net.normal(filters, depth, kernel, kernel) * np.float32(gain / kernel / depth**0.5)
+    y = net.node("Conv", x, weights, net.normal(filters), pads=[kernel // 2] * 4, **geometry)
+    return net.node("Clip", y, np.float32(0), np.float32(high)) if high else y
+
+
+def test_clamped_tensors_are_stored_in_float16(tmp_path):
+    net = Layers()
+    for size, wide, kernel, stride, scale in [(28, 64, 3, 1, 1), (23, 43, 5, 2, 1e6)]:
+        x = net.input(net.normal(1, 3, size, size) * np.float32(scale), free=[3] * (stride - 1))
+        x = clamped_conv(net, x, 3, 32, 3, gain=1 / scale)
+        x = clamped_conv(net, x, 32, wide)
+        x = clamped_conv(net, x, wide, wide, kernel, group=wide, strides=[stride] * 2)
+        x = net.output(clamped_conv(net, x, wide, 24, high=None))
+        x = clamped_conv(net, x, 24, wide)
+        net.output(clamped_conv(net, x, wide, wide, kernel, high=None, group=wide))
+    assert net.kernels(**HALF) - {"loops", "slide"} == {f"{name} float16" for name in CLAMPED}
+    assert max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 4e-3
+
+
+@pytest.mark.parametrize(("high", "gain"), [(1e5, 1), (1e-6, 1), (None, 1), (6, 1e5), (6, 1e-7)])
+def test_maps_that_float16_might_not_hold_stay_in_float32(high, gain):
+    net = Layers()
+    x = clamped_conv(net, net.input(net.normal(1, 32, 14, 14)), 32, 32, high=high)
+    net.output(clamped_conv(net, x, 32, 32, 3, gain, None, group=32))
+    assert "depthwise" in net.kernels(**HALF)
+
+
+def test_products_of_computed_tensors(tmp_path):
+    net = Layers()
+    for rows, depth, scale in [(70, 64, 1), (53, 37, 1e15), (64, 300, 1e-15)]:
+        left, right = (net.normal(2, *shape) for shape in ((rows, depth), (depth, rows)))
+        right[:, :, 3] = 0
+        factors = (net.input(x * np.float32(scale)) for x in (left, right))
+        net.output(net.node("MatMul", *factors))
+    assert net.kernels(**HALF) == {"matmul float16", "loops"}
+    q, k, v = (net.input(net.normal(2, 90, 32) * np.float32(0.5)) for _ in range(3))
+    scores = net.node("MatMul", q, net.node("Transpose", k, perm=[0, 2, 1]))
+    attention = net.output(net.node("MatMul", net.node("Softmax", scores), v))
+    found = errors(net.run(tmp_path, **HALF), net.plainly())
+    assert 1e-4 < found.pop(attention) < 2 * 4e-3  # of two products
+    assert max(found.values()) < 4e-3
 
 
 def test_values_beyond_the_range_of_float16_keep_their_digits(tmp_path):
@@ -60,6 +109,21 @@ def test_activations_are_as_exact_as_float16(tmp_path):
         net.output(net.node(op, x))
     actual, expected = net.run(tmp_path, **HALF), net.run(tmp_path)
     assert max(errors(actual, expected).values()) < 2**-12
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 6e-7), ("half", 2**-11)])
+def test_gelu_in_each_spelling(tmp_path, precision, tolerance):
+    net, number = Layers(), np.float32
+    values = number([*np.linspace(-9, 9, 4001), -1e30, 1e30, 1e-20, np.nan])
+    x = net.input(values)
+    share = net.node("Add", net.node("Erf", net.node("Div", x, number(2**0.5))), number(1))
+    net.output(net.node("Mul", net.node("Mul", x, share), number(0.5)))
+    share = net.node("Add", number(1), net.node("Erf", net.node("Mul", x, number(0.5**0.5))))
+    net.output(net.node("Mul", net.node("Mul", number(0.5), x), share))
+    expected = [v * math.erfc(-v / 2**0.5) / 2 for v in values.tolist()]
+    for actual in net.run(tmp_path, target="cortex-a76", precision=precision).values():
+        np.testing.assert_allclose(actual, expected, rtol=1e-7, atol=tolerance)
+    assert "erf(" not in (tmp_path / "c/model.c").read_text().replace("erfcf(", "")
 
 
 def test_hand_made_weights_stay_in_float32():

@@ -115,6 +115,19 @@ _HELPERS = {
     "vf vadd_float16(vf a, vf b)": (
         '__asm__("fadd %0.8h, %0.8h, %1.8h" : "+w"(a) : "w"(b));\nreturn a;'
     ),
+    "vf vfma_float16(vf sums, vf a, vf b)": (
+        '__asm__("fmla %0.8h, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));\nreturn sums;'
+    ),
+    "vf vclamp_float16(vf x, float low, float high)": """
+        const vf least = (vf)vdupq_n_f16((float16_t)low), most = (vf)vdupq_n_f16((float16_t)high);
+        __asm__("fmax %0.8h, %0.8h, %1.8h" : "+w"(x) : "w"(least));
+        __asm__("fmin %0.8h, %0.8h, %1.8h" : "+w"(x) : "w"(most));
+        return x;""",
+    "vf vload_one_float16(const void *p)": """vf x;
+        __asm__("ldr %h0, %1" : "=w"(x) : "m"(*(const char (*)[2])p));
+        return x;""",
+    "vf vfrom_float16(vuint16 x)": "return vcvt_f32_f16((float16x4_t)x);",
+    "vuint16 vfloat16(vf x)": "return (vuint16)vcvt_f16_f32(x);",
     "vf vwiden_low(vf x)": "return vcvt_f32_f16(vget_low_f16((float16x8_t)x));",
     "vf vwiden_high(vf x)": "return vcvt_high_f32_f16((float16x8_t)x);",
     "vf vnarrow(vf a, vf b)": "return (vf)vcvt_high_f16_f32(vcvt_f16_f32(a), b);",
@@ -133,6 +146,8 @@ _HELPERS = {
 
 _INTRINSICS = given(
     _NEON,
+    float16_of="__fp16 x; memcpy(&x, &b, 2); return x;",
+    float16_bits="const __fp16 y = (__fp16)x; uint16_t b; memcpy(&b, &y, 2); return b;",
     vload="return vld1q_f32(p);",
     vstore="vst1q_f32(p, x);",
     viload="return (vi)vld1q_s8(p);",

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxcc import symbolic
-from onnxcc.base.dtypes import INT8, UINT8
+from onnxcc.base.dtypes import FLOAT16, INT8, UINT8
 from onnxcc.compiler.ir import loop_costs
 from onnxcc.compiler.ir.buffers import Buffer, Space, Store, View
 from onnxcc.compiler.ir.loop_transforms import (
@@ -18,7 +20,7 @@ from onnxcc.compiler.ir.loop_transforms import (
     typical_stride,
 )
 from onnxcc.compiler.ir.step_builder import StepBuilder
-from onnxcc.compiler.ir.syntax import call, string
+from onnxcc.compiler.ir.syntax import Expression, call, string
 from onnxcc.compiler.ir.vector_forms import stride_along, vector_type
 from onnxcc.compiler.ir.vectors import Lanes
 from onnxcc.loops import Scalar
@@ -153,28 +155,46 @@ def _build(
     if not inner and (done := _whole_bytes(out, loop.variable, start, length, store)) != 0:
         start, length = start + done, length - done
     reduces = any(n.op == "reduce" and loop.variable in n.leaves for n in nodes(store.value))
-    copies = loop_costs.unroll_factor(
-        store.value, Loop(loop.variable, length), out.target, reduces
-    )
+    copies = loop_costs.unroll_factor(store.value, Loop(loop.variable, length), out.target, reduces)
     for swept in out.sweep(loop.variable, start, length, copies):
         _build(out, inner, ranges, store, along, swept)
 
 
 def _whole_bytes(out: StepBuilder, variable: Atom, start: Dim, length: Dim, store: Store) -> Dim:
-    """Copy or look up bytes with a full vector of them at a time, and return how many are done."""
+    """Copy or look up narrow elements a full vector at a time, and return how many are done."""
     buffer, address, value = store
-    translates = value.op == "lookup" and out.target.isa.has_helper("vtranslate")
-    read, width = value.args[0] if translates else value, out.target.isa.vector_bytes
-    if read.op != "read" or not read.dtype == read.detail.dtype in (INT8, UINT8):
+    if buffer.dtype not in (INT8, UINT8, FLOAT16) or stride_along(address, variable) != 1:
         return 0
-    if any(stride_along(each, variable) != 1 for each in (address, read.dims[0])):
+    size = out.target.isa.vector_bytes
+    width = size // buffer.dtype.itemsize
+
+    def suits(node: Scalar) -> bool:
+        if node.dtype.itemsize != buffer.dtype.itemsize:
+            return False
+        match node.op:
+            case "read":
+                return node.dtype == node.detail.dtype and stride_along(node.dims[0], variable) == 1
+            case "lookup":
+                return out.target.isa.has_helper("vtranslate") and suits(node.args[0])
+            case "guard":  # as around a map that is being padded
+                return variable not in symbolic.leaves(node.dims[0]) and all(map(suits, node.args))
+        return node.op == "const"
+
+    def vector(node: Scalar) -> Expression:
+        match node.op:
+            case "read":
+                return call("viload", out.pointer(node.detail, node.dims[0]))
+            case "lookup":
+                return call("vtranslate", string(node.detail), vector(node.args[0]))
+            case "guard":
+                return out.dim(node.dims[0]).ne(0).choose(*map(vector, node.args))
+        return call("visplat", int(np.full(4, node.detail, node.dtype).view(np.int32)[0]))
+
+    if not suits(value) or (done := length - length % width) == 0:
         return 0
-    if (done := length - length % width) != 0:
-        with out.loop(variable, start, done, width, unroll=False):
-            loaded = call("viload", out.pointer(read.detail, read.dims[0]))
-            result = call("vtranslate", string(value.detail), loaded) if translates else loaded
-            vector = out.declare("vi", "v", result)
-            out.call("memcpy", out.pointer(buffer, address), vector.address(), width)
+    with out.loop(variable, start, done, width, unroll=False):
+        result = out.declare("vi", "v", vector(value))
+        out.call("memcpy", out.pointer(buffer, address), result.address(), size)
     return done
 
 

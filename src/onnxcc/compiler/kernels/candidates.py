@@ -1,6 +1,7 @@
 """Lists the kernels that can compute a tensor, each with every tile that is worth trying."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +22,7 @@ from onnxcc.compiler.kernels import integer
 from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
 from onnxcc.compiler.kernels.depthwise import Depthwise
 from onnxcc.compiler.kernels.depthwise_dot import DotDepthwise
+from onnxcc.compiler.kernels.depthwise_half import HalfDepthwise
 from onnxcc.compiler.kernels.direct import (
     FEW_CHANNELS,
     Im2col,
@@ -28,9 +30,10 @@ from onnxcc.compiler.kernels.direct import (
     StemConvolution,
 )
 from onnxcc.compiler.kernels.double import DOUBLE, DoubleSpec
-from onnxcc.compiler.kernels.half import HalfSpec
+from onnxcc.compiler.kernels.half import LARGEST, QUIETEST, HalfSpec, Limits, RuntimeHalfSpec
 from onnxcc.compiler.kernels.kernel import Kernel
 from onnxcc.compiler.kernels.matmul import PackedMatMul, RuntimeMatMul
+from onnxcc.compiler.kernels.matmul_half import HalfRuntimeMatMul
 from onnxcc.compiler.kernels.matrix_multiply import MatrixSpec
 from onnxcc.compiler.kernels.microkernel_spec import MicroKernelSpec
 from onnxcc.compiler.kernels.normalized import NormalizedSpec
@@ -45,6 +48,8 @@ from onnxcc.targets import Target
 
 _WIDEST = 32  # filters that the kernels write out tap by tap
 _WIDEST_DOT = 8  # beyond which the rows and sums of a depthwise filter do not fit in registers
+_MOST_HALF_TAPS = 81  # of a depthwise filter, whose float16 sum is made in one piece
+_SHALLOWEST_HALF = 16  # shorter products of computed tensors are geometry, where digits count
 _STRAY_ZEROS = 2**-12  # the share of trained weights that may be zero by chance
 _UNKNOWN_PANEL = 32  # columns at most, where the last panel of a free size may be mostly padding
 
@@ -168,7 +173,51 @@ def _for_product(form: Product, target: Target) -> list[Kernel]:
         return []  # packing would cost as much as the product
     spec = MicroKernelSpec(target, target.isa.multiplies["f32"], FLOAT32)
     spec = DoubleSpec(target, DOUBLE, FLOAT64) if left.dtype == FLOAT64 else spec
-    return [RuntimeMatMul(problem, each) for each in _panels(spec, problem.columns, uniform=True)]
+    found: list[Kernel] = [RuntimeMatMul(problem, p) for p in _panels(spec, problem.columns, True)]
+    half = target.precision == "half" and target.isa.multiplies.get("half")
+    deep = isinstance(problem.depth, int) and problem.depth >= _SHALLOWEST_HALF
+    if half and deep and left.dtype == FLOAT32:
+        panels = _panels(RuntimeHalfSpec(target, half, FLOAT32), problem.columns, True)
+        found += [HalfRuntimeMatMul(problem, each) for each in panels]
+    return found
+
+
+def reading_float16(
+    kernel: Kernel, target: Target, peak: float, scale: Array | None, bias: Array | None
+) -> Kernel | None:
+    """One to take a kernel's place if its operand is in float16, with sizes of at most `peak`."""
+    problem = replace(kernel.problem, source=FLOAT16)
+    if isinstance(problem, MatMul):
+        return _cheapest_half(problem, target, None)
+    if type(kernel) is not Depthwise or problem.taps > _MOST_HALF_TAPS:
+        return None
+    sizes = abs(kernel.filters(scale, bias))
+    fits = (sizes[:, 0] + max(peak, 1) * sizes[:, 1:].sum(1)).max() < LARGEST / 2
+    if fits and sizes[:, 1:].max() > QUIETEST and _Weights(problem.weights).transformable:
+        return HalfDepthwise(problem, target, kernel.run)
+    return None
+
+
+def clamping_in_float16(kernel: Kernel, target: Target, limits: Limits) -> Kernel | None:
+    """One to take a kernel's place, whose results are clamped and stay in float16."""
+    if isinstance(kernel.problem, MatMul):
+        return _cheapest_half(kernel.problem, target, limits)
+    if isinstance(kernel, HalfDepthwise):
+        return replace(kernel, limits=limits)
+    if isinstance(kernel, Im2col | StemConvolution) and isinstance(kernel.panels.spec, HalfSpec):
+        spec = replace(kernel.panels.spec, limits=limits)
+        return replace(kernel, panels=replace(kernel.panels, spec=spec))
+    return None
+
+
+def _cheapest_half(problem: MatMul, target: Target, limits: Limits | None) -> Kernel | None:
+    if problem.weights is None or problem.source not in (FLOAT16, FLOAT32):
+        return None
+    if not _Weights(problem.weights.T).trained:
+        return None
+    spec = HalfSpec(target, target.isa.multiplies["half"], problem.source, limits)
+    found = (PackedMatMul(problem, each) for each in _panels(spec, problem.columns))
+    return min(found, key=lambda kernel: kernel.cost)
 
 
 def _for_convolution(
@@ -211,7 +260,7 @@ def _for_convolution(
         if not target.saves_memory and spec.staged_addressing == Addressing():
             yield from (IndirectConvolution(conv, each) for each in _panels(spec, filters))
         if (
-            not spec.stages(1)
+            (not spec.stages(1) or isinstance(spec, HalfSpec))
             and channels <= FEW_CHANNELS
             and across.kernel <= _WIDEST
             and x.dtype == FLOAT32

@@ -1,7 +1,8 @@
 """Depthwise convolution, with a vector of channels and a run of pixels in registers."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from onnxcc.base.dtypes import FLOAT32, Array, DType
 from onnxcc.compiler.ir.buffers import View
 from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.step_builder import StepBuilder
-from onnxcc.compiler.ir.syntax import INDEX, Function, Variable, call, pointer_type
+from onnxcc.compiler.ir.syntax import INDEX, Expression, Function, Variable, call, pointer_type
 from onnxcc.compiler.kernels.kernel import (
     Epilogue,
     Kernel,
@@ -86,7 +87,12 @@ class Depthwise(Kernel):
 
     @property
     def weight_bytes(self) -> int:
-        return 4 * self._channels * self._words
+        return 4 * self._channels // self._width * self._weight_step
+
+    @property
+    def _weight_step(self) -> int:
+        """The words of packed weights for the channels that are taken together."""
+        return self._words * self._width
 
     @property
     def operands(self) -> Sequence[Operand]:
@@ -102,13 +108,17 @@ class Depthwise(Kernel):
         """The type in which results leave the registers."""
         return FLOAT32
 
+    def filters(self, scale: Array | None, bias: Array | None) -> Array:
+        """For each channel, its bias and then its taps."""
+        conv = self.problem
+        weights = conv.weights.reshape(conv.groups, conv.taps)
+        weights = weights if scale is None else weights * scale[:, None]
+        return np.column_stack([np.zeros(conv.groups) if bias is None else bias, weights])
+
     def _pack(self, epilogue: Epilogue) -> Iterator[Array]:
         """For each vector of channels, its bias and then its taps."""
         conv, lanes = self.problem, self.target.lanes
-        weights = conv.weights.reshape(conv.groups, conv.taps)
-        weights = weights if epilogue.scale is None else weights * epilogue.scale[:, None]
-        bias = np.zeros(conv.groups) if epilogue.bias is None else epilogue.bias
-        rows = padded(np.column_stack([bias, weights]), 0, lanes)
+        rows = padded(self.filters(epilogue.scale, epilogue.bias), 0, lanes)
         yield rows.reshape(-1, lanes, conv.taps + 1).transpose(0, 2, 1)
 
     def _function(self, library: Library, run: Run, epilogue: RegisterEpilogue) -> Function:
@@ -161,7 +171,7 @@ class Depthwise(Kernel):
                     *(strides.y * y.dilation, strides.x, *taps),
                     symbolic.maximum(-left, 0),
                     symbolic.minimum(x.size - left, (run - 1) * x.stride + x.span),
-                    *(self._channels, pitch, self._words * self._width, conv.zero),
+                    *(self._channels, pitch, self._weight_step, conv.zero),
                 )
                 pointers = map(out.base, (view.buffer, workspace["weights"]))
                 out.call(function, *pointers, results, *map(out.dim, sizes))
@@ -226,18 +236,42 @@ def parameters(out: Builder, dtype: DType, epilogue: RegisterEpilogue) -> Parame
     )
 
 
+class Arithmetic(NamedTuple):
+    """How a vector of `width` channels is loaded, added to sums with its weight, and stored."""
+
+    width: int
+    load: Callable[[Expression], Expression]
+    multiply_add: Callable[[Expression, Expression, Expression], Expression]
+    store: Callable[[Expression, Expression], None]
+
+
 def _depthwise(
     library: Library, dtype: DType, offset: bool, run: Run, epilogue: RegisterEpilogue
 ) -> Function:
-    out, lanes, taps, uses = Builder(library), library.target.lanes, run.taps, run.uses()
-    source, weights, results, corner, y_step, x_step, *others = parameters(out, dtype, epilogue)
-    first, last, left, right, channels, pitch, weight_step, zero = others
-    centre = out.declare("float", "centre", zero.cast("int").cast("float"))
-    columns, store = list(uses), library.function(store_function, epilogue)
-    size = epilogue.value.dtype.itemsize  # places count in bytes, as addressing modes do
+    out, lanes = Builder(library), library.target.lanes
+    given, store = parameters(out, dtype, epilogue), library.function(store_function, epilogue)
+    centre = out.declare("float", "centre", given.zero.cast("int").cast("float"))
+
+    def load(place: Expression) -> Expression:
+        value = call("vload" if dtype == FLOAT32 else f"vload_{dtype}", place)
+        return value - centre if offset else value
+
+    arithmetic = Arithmetic(lanes, load, lambda sums, x, w: sums + x * w, partial(out.call, store))
+    sweep(out, given, run, arithmetic, dtype, epilogue.value.dtype)
+    return out.function(f"depthwise_{dtype}_{run.pixels}x{lanes}_{run.name}", crowded=True)
+
+
+def sweep(
+    out: Builder, given: Parameters, run: Run, arithmetic: Arithmetic, dtype: DType, result: DType
+) -> None:
+    """The loops over the channels of a run and over the rows of their filters."""
+    lanes, taps, uses = out.target.lanes, run.taps, run.uses()
+    source, weights, results, corner, y_step, x_step, *others = given
+    first, last, left, right, channels, pitch, weight_step, _ = others
+    columns, size = list(uses), result.itemsize  # places count in bytes, as addressing modes do
 
     def build(certain: Container[int]) -> None:
-        with out.range("c", 0, channels, lanes) as c:
+        with out.range("c", 0, channels, arithmetic.width) as c:
             sums = [out.declare("vf", "sum", call("vload", weights)) for _ in range(run.pixels)]
             with out.range("row", first, last) as row:
                 line = out.declare(weights.kind, "line", weights + lanes + row * (taps * lanes))
@@ -246,16 +280,16 @@ def _depthwise(
                 for column, following in zip(columns, [*columns[1:], columns[-1]]):
                     inside = (left <= column).both(right > column)
                     with out.block() if column in certain else out.when(inside):
-                        load = "vload" if dtype == FLOAT32 else f"vload_{dtype}"
-                        value = call(load, (source.cast("const char *") + at).cast(source.kind))
-                        value = out.declare("vf", "v", value - centre if offset else value)
+                        place = (source.cast("const char *") + at).cast(source.kind)
+                        value = out.declare("vf", "v", arithmetic.load(place))
                         for pixel, tap in uses[column]:
-                            out.add(sums[pixel], value * w[tap])
+                            total = sums[pixel]
+                            out.assign(total, arithmetic.multiply_add(total, value, w[tap]))
                     step = (following - column) * dtype.itemsize * x_step
                     out.assign(at, call("held_index", at + step))
             at = out.declare(INDEX, "at", c * size)
             for total in sums:
-                out.call(store, (results.cast("char *") + at).cast(results.kind), total)
+                arithmetic.store((results.cast("char *") + at).cast(results.kind), total)
                 out.assign(at, call("held_index", at + pitch * size))
             out.add(weights, weight_step)
 
@@ -266,4 +300,3 @@ def _depthwise(
             build(columns)
         with out.otherwise():
             build(run.certain)
-    return out.function(f"depthwise_{dtype}_{run.pixels}x{lanes}_{run.name}", crowded=True)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import ClassVar
 
@@ -14,10 +14,11 @@ from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.loop_transforms import counters, loops_over
 from onnxcc.compiler.ir.nests import fill, prefetch
 from onnxcc.compiler.ir.step_builder import StepBuilder
-from onnxcc.compiler.ir.syntax import INDEX, Expression, Function, listed, pointer_type
+from onnxcc.compiler.ir.syntax import INDEX, NULL, Expression, Function, listed, pointer_type
 from onnxcc.compiler.kernels.addressing import Addressing, Indirect, Overlapping, Rows
 from onnxcc.compiler.kernels.bandwidth import over_sizes, with_weight_traffic
 from onnxcc.compiler.kernels.gemm import Gemm, Weights, block_rows
+from onnxcc.compiler.kernels.half import ScaledStrips
 from onnxcc.compiler.kernels.kernel import (
     Epilogue,
     Kernel,
@@ -384,6 +385,11 @@ class StemConvolution(_Direct):
     def _runs(self) -> int:
         return self.problem.channels * self.problem.y.kernel
 
+    @property
+    def _narrows(self) -> bool:
+        """Whether the strips are rounded to float16 before they are multiplied."""
+        return self.panels.spec.stages(1)
+
     @cached_property
     def _most(self) -> int:
         x, panels = self.problem.x, self.panels
@@ -395,6 +401,7 @@ class StemConvolution(_Direct):
     def cycles(self) -> float:
         conv, panels = self.problem, self.panels
         copies = self._runs * (20 + self._most * conv.x.stride / panels.lanes)
+        copies += self._runs * panels.spec.stage_cycles(self._most * conv.x.stride)
         strips = typical(conv.groups, conv.batch, conv.y.count) * -(
             -typical(conv.x.count) // self._most
         )
@@ -410,11 +417,16 @@ class StemConvolution(_Direct):
     @cached_property
     def _addressing(self) -> Overlapping:
         x = self.problem.x
-        pitch = round_up((self._most + Overlapping.tallest) * x.stride + x.span, 16)
-        return Overlapping(x.stride, self._runs, pitch, tuple(range(0, x.span, x.dilation)))
+        pitch = round_up(
+            (self._most + Overlapping.tallest) * x.stride + x.span, 32 if self._narrows else 16
+        )
+        kind = ScaledStrips if self._narrows else Overlapping
+        return kind(x.stride, self._runs, pitch, tuple(range(0, x.span, x.dilation)))
 
     def _scratch(self) -> dict[str, Buffer]:
-        return scratch("strips", self._runs * self._addressing.pitch)
+        spec, pitch = self.panels.spec, self._addressing.pitch
+        staged = spec.staging_area(self._runs, pitch) if self._narrows else {}
+        return scratch("strips", self._runs * pitch) | staged
 
     def build(
         self, out: StepBuilder, views: Sequence[View], epilogue: Epilogue, workspace: Workspace
@@ -437,7 +449,10 @@ class StemConvolution(_Direct):
                 prefetch(out, loops_over(index, extents), element)
 
             self._gather(out, view, block, strips)
-            rows = Rows(strips, 0, block.rows, conv.x.stride, self._depth)
+            rows = Rows(strips, 0, self._runs, pitch := self._addressing.pitch, pitch)
+            if self._narrows:
+                rows = self.panels.spec.stage(out, rows, self._runs, workspace["staged"], NULL)
+            rows = replace(rows, count=block.rows, stride=conv.x.stride, depth=self._depth)
             self._multiply(out, epilogue, workspace, block, rows, pixel, prefetch_next_line)
 
     def _gather(self, out: StepBuilder, view: View, block: Block, strips: Buffer) -> None:

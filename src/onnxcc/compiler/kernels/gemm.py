@@ -154,6 +154,7 @@ class _PanelProduct(NamedTuple):
         distance = symbolic.maximum(
             self.panel.vectors * panels.lanes * words, PREFETCH_DISTANCE // 4
         )
+        panel = out.pointer(buffer, address)
         done = out.dim(first // panels.rows * words * self.pace).cast("uintptr_t")
         panel = out.pointer(buffer, address)
         out.call(

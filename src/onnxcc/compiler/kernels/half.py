@@ -1,11 +1,12 @@
-"""The micro-kernel for float16 arithmetic, on float32 rows and with float32 results.
+"""The micro-kernel for float16 arithmetic.
 
 Sums cannot overflow: each column of weights is scaled by a power of two, and so is a block of rows
-that is very large or very small. Both factors are undone in float32, where the bias is added too.
-A long sum is made in chunks, so that its rounding error grows with the length of one.
+that is very large or very small. Both factors are undone as the bias is added, which is in float32
+unless the results are clamped to a small range. A long sum is made in chunks, so that its rounding
+error grows with the length of one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,25 +20,34 @@ from onnxcc.compiler.ir.syntax import (
     NULL,
     Expression,
     Function,
+    Variable,
     call,
     expression,
     name,
     template,
 )
-from onnxcc.compiler.kernels.addressing import Addressing, Rows, Tile
+from onnxcc.compiler.kernels.addressing import Addressing, Overlapping, Rows, Tile
 from onnxcc.compiler.kernels.kernel import padded
 from onnxcc.compiler.kernels.microkernel_spec import Matrix, MicroKernelSpec, Results
 from onnxcc.compiler.kernels.problems import typical
 from onnxcc.symbolic import Dim
 
-_CHUNK = 64  # terms
-_COLUMN_SUM = 64  # at most, of the sizes of a column's weights
-_QUIETEST, _LOUDEST = 2.0**-4, 2.0**9  # a block's largest value; the product is under 65504
+type Limits = tuple[float, float]
+
+_CHUNK = 128  # terms
+COLUMN_SUM = 64  # at most, of the sizes of a column's weights
+QUIETEST, LOUDEST = 2.0**-8, 2.0**9  # a block's largest value; the product is under 65504
+LARGEST = 65504.0
 
 
 @dataclass(frozen=True)
 class _Scaled(Addressing):
     parameters = (*Addressing.parameters, ("float", "factor"))
+
+
+@dataclass(frozen=True)
+class ScaledStrips(Overlapping):
+    parameters = _Scaled.parameters
 
 
 @dataclass(frozen=True)
@@ -48,8 +58,21 @@ class _ScaledRows(Rows):
         return [*super().arguments(out, first, last_panel), self.factor]
 
 
+def clamped(value: Expression, limits: Limits) -> Expression:
+    """For a vector of float16."""
+    return call("vclamp_float16", value, *map(float, limits))
+
+
 @dataclass(frozen=True)
 class HalfSpec(MicroKernelSpec):
+    """Rows that are in float16 already must be within `LOUDEST`."""
+
+    limits: Limits | None = None  # to which results are clamped, if they stay in float16
+
+    @property
+    def sums(self) -> DType:
+        return FLOAT32
+
     @property
     def lanes(self) -> int:
         return 2 * self.target.lanes
@@ -65,10 +88,13 @@ class HalfSpec(MicroKernelSpec):
     def cycles(self, rows: float, vectors: int, depth: int) -> float:
         """A word takes two steps. Widening a vector of sums takes as long as ten."""
         plain = super().cycles(rows, vectors, 2 * depth)
-        return plain * (1 + 2 / _CHUNK) + 4 * rows * vectors
+        return plain * (1 + 4 / _CHUNK) + (1 if self.limits else 4) * rows * vectors
+
+    def stages(self, depth: Dim) -> bool:
+        return self.source != FLOAT16
 
     def stage_cycles(self, depth: int) -> float:
-        return 2.5 * depth / self.target.lanes + 6
+        return self.stages(depth) * (2.5 * depth / self.target.lanes + 6)
 
     @property
     def staged_addressing(self) -> Addressing:
@@ -82,73 +108,141 @@ class HalfSpec(MicroKernelSpec):
         factor = out.declare("float", "factor")
         given = out.pointer(rows.buffer, rows.offset), out.base(area), *sizes
         out.assign(factor, call(out.library.function(_narrow_rows), *given))
-        return _ScaledRows(area, 0, rows.count, pitch, rows.depth + rows.depth % 2, factor)
+        return _ScaledRows(area, 0, rows.count, pitch, rows.depth, factor)
 
     def pack(self, weights: Array, zero: int) -> Matrix:
-        """Each vector of columns has its weights for one step, and then those for the next."""
-        scales = np.ldexp(np.float32(1 / _COLUMN_SUM), np.frexp(abs(weights).sum(0))[1])
-        pairs = padded((weights / scales).astype(FLOAT16), 0, 2)
-        pairs = pairs.reshape(-1, 2, weights.shape[1] // self.lanes, self.lanes).swapaxes(1, 2)
-        words = pairs.reshape(len(pairs), -1).view(UINT32)
+        """It is given one panel at a time, so a line of words can hold two whole steps."""
+        scales = np.ldexp(np.float32(1 / COLUMN_SUM), np.frexp(abs(weights).sum(0))[1])
+        steps = padded((weights / scales).astype(FLOAT16, order="C"), 0, 2)
+        words = steps.reshape(len(steps) // 2, -1).view(UINT32)
         return Matrix(np.vstack([scales.astype(FLOAT32).view(UINT32), words]))
 
+    def finishing(
+        self, out: Builder, width: int, layout: Sequence[Variable], panel: Variable, bias: Variable
+    ) -> Variable:
+        """With limits, the scales and then the bias in float16."""
+        if not self.limits:
+            return bias
+        lines, lanes = out.array("float", "lines", width), self.target.lanes
+        shifts = out.declare(bias.kind, "shifts", call("or_zeros", bias))
+        for at in range(0, width, self.lanes):
+            scales = [call("vload", panel + at + k) for k in (0, lanes)]
+            scales = [x * layout[1] for x in scales] if layout[1:] else scales
+            scales = [call("vbelow", call("vsplat", LARGEST), x) for x in scales]
+            out.call("vstore", lines + at // 2, call("vnarrow", *scales))
+            halves = (call("vload", shifts + at + k) for k in (0, lanes))
+            out.call("vstore", lines + (width + at) // 2, call("vnarrow", *halves))
+        out.call("held_memory", lines)
+        return out.declare(bias.kind, "finishing", lines)
+
     def accumulate(self, out: Builder, tile: Tile, addressing: Addressing, dtype: DType) -> Results:
-        lanes, width = self.target.lanes, tile.vectors * self.lanes
-        stride, factor = tile.layout
+        sums, lanes = self._chunked(out, tile, addressing), self.target.lanes
+        if limits := self.limits:
+            scales = [
+                out.declare("vf", "scale", call("vload", tile.bias + v * lanes))
+                for v in range(tile.vectors)
+            ]
+            shifts = [
+                out.declare(tile.bias.kind, "shift", call("held_address", tile.bias)) for _ in sums
+            ]
+
+            def narrow(row: int, vector: int) -> Expression:
+                shift = call("vload", shifts[row] + (tile.vectors + vector) * lanes)
+                return clamped(
+                    call("vfma_float16", shift, sums[row][vector], scales[vector]), limits
+                )
+
+            return narrow
+        given, bias = self._scales_and_bias(tile)
+        true = out.declare(given.kind, "scales", given)
+        for factor in tile.layout[1:]:  # which staged rows have
+            undone = out.array("float", "undone", width := tile.vectors * self.lanes)
+            with out.when(factor.ne(1)):
+                with out.range("c", 0, width, lanes) as c:
+                    out.call("vstore", undone + c, call("vload", true + c) * factor)
+                out.assign(true, undone)
+        shift = out.declare(given.kind, "shift", call("or_zeros", bias))
+
+        def wide(row: int, vector: int) -> Expression:
+            x = call("vwiden_high" if vector % 2 else "vwiden_low", sums[row][vector // 2])
+            return x * call("vload", true + vector * lanes) + call("vload", shift + vector * lanes)
+
+        return wide
+
+    def _scales_and_bias(self, tile: Tile) -> tuple[Variable, Expression]:
+        return tile.panel, tile.bias
+
+    def _chunked(self, out: Builder, tile: Tile, addressing: Addressing) -> list[list[Variable]]:
         sums = [[out.declare("vf", "sum") for _ in range(tile.vectors)] for _ in range(tile.height)]
+        header = self.header * tile.vectors * self.lanes
+        line = out.declare(tile.panel.kind, "line", tile.panel + header)
+        tile = tile._replace(layout=tile.layout[:1])
+        if addressing.whole_tiles:  # a first layer, whose sums are short
+            self._sum(out, tile, addressing, sums, line)
+            return sums
         earlier = out.array("vf", "earlier", tile.height, tile.vectors)
         pairs = [(x, earlier[r][v]) for r, row in enumerate(sums) for v, x in enumerate(row)]
-        line = out.declare(tile.panel.kind, "line", tile.panel + width)
         first = out.declare(INDEX, "first", 0)
         with out.repeat_while(1):
-            for row in sums:
-                zeros = out.declare(
-                    line.kind, "zeros", call("held_address", call("or_zeros", NULL))
-                )
-                for v, total in enumerate(row):
-                    out.assign(total, call("vload", zeros + v * lanes))
             left = out.declare(tile.left.kind, "left", tile.left + first)
-            depth = out.declare(INDEX, "depth", call("min64", tile.depth - first, _CHUNK))
-            chunk = tile._replace(left=left, depth=depth, layout=[stride])
-            for words in addressing.sweep(out, chunk, self.group, self._run):
-                self.prefetch(out, tile, 1)
-                rows = [self.row_vector(out, word, "vf") for word in words]
-                for half in range(2):
-                    places = (line + (2 * v + half) * lanes for v in range(tile.vectors))
-                    weights = [out.declare("vf", "w", call("vload", place)) for place in places]
-                    step = self.multiply.step.replace(
-                        "{lane}", str(2 * (words[0].lane or 0) + half)
-                    )
-                    for totals, x in zip(sums, rows):
-                        for total, weight in zip(totals, weights):
-                            out.assign(total, template(step, total, weight, x))
-                out.add(line, width)
+            rest = out.declare(INDEX, "rest", tile.depth - first)
+            depth = out.declare(INDEX, "depth", (rest > _CHUNK * 3 // 2).choose(_CHUNK, rest))
+            self._sum(out, tile._replace(left=left, depth=depth), addressing, sums, line)
             with out.when(first):
                 for total, kept in pairs:
                     out.assign(total, call("vadd_float16", total, kept))
-            out.add(first, _CHUNK)
+            out.add(first, depth)
             with out.when(first >= tile.depth):
                 out.jump("break")
             for total, kept in pairs:
                 out.assign(kept, total)
             out.call("held_memory", earlier)
-        scales, undone = (
-            out.declare(line.kind, "scales", tile.panel),
-            out.array("float", "undone", width),
-        )
-        with out.when(factor.ne(1)):
-            with out.range("c", 0, width, lanes) as c:
-                out.call("vstore", undone + c, call("vload", scales + c) * factor)
-            out.assign(scales, undone)
-        bias = out.declare(line.kind, "shift", call("or_zeros", tile.bias))
+        return sums
 
-        def result(row: int, vector: int) -> Expression:
-            wide = call("vwiden_high" if vector % 2 else "vwiden_low", sums[row][vector // 2])
-            return wide * call("vload", scales + vector * lanes) + call(
-                "vload", bias + vector * lanes
-            )
+    def _sum(
+        self,
+        out: Builder,
+        tile: Tile,
+        addressing: Addressing,
+        sums: list[list[Variable]],
+        line: Variable,
+    ) -> None:
+        lanes = self.target.lanes
+        for row in sums:
+            zeros = out.declare(line.kind, "zeros", call("held_address", call("or_zeros", NULL)))
+            for v, total in enumerate(row):
+                out.assign(total, call("vload", zeros + v * lanes))
+        for words in addressing.sweep(out, tile, 1, self.lanes):
+            if addressing.prefetches and (lane := words[0].lane) is not None and lane % 2 == 0:
+                self.prefetch(out, tile, 1)
+            weights = [
+                out.declare("vf", "w", call("vload", line + v * lanes)) for v in range(tile.vectors)
+            ]
+            for totals, word in zip(sums, words):
+                if word.lane is None:
+                    x = out.declare("vf", "x", call("vload_one_float16", word.start))
+                else:
+                    x = self.row_vector(out, word, "vf")
+                step = self.multiply.step.replace("{lane}", str(word.lane or 0))
+                for total, weight in zip(totals, weights):
+                    out.assign(total, template(step, total, weight, x))
+            out.add(line, tile.vectors * lanes)
 
-        return result
+
+@dataclass(frozen=True)
+class RuntimeHalfSpec(HalfSpec):
+    """For weights that are computed. Their columns' scales come in the place of a bias."""
+
+    @property
+    def header(self) -> int:
+        return 0
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return 4, 3, 5, 2, 1
+
+    def _scales_and_bias(self, tile: Tile) -> tuple[Variable, Expression]:
+        return tile.bias, NULL
 
 
 def _narrow_rows(library: Library) -> Function:
@@ -176,7 +270,7 @@ def _narrow_rows(library: Library) -> Function:
         out.call("vstore", to.cast("float *"), narrow)
         out.assign(peaks, call("vpeak_float16", peaks, narrow))
     peak = out.declare("float", "peak", call("vf_max_float16", peaks))
-    with out.when((peak >= _QUIETEST).both(peak <= _LOUDEST)):
+    with out.when((peak >= QUIETEST).both(peak <= LOUDEST)):
         out.jump("return", 1)
     out.assign(peaks, call("vsplat", 2.0**-100))
     for _, values in each_pair():
@@ -185,7 +279,7 @@ def _narrow_rows(library: Library) -> Function:
                 peaks, call("vselect", (size > peaks) & (size < name("INFINITY")), size, peaks)
             )
     power = call("float32_of", call("float32_bits", call("vf_max", peaks)) & 0x7F800000)
-    factor = out.declare("float", "factor", power * (2 / _LOUDEST))
+    factor = out.declare("float", "factor", power * (2 / LOUDEST))
     inverse = out.declare("float", "inverse", expression(1.0) / factor)
     for to, values in each_pair():
         out.call("vstore", to.cast("float *"), call("vnarrow", *(x * inverse for x in values)))

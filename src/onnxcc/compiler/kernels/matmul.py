@@ -170,7 +170,8 @@ class RuntimeMatMul(PackedMatMul):
 
     def narrowed(self, ranges: Ranges) -> tuple[Self, list[Ranges]]:
         kernel, read = super().narrowed(ranges)
-        return kernel, [*read, {k: each for k, each in ranges.items() if k < self.problem.batched}]
+        matrices = {k: each for k, each in ranges.items() if k < self.problem.batched}
+        return kernel, [*read, *[matrices] * (len(self.operands) - 1)]
 
     def footprints(self, index: Index) -> list[Footprint]:
         along = counters(matrix := self._packed_shape[-3:])

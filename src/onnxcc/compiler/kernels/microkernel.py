@@ -6,7 +6,7 @@ loads one line of a weight panel and broadcasts one word from each row of the le
 
 from typing import NamedTuple
 
-from onnxcc.base.dtypes import FLOAT32, INT32, DType
+from onnxcc.base.dtypes import FLOAT16, FLOAT32, INT32, DType
 from onnxcc.compiler.ir.buffers import Buffer, Space
 from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.step_builder import StepBuilder
@@ -93,12 +93,18 @@ def gemm(
         for at in range(0, 4 * width, library.target.core.line):
             out.call("prefetch", bias.cast("uintptr_t") + at)
 
+    bias = spec.finishing(out, width, layout, panel, bias)
+
     def place(row: Expression | int, column: Expression | int) -> Expression:
         return corner + row * result_stride + column
 
     def build(tile: Tile) -> None:
         finished = spec.accumulate(out, tile, addressing, epilogue.dtype)
         for r in range(tile.height):
+            if epilogue.dtype == FLOAT16:
+                for v in range(vectors):
+                    out.call("vstore", place(r, v * spec.lanes).cast("float *"), finished(r, v))
+                continue
             line = [finished(r, v) for v in range(width // lanes)]
             if size == 1:
                 store_bytes(out, place(r, 0), line, bias, epilogue.dtype)

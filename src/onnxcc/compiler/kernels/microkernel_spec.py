@@ -1,6 +1,6 @@
 """A micro-kernel's specification: its number types, registers, costs, packing and inner loop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -163,6 +163,12 @@ class MicroKernelSpec:
         if order := self.multiply.pair_order:
             words = words.view(UINT16).reshape(len(words), -1, len(order)).take(order, -1)
         return words.view(UINT32).reshape(len(words), -1)
+
+    def finishing(
+        self, out: Builder, width: int, layout: Sequence[Variable], panel: Variable, bias: Variable
+    ) -> Variable:
+        """What all the tiles of a panel take as their `bias`."""
+        return bias
 
     def accumulate(self, out: Builder, tile: Tile, addressing: Addressing, dtype: DType) -> Results:
         """Build the loop that sums one tile. Integers become floats by a scale and a bias."""

@@ -55,7 +55,7 @@ def stream_layers(schedule: Schedule) -> None:
 
 
 def _is_in_one_piece(schedule: Schedule, layer: Layer, cut: Cut) -> bool:
-    """Whether a band of an image is. If not, kernels would have to copy it, or divide to find it."""
+    """Whether a band of an image is. If not, kernels would copy it, or divide to find it."""
     tensor = layer.step.tensor
     long = (axis for axis in schedule.order(tensor) if axis and tensor.shape[axis] != 1)
     return cut.axis in (None, 0, next(long, None))
