@@ -90,6 +90,15 @@ def test_values_beyond_the_range_of_float16_keep_their_digits(tmp_path):
     assert max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 4e-3
 
 
+def test_winograd_tiles_beyond_the_range_of_float16_keep_their_digits(tmp_path):
+    net = Layers()
+    for scale in (1e-20, 1e-4, 1, 255, 1e5, 1e15):
+        x = net.input(np.sign(net.normal(1, 32, 16, 16)) * np.float32(scale))
+        net.output(net.node("Conv", x, net.normal(32, 32, 3, 3), pads=[1] * 4))
+    assert net.kernels(**HALF) == {"winograd 4x4 float16", "loops"}
+    assert max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 2e-2
+
+
 def test_nan_and_infinity_stay_in_their_rows(tmp_path):
     net = Layers()
     x = net.normal(10, 64) * np.float32(1e6)

@@ -20,6 +20,7 @@ _NEON = "defined(__aarch64__)"
 # A multiply-add overwrites its addend. Loading that anew is free, where a copy takes a multiplier.
 _PREAMBLE = """\
 #include <arm_neon.h>
+typedef float16x8_t vh;
 #ifndef __clang__
 #define CROWDED __attribute__((optimize("no-schedule-insns")))
 #endif
@@ -123,6 +124,7 @@ _HELPERS = {
         __asm__("fmax %0.8h, %0.8h, %1.8h" : "+w"(x) : "w"(least));
         __asm__("fmin %0.8h, %0.8h, %1.8h" : "+w"(x) : "w"(most));
         return x;""",
+    "vh vsplat_float16(float x)": "return vdupq_n_f16((float16_t)x);",
     "vf vload_one_float16(const void *p)": """vf x;
         __asm__("ldr %h0, %1" : "=w"(x) : "m"(*(const char (*)[2])p));
         return x;""",

@@ -41,7 +41,9 @@ from onnxcc.compiler.kernels.packing import Panels
 from onnxcc.compiler.kernels.paired import PairedSpec
 from onnxcc.compiler.kernels.problems import Conv2d, MatMul, channels_last
 from onnxcc.compiler.kernels.winograd import Winograd
+from onnxcc.compiler.kernels.winograd_matrices import Algorithm
 from onnxcc.compiler.kernels.winograd_tiling import tiles
+from onnxcc.compiler.kernels.winograd_transforms import LOUDEST_INPUT, MOST_GAIN
 from onnxcc.loops import Convolution, Product, Tensor, Window
 from onnxcc.symbolic import Dim
 from onnxcc.targets import Target
@@ -274,4 +276,13 @@ def _for_convolution(
     if weights.transformable and (weights.dense if exact else weights.mixes_channels):
         for spec in (spec for spec in specs if spec.left in (FLOAT32, FLOAT16, INT16)):
             for panels in _panels(spec, filters):
-                yield from (Winograd(conv, panels, *tile) for tile in tiles(conv, spec.left))
+                yield from (_winograd(conv, panels, *tile) for tile in tiles(conv, spec.left))
+
+
+def _winograd(conv: Conv2d, panels: Panels, down: Algorithm, across: Algorithm) -> Winograd:
+    """In float16 the input transform takes the place of staging, where it can."""
+    spec, fits = panels.spec, down.gain * across.gain <= MOST_GAIN
+    if isinstance(spec, HalfSpec) and fits and conv.channels % spec.lanes == 0:
+        spec = replace(spec, source=FLOAT16, loudest=LOUDEST_INPUT * MOST_GAIN)
+        panels = replace(panels, spec=spec)
+    return Winograd(conv, panels, down, across)

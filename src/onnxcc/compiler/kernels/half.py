@@ -6,7 +6,7 @@ unless the results are clamped to a small range. A long sum is made in chunks, s
 error grows with the length of one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,9 +65,10 @@ def clamped(value: Expression, limits: Limits) -> Expression:
 
 @dataclass(frozen=True)
 class HalfSpec(MicroKernelSpec):
-    """Rows that are in float16 already must be within `LOUDEST`."""
+    """Rows that are in float16 already must be within `loudest`."""
 
     limits: Limits | None = None  # to which results are clamped, if they stay in float16
+    loudest: float = LOUDEST
 
     @property
     def sums(self) -> DType:
@@ -112,7 +113,9 @@ class HalfSpec(MicroKernelSpec):
 
     def pack(self, weights: Array, zero: int) -> Matrix:
         """It is given one panel at a time, so a line of words can hold two whole steps."""
-        scales = np.ldexp(np.float32(1 / COLUMN_SUM), np.frexp(abs(weights).sum(0))[1])
+        scales = np.ldexp(
+            np.float32(self.loudest / LOUDEST / COLUMN_SUM), np.frexp(abs(weights).sum(0))[1]
+        )
         steps = padded((weights / scales).astype(FLOAT16, order="C"), 0, 2)
         words = steps.reshape(len(steps) // 2, -1).view(UINT32)
         return Matrix(np.vstack([scales.astype(FLOAT32).view(UINT32), words]))
@@ -245,6 +248,16 @@ class RuntimeHalfSpec(HalfSpec):
         return tile.bias, NULL
 
 
+def factor_for(out: Builder, vectors: Iterable[Expression], loudest: float) -> Variable:
+    """The power of two, divided by which the largest finite value is just under `loudest`."""
+    peaks = out.declare("vf", "peaks", call("vsplat", 2.0**-100))
+    for vector in vectors:
+        size = out.declare("vf", "size", call("vabs", vector))
+        out.assign(peaks, call("vselect", (size > peaks) & (size < name("INFINITY")), size, peaks))
+    power = call("float32_of", call("float32_bits", call("vf_max", peaks)) & 0x7F800000)
+    return out.declare("float", "factor", power * (2 / loudest))
+
+
 def _narrow_rows(library: Library) -> Function:
     """Rounds a block of rows to float16, and returns the factor that gives back their true size."""
     out, lanes = Builder(library), library.target.lanes
@@ -272,14 +285,7 @@ def _narrow_rows(library: Library) -> Function:
     peak = out.declare("float", "peak", call("vf_max_float16", peaks))
     with out.when((peak >= QUIETEST).both(peak <= LOUDEST)):
         out.jump("return", 1)
-    out.assign(peaks, call("vsplat", 2.0**-100))
-    for _, values in each_pair():
-        for size in (out.declare("vf", "size", call("vabs", value)) for value in values):
-            out.assign(
-                peaks, call("vselect", (size > peaks) & (size < name("INFINITY")), size, peaks)
-            )
-    power = call("float32_of", call("float32_bits", call("vf_max", peaks)) & 0x7F800000)
-    factor = out.declare("float", "factor", power * (2 / LOUDEST))
+    factor = factor_for(out, (x for _, values in each_pair() for x in values), LOUDEST)
     inverse = out.declare("float", "inverse", expression(1.0) / factor)
     for to, values in each_pair():
         out.call("vstore", to.cast("float *"), call("vnarrow", *(x * inverse for x in values)))

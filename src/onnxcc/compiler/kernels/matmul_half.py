@@ -44,6 +44,7 @@ class HalfRuntimeMatMul(RuntimeMatMul):
 
         scales = Tensor(self._scales_shape, FLOAT32, scale)
         inverses = scales.map(lambda x: 1 / x)
+        inverses.must_store = True  # or each element would cost a division
 
         def element(i: Index) -> Scalar:
             column = i[-3] * self.panels.width + i[-1]

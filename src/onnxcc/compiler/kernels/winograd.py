@@ -21,7 +21,7 @@ from onnxcc.compiler.ir.buffers import View
 from onnxcc.compiler.ir.step_builder import StepBuilder
 from onnxcc.compiler.ir.syntax import NULL, Expression, call, name
 from onnxcc.compiler.kernels import winograd_transforms as transforms
-from onnxcc.compiler.kernels.addressing import Rows
+from onnxcc.compiler.kernels.addressing import Addressing, Rows
 from onnxcc.compiler.kernels.bandwidth import over_sizes
 from onnxcc.compiler.kernels.kernel import (
     Epilogue,
@@ -118,14 +118,14 @@ class Winograd(Kernel):
         if self.columns < self.panels.padded_columns:
             return tiling.points * self.columns
         # With a single pass, a point's sums can replace its products.
-        ends = accumulate(depth // tiling.channels * tiling.pitch for depth in tiling.depths)
+        ends = accumulate(depth // tiling.channels * tiling.step for depth in tiling.depths)
         return max(0, *(k * self.columns - end for k, end in enumerate(ends, 1)))
 
     @property
     def row_pitch(self) -> int:
         """An odd number of cache lines spreads the rows over all the sets of a cache."""
         line = self.panels.spec.target.core.line // 4
-        return round_up(self.products_at + self.tiling.products * self.tiling.pitch, line) | line
+        return round_up(self.products_at + self.tiling.products * self.tiling.step, line) | line
 
     @property
     def _filter_transform(self) -> Array:
@@ -163,6 +163,7 @@ class Winograd(Kernel):
 
         return (
             scratch("rows", tiling.most * self.row_pitch)
+            | (scratch("factors", tiling.most) if tiling.narrows else {})
             | scratch("tile", down.outputs * across.outputs * self.panels.width)
             | (spec.staging_area(tiling.most, max(tiling.depths)) if spec.stages(1) else {})
             | self.untransformed.buffers(self.problem.weights, replace(epilogue, bias=None))
@@ -178,6 +179,15 @@ class Winograd(Kernel):
 def _within(start: Dim, size: Dim, step: int, most: int) -> list[Dim]:
     """The first of `most` places from `start` that lies in a size, and the one past the last."""
     return [symbolic.clamp(symbolic.ceil_div(edge - start, step), 0, most) for edge in (0, size)]
+
+
+@dataclass(frozen=True)
+class _NarrowRows(Rows):
+    """Float16 values, in a buffer of floats."""
+
+    def arguments(self, out: StepBuilder, first: Dim, last_panel: Dim = 0) -> list[Expression]:
+        pointer, stride = super().arguments(out, first, last_panel)
+        return [pointer.cast("const uint16_t *"), stride * 2]
 
 
 class _Driver:
@@ -204,9 +214,7 @@ class _Driver:
         kernel, out, conv = self._kernel, self._out, self._conv
         tiling, panels, tiles = kernel.tiling, kernel.panels, symbolic.product(self._grid)
         masked = tiling.channels != conv.channels
-        transform = out.library.function(
-            transforms.input_transform, kernel.down, kernel.across, masked
-        )
+        algorithms, factors = (kernel.down, kernel.across), self._workspace.get("factors")
         with blocks(out, [conv.groups], tiles, panels, tiling.most, kernel.cycles) as block:
             (group,) = block.outer
             with out.holds(self._tiled), out.count(block.rows, "t") as t:
@@ -214,15 +222,37 @@ class _Driver:
                     self._workspace["rows"], t * kernel.row_pitch + kernel.products_at
                 )
                 tile = self._input(group, self._corner(block.first + t))
-                out.call(transform, *tile, place, out.dim(tiling.pitch))
+                given = (*tile, place, out.dim(tiling.step))
+                if factors:
+                    transform = out.library.function(transforms.narrow_input_transform, *algorithms)
+                    out.assign(out.base(factors)[out.dim(t)], call(transform, *given))
+                else:
+                    transform = out.library.function(
+                        transforms.input_transform, *algorithms, masked
+                    )
+                    out.call(transform, *given)
             with out.pieces(block.run, tiling.together) as (done, run):
                 part = block._replace(position=block.position + done, run=run)
                 with out.holds(self._tiled):
                     self._multiply(part)
                 with out.count(block.rows, "t") as t:
                     corner = self._corner(block.first + t)
+                    if factors:
+                        self._rescale(t, out.base(factors)[out.dim(t)])
                     for p, panel in part.each_panel(out, panels):
                         self._finish(group, corner, panel, t * kernel.row_pitch + p * panels.width)
+
+    def _rescale(self, tile: Dim, factor: Expression) -> None:
+        """Give a tile's sums their true size, if its inputs were too large or small for float16."""
+        kernel, out = self._kernel, self._out
+        sums = out.pointer(self._workspace["rows"], tile * kernel.row_pitch)
+        count = out.dim(kernel.tiling.points * kernel.columns)
+        with (
+            out.holds(self._tiled),
+            out.when(factor.ne(1)),
+            out.range("k", 0, count, out.target.lanes) as k,
+        ):
+            out.call("vstore", sums + k, call("vload", sums + k) * factor)
 
     def _corner(self, number: Dim) -> Index:
         """The image, row and column of a tile's first output."""
@@ -256,15 +286,17 @@ class _Driver:
                 (row + symbolic.minimum(row, down.doubled)) * across.products
                 + (column + symbolic.minimum(column, across.doubled)) * twins
             )
-            offset = kernel.products_at + earlier * tiling.pitch
-            rows = Rows(workspace["rows"], offset, block.rows, kernel.row_pitch, depth)
+            offset = kernel.products_at + earlier * tiling.step
+            kind = _NarrowRows if tiling.narrows else Rows
+            rows = kind(workspace["rows"], offset, block.rows, kernel.row_pitch, depth)
             if spec.stages(1):
                 balance = kernel.transformed.balance(out, workspace, group, earlier * tiling.pitch)
                 rows = spec.stage(out, rows, tiling.most, workspace["staged"], balance)
             each = spec.words(tiling.channels) - spec.header
             lines = out.let(earlier * each + point * spec.header)
             for p, panel in block.each_panel(out, panels):
-                tile = (spec.staged_addressing, panel.vectors, RegisterEpilogue.identity(FLOAT32))
+                addressing = spec.staged_addressing if spec.stages(1) else Addressing()
+                tile = (addressing, panel.vectors, RegisterEpilogue.identity(FLOAT32))
                 at = (
                     kernel.transformed.address(group, panel.start)
                     + lines * panel.vectors * panels.lanes

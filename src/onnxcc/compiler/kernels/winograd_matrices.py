@@ -94,6 +94,11 @@ class Algorithm:
         sums = np.bincount(np.arange(self.products) % self.points, powers)
         return float((np.square(self.output_transform) @ sums).max() / self.taps)
 
+    @property
+    def gain(self) -> float:
+        """The most by which the input transform can enlarge its inputs."""
+        return float(abs(self.input_transform).sum(1).max())
+
     @cached_property
     def input_program(self) -> Program:
         return _program(self.input_transform)

@@ -45,6 +45,16 @@ class Tiling:
         return round_up(self.conv.channels, self.panels.spec.target.lanes)
 
     @property
+    def narrows(self) -> bool:
+        """Whether the input transform is in float16."""
+        return self.panels.spec.source == FLOAT16
+
+    @property
+    def step(self) -> int:
+        """The floats whose room one product takes."""
+        return self.pitch // (1 + self.narrows)
+
+    @property
     def channels(self) -> int:
         """Products that add up lie in one row, so what pads each is multiplied too."""
         whole = self.points == self.products and self.conv.channels % self.panels.spec.group == 0
@@ -69,7 +79,7 @@ class Tiling:
     def most(self) -> int:
         """Tiles in a block: few while the weights stay close, else enough to pay for them."""
         core, rows, tiles = self.panels.spec.target.core, self.panels.rows, round(self._tiles(1))
-        tile_bytes = 4 * (self.products * self.pitch + self.points * self.panels.width)
+        tile_bytes = 4 * (self.products * self.step + self.points * self.panels.width)
         if self.weight_bytes <= core.l2 // 2:
             most = max(min(core.l2 // 4 // tile_bytes, _FEW), rows)
         else:
@@ -112,7 +122,10 @@ class Tiling:
         loads = down.points * (across.points + across.outputs)
         after = across.output_program.additions * down.points
         after += down.output_program.additions * across.outputs
-        inputs, outputs = self.pitch / lanes, self.panels.padded_columns / lanes
+        inputs, outputs = (
+            self.pitch / lanes * (0.75 if self.narrows else 1),
+            self.panels.padded_columns / lanes,
+        )
         return inputs * (1.2 * stores + before / 4) + outputs * (loads / 2 + after / 3 + 20) + 100
 
 

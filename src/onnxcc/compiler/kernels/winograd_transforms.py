@@ -5,27 +5,38 @@ its columns `left..right` is padding.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from itertools import cycle
 
 from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.syntax import INDEX, Expression, Function, Variable, call, expression
+from onnxcc.compiler.kernels.half import factor_for
 from onnxcc.compiler.kernels.microkernel_spec import bias_at
 from onnxcc.compiler.kernels.winograd_matrices import Algorithm, Program
 
 # Rounding errors spread over a tile, and are about 2e-6 of the root of its energy. A pixel whose
 # square is under this share of that energy, in every channel, would be drowned by them.
 _QUIET = 2**-12
+# The largest of a tile's inputs in float16, which its transform multiplies by `MOST_GAIN` at most.
+_QUIETEST_INPUT, LOUDEST_INPUT, MOST_GAIN = 2.0**-5, 2.0**8, 2.0**6
 
 
-def _run(out: Builder, program: Program, inputs: Sequence[Expression]) -> list[Expression]:
-    values = [out.declare("vf", "x", value) for value in inputs]
+def _run(
+    out: Builder, program: Program, inputs: Sequence[Expression], kind: str = "vf"
+) -> list[Expression]:
+    def times(value: Expression, factor: float) -> Expression:
+        return value * (factor if kind == "vf" else call("vsplat_float16", factor))
+
+    values = [out.declare(kind, "x", value) for value in inputs]
     for terms in program.lines:
-        first, *others = (values[k] if abs(c) == 1 else values[k] * abs(float(c)) for c, k in terms)
+        first, *others = (
+            values[k] if abs(c) == 1 else times(values[k], abs(float(c))) for c, k in terms
+        )
         total = -first if terms[0][0] < 0 else first
         for (factor, _), term in zip(terms[1:], others):
             total = total - term if factor < 0 else total + term
-        values.append(out.declare("vf", "y", total))
+        values.append(out.declare(kind, "y", total))
     return [values[k] for k in program.results]
 
 
@@ -41,25 +52,78 @@ def input_transform(library: Library, down: Algorithm, across: Algorithm, masked
     If `masked`, the lanes beyond the last channel are zeroed.
     """
     out = Builder(library)
-    source, corner, y_step, x_step, top, bottom, left, right, channels = _tile_parameters(out)
-    result, (step,) = out.parameter("float *", "result"), out.indices("step")
-    half = out.array("vf", "half", down.products, across.inputs)
+    given = [*_tile_parameters(out), out.parameter("float *", "result"), *out.indices("step")]
+    _transform_input(out, given, down, across, "vf", lambda place: call("vload", place), masked)
+    return out.function(f"winograd_input_{down.name}_{across.name}")
+
+
+def narrow_input_transform(library: Library, down: Algorithm, across: Algorithm) -> Function:
+    """In float16, for whole vectors of that. Returns the factor that gives back the true size."""
+    out, lanes = Builder(library), library.target.lanes
+    given = [*_tile_parameters(out), out.parameter("float *", "result"), *out.indices("step")]
+    source, corner, y_step, x_step, top, bottom, left, right, channels, *_ = given
+    peaks = [out.declare("vf", "peaks", call("vsplat", 0)) for _ in range(2)]
+    turns = cycle(peaks)
+
+    def watched(place: Expression) -> Expression:
+        halves = call("vload", place), call("vload", place + lanes)
+        x, peak = out.declare("vf", "x", call("vnarrow", *halves)), next(turns)
+        out.assign(peak, call("vpeak_float16", peak, x))
+        return x.cast("vh")
+
+    def inputs() -> Iterator[Expression]:
+        with (
+            out.range("i", top, bottom) as i,
+            out.range("j", left, right) as j,
+            out.range("c", 0, channels, lanes) as c,
+        ):
+            yield call("vload", source + (corner + i * y_step + j * x_step + c))
+
+    def scaled(place: Expression) -> Expression:
+        return call("vnarrow", *(call("vload", place + k) * inverse for k in (0, lanes))).cast("vh")
+
+    _transform_input(out, given, down, across, "vh", watched)
+    peak = out.declare("float", "peak", call("vf_max_float16", call("vpeak_float16", *peaks)))
+    with out.when((peak >= _QUIETEST_INPUT).both(peak <= LOUDEST_INPUT)):
+        out.jump("return", 1)
+    factor = factor_for(out, inputs(), LOUDEST_INPUT)
+    inverse = out.declare("float", "inverse", expression(1.0) / factor)
+    _transform_input(out, given, down, across, "vh", scaled)
+    out.jump("return", factor)
+    return out.function(f"winograd_input_float16_{down.name}_{across.name}", "float")
+
+
+def _transform_input(
+    out: Builder,
+    given: Sequence[Variable],
+    down: Algorithm,
+    across: Algorithm,
+    kind: str,
+    load: Callable[[Expression], Expression],
+    masked: bool = False,
+) -> None:
+    source, corner, y_step, x_step, top, bottom, left, right, channels, result, step = given
+    packing = 1 if kind == "vf" else 2  # values in the room of a float
+    half = out.array(kind, "half", down.products, across.inputs)
     whole = out.declare("int", "whole", top.eq(0).both(bottom.eq(down.inputs)))
     with out.when((left > 0).either(right < across.inputs)):
         out.call("memset", half, 0, call("sizeof", half))
-    with out.range("c", 0, channels, library.target.lanes) as c:
+    with out.range("c", 0, channels, packing * out.target.lanes) as c:
         with out.range("j", left, right) as j:
             at = out.declare(INDEX, "at", corner + j * x_step + c)
-            column = [out.declare("vf", "x") for _ in range(down.inputs)]
-            loads = [call("vload", source + (at + i * y_step)) for i in range(down.inputs)]
+            column = [out.declare(kind, "x") for _ in range(down.inputs)]
+            places = [source + (at + i * y_step) for i in range(down.inputs)]
             with out.when(whole):
-                for value, load in zip(column, loads):
-                    out.assign(value, load)
+                for value, place in zip(column, places):
+                    out.assign(value, load(place))
             with out.otherwise():
-                for i, (value, load) in enumerate(zip(column, loads)):
-                    out.assign(value, (top <= i).both(bottom > i).choose(load, call("vsplat", 0)))
+                for i, (value, place) in enumerate(zip(column, places)):
+                    with out.when((top <= i).both(bottom > i)):
+                        out.assign(value, load(place))
+                    with out.otherwise():
+                        out.assign(value, call("vsplat", 0).cast(kind))
             results, kept = (
-                _run(out, down.input_program, column),
+                _run(out, down.input_program, column, kind),
                 call("viota") < (channels - c).cast("int32_t"),
             )
             for p, k in enumerate(down.by_point):
@@ -69,11 +133,14 @@ def input_transform(library: Library, down: Algorithm, across: Algorithm, masked
         with out.range("p", 0, down.products) as line:
             twin = out.declare(INDEX, "twin", line < 2 * down.doubled if down.doubled else 0)
             first = (line & ~twin) * across.products + (line & twin)
-            to = out.declare("float *", "to", result + c + first * step)
-            results = _run(out, across.input_program, [half[line][k] for k in range(across.inputs)])
+            to = out.declare(
+                "float *", "to", result + (c >> 1 if packing > 1 else c) + first * step
+            )
+            results = _run(
+                out, across.input_program, [half[line][k] for k in range(across.inputs)], kind
+            )
             for q, k in enumerate(across.by_point):
-                out.call("vstore", to + q * (step << twin), results[k])
-    return out.function(f"winograd_input_{down.name}_{across.name}")
+                out.call("vstore", to + q * (step << twin), results[k].cast("vf"))
 
 
 def output_transform(library: Library, down: Algorithm, across: Algorithm) -> Function:
