@@ -18,7 +18,7 @@ TARGETS = [
     "x86-64-avx2+vnni",
     "x86-64",
     "scalar",
-    "aarch64-linux",
+    "cortex-a53",
     "cortex-a76",
     "neoverse-n2",
     "armv7-linux",

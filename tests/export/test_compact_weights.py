@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from layers import Layers
 from random_networks import QuantizedNetwork, separable
 from text_models import floats, parse
 from toolchains import STRICT, assert_runs_right, needs, output_of
@@ -95,6 +96,22 @@ def test_start_up_packs_for_float16_arithmetic(tmp_path, monkeypatch):
     assert (ahead != late).mean() < 0.01
     ahead, late = (words[ahead != late].view(np.float16) for words in (ahead, late))
     np.testing.assert_allclose(late, ahead, rtol=2**-10, atol=1e-5, equal_nan=False)
+
+
+@needs("gcc")
+def test_start_up_packs_for_maps_in_float16(tmp_path, monkeypatch):
+    net = Layers()
+    x = net.input(net.normal(1, 3, 32, 32))
+    for filters, channels, kernel in [(32, 3, 3), (96, 32, 1), (96, 1, 3), (40, 96, 1)]:
+        weights = net.normal(filters, channels, kernel, kernel) / 8
+        x = net.node("Conv", x, weights, net.normal(filters), group=filters if channels == 1 else 1)
+        x = net.node("Clip", x, np.float32(0), np.float32(6))
+    net.output(x)
+    model, options = net.model(), {"target": "cortex-a76", "precision": "half"}
+    assert {"stem float16", "depthwise float16"} < net.kernels(**options)
+    ahead, late, shipped = packed_both_ways(model, tmp_path, monkeypatch, **options)
+    assert (ahead == late).all()
+    assert shipped < model.ByteSize()
 
 
 @needs("make", "gcc")

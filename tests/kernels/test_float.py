@@ -89,7 +89,7 @@ def network(symbolic):
 
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(
-    "target", [PAIRED, "x86-64-avx2", "scalar", "aarch64-linux", "armv7-linux"]
+    "target", [PAIRED, "x86-64-avx2", "scalar", "cortex-a53", "cortex-a76", "armv7-linux"]
 )
 def test_kernels_agree_with_the_definitions(target, symbolic, tmp_path):
     net, expected = network(symbolic)

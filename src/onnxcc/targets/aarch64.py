@@ -232,7 +232,9 @@ def _memory(core: Core, bandwidth: float, from_l3: float) -> Core:
 # The caches and the bandwidth are those of a common chip with each core: the Raspberry Pi 3, an
 # RK3566, the Raspberry Pi 4 and 5, and a server. Where the last level is the second, both fields
 # name it, and `l2` is one core's share.
-_IN_ORDER = Core(l2=256 * KB, l3=512 * KB, multiplies_per_cycle=1, loads_per_cycle=0.5)
+_IN_ORDER = Core(
+    l2=256 * KB, l3=512 * KB, in_order=True, multiplies_per_cycle=1, loads_per_cycle=0.5
+)
 _A72 = Core(l3=1024 * KB, multiplies_per_cycle=1, loads_per_cycle=1, multiply_latency=3)
 _A76 = Core(l1=64 * KB, l2=512 * KB, l3=2048 * KB)
 _N2 = Core(l1=64 * KB, l2=1024 * KB, l3=8192 * KB, loads_per_cycle=3)

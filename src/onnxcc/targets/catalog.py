@@ -67,7 +67,10 @@ def host() -> Target:
     best = next(filter(runs_here, TARGETS.values()))
     present = (name for name, each in best.isa.extensions.items() if _has(each))
     # Of big and little cores, the big ones do most of the work.
-    known = [each.core for part, each in CORES.items() if f"{part:#x}" in _cpuinfo("CPU part")]
+    parts = _cpuinfo("CPU part")
+    known = [each.core for part, each in CORES.items() if f"{part:#x}" in parts]
+    if len(known) < len(parts):  # one that is not known is likelier to be big than little
+        known = [core for core in known if not core.in_order]
     core = known[-1] if known else replace(best.core, **caches)  # type: ignore[arg-type]
     return Target(best.isa.extended(frozenset(present)), core)
 

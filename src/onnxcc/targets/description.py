@@ -174,6 +174,7 @@ class Core:
     line: int = 64
     cached: bool = True  # if not, data is neither blocked, padded nor prefetched for a cache
     streams: bool = False  # whether runs of layers go band by band, to stay in the last cache
+    in_order: bool = False  # whether an instruction that waits holds up those behind it
     multiplies_per_cycle: float = 2  # vector multiply-adds
     loads_per_cycle: float = 2
     multiply_latency: float = 4

@@ -1,9 +1,9 @@
 """Depthwise convolution, with a vector of channels and a run of pixels in registers."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from onnxcc.loops import Index, Scalar
 from onnxcc.targets import Target
 
 _SHORT_RUN = 8  # pixels, for a narrow map whose width is not known
+_LOAD_LEAD = 2  # input columns
 
 
 @dataclass(frozen=True)
@@ -269,6 +270,13 @@ def sweep(
     source, weights, results, corner, y_step, x_step, *others = given
     first, last, left, right, channels, pitch, weight_step, _ = others
     columns, size = list(uses), result.itemsize  # places count in bytes, as addressing modes do
+    # On an in-order core, a multiply-add comes well after its load and after its sum's last one.
+    room = out.target.isa.registers - run.pixels - 2 * taps - _LOAD_LEAD
+    staggered = out.target.core.in_order and room >= 0
+
+    def add(terms: Iterable[tuple[Variable, Variable, Variable]]) -> None:
+        for total, value, weight in terms:
+            out.assign(total, arithmetic.multiply_add(total, value, weight))
 
     def build(certain: Container[int]) -> None:
         with out.range("c", 0, channels, arithmetic.width) as c:
@@ -277,16 +285,25 @@ def sweep(
                 line = out.declare(weights.kind, "line", weights + lanes + row * (taps * lanes))
                 at = out.declare(INDEX, "at", (corner + row * y_step + c) * dtype.itemsize)
                 w = [out.declare("vf", "w", call("vload", line + k * lanes)) for k in range(taps)]
-                for column, following in zip(columns, [*columns[1:], columns[-1]]):
+                waiting: dict[int, list[tuple[Variable, Variable, Variable]]] = {}
+                for k, (column, following) in enumerate(pairwise([*columns, columns[-1]])):
                     inside = (left <= column).both(right > column)
-                    with out.block() if column in certain else out.when(inside):
-                        place = (source.cast("const char *") + at).cast(source.kind)
-                        value = out.declare("vf", "v", arithmetic.load(place))
+                    loaded = arithmetic.load((source.cast("const char *") + at).cast(source.kind))
+                    if staggered:
+                        zeros = call("vsplat", 0)
+                        loaded = loaded if column in certain else inside.choose(loaded, zeros)
+                        value = out.declare("vf", "v", loaded)
                         for pixel, tap in uses[column]:
-                            total = sums[pixel]
-                            out.assign(total, arithmetic.multiply_add(total, value, w[tap]))
+                            term = sums[pixel], value, w[tap]
+                            waiting.setdefault(k + _LOAD_LEAD + tap, []).append(term)
+                        add(waiting.pop(k, ()))
+                    else:
+                        with out.block() if column in certain else out.when(inside):
+                            value = out.declare("vf", "v", loaded)
+                            add((sums[pixel], value, w[tap]) for pixel, tap in uses[column])
                     step = (following - column) * dtype.itemsize * x_step
                     out.assign(at, call("held_index", at + step))
+                add(term for k in sorted(waiting) for term in waiting[k])
             at = out.declare(INDEX, "at", c * size)
             for total in sums:
                 arithmetic.store((results.cast("char *") + at).cast(results.kind), total)
