@@ -105,7 +105,7 @@ def test_detectors_with_free_sizes(make):
     checked(net := make(), {net.graph.input[0].name: floats(1, 3, 32, 48)})
 
 
-def test_both_branches_and_a_loop_that_stops_early():
+def test_a_branch_and_a_loop_that_stops_early():
     text = """g (float[4] x) => (float[] y, float[] last, float[] trail) {
         top = ReduceMax <keepdims = 0> (x)
         high = Greater(top, one)
@@ -121,6 +121,7 @@ def test_both_branches_and_a_loop_that_stops_early():
     lite = Lite(parse(text, one=np.float32(1), six=6, yes=True), {"x": floats(4)})
     trips = [len(lite.assert_right(x=np.float32([0, 0, 0, top]))[2]) for top in (2, 0.2, 0.001)]
     assert trips == [1, 3, 6]
+    assert lite.operators["IF"] == lite.operators["WHILE"] == 1
 
 
 @pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
@@ -148,12 +149,11 @@ def test_random_graphs_are_right_or_refused():
     assert refused < right / 20
 
 
-def test_a_loop_needs_a_bound_on_its_count():
+def test_a_loop_needs_no_bound_on_its_count():
     text = """g (int64 n, float[2] x) => (float[] y) {
         [doubling] y = Loop(n, , x) <body = step (int64 k, bool on, float[2] at)
             => (bool go, float[2] next) { go = Identity(on)  next = Add(at, at) }>
     }"""
-    feed = {"n": np.array(3), "x": floats(2)}
-    with pytest.raises(onnxcc.Error, match='Loop "doubling" may run more than 2,048 times'):
-        Lite(parse(text), feed)
-    checked(parse(text), feed, capacity=5)
+    lite = Lite(parse(text), {"n": np.array(3), "x": floats(2)})
+    for trips in (0, 3, 100):
+        lite.assert_right(n=np.array(trips), x=floats(2))

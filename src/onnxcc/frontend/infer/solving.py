@@ -87,6 +87,13 @@ def of_feed(facts: Facts, feed: Mapping[str, Array]) -> Sizes:
     return sizes
 
 
+def exactly(facts: Facts, wanted: Mapping[tuple[str, int], int]) -> Sizes:
+    """The sizes for exactly those `wanted` by (input, axis). Any other is typical."""
+    sizes = Sizes({size: wanted.get(axis, size.nominal) for size, axis in facts.sizes.items()})
+    sizes.follow(_steps(facts))
+    return sizes
+
+
 def choose(facts: Facts, wanted: Mapping[tuple[str, int], int]) -> Sizes:
     """Sizes that pass the model's checks, near those `wanted` by (input, axis) or else typical.
 

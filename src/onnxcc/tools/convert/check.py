@@ -2,12 +2,14 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from onnxcc.base.errors import UnsupportedError, quote
+import numpy as np
+
+from onnxcc.base.errors import InputError, UnsupportedError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.runtime.model import Model
@@ -59,8 +61,12 @@ def check_results(
             tolerance,
             by_norm=quantized,
         )
-        expected = model.run(feed)
-        verdict = checker.verdict(feed, _run(engine, Source(source.label, path), feed), expected)
+        errors = []
+        for given in (feed, *(_other_batch(model, feed) if engine == "litert" else ())):
+            actual = _run(engine, Source(source.label, path), given)
+            if not (verdict := checker.verdict(given, actual, model.run(given))):
+                break
+            errors += [each.error for each in verdict.outputs]
     if not verdict:
         wrong = [each for each in verdict.outputs if not each.agrees]
         lines = [
@@ -74,7 +80,21 @@ def check_results(
             f"a --tolerance above {tolerance:g}, or --no-check."
         )
         raise UnsupportedError("\n".join(lines))
-    return max((each.error for each in verdict.outputs), default=0.0)
+    return max(errors, default=0.0)
+
+
+def _other_batch(model: Model, feed: Feed) -> Iterator[Feed]:
+    """The sample with its free axes twice as long, if it has any and the model takes that."""
+    doubled = dict(feed)
+    for port in model.inputs:
+        for axis in (a for a, size in enumerate(port.shape or ()) if isinstance(size, str)):
+            doubled[port.name] = np.concatenate([doubled[port.name]] * 2, axis)
+    if any(doubled[name] is not array for name, array in feed.items()):
+        try:
+            model.run(doubled)
+        except InputError:  # It is past a bound that the user gave.
+            return
+        yield doubled
 
 
 def _run(engine: str, file: Source, feed: Feed) -> Feed:

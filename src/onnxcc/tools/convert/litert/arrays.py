@@ -209,6 +209,11 @@ def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
     return x
 
 
+def filled(shape: Shape, value: Node) -> Node:
+    """Copies of a scalar, made at run time to keep the file small."""
+    return Node("FILL", (constant(shape), value), shape, value.dtype, qparams=value.qparams)
+
+
 def each(function: Callable[[Node], Node], x: Node) -> Node:
     """Apply an elementwise function, with axes merged as needed."""
     return _on_axes(x, x.shape, [], lambda small, *_: function(small))

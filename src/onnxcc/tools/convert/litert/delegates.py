@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from onnxcc.base.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from onnxcc.tools.convert.litert.arrays import MAX_RANK
 from onnxcc.tools.convert.litert.flatbuffer import is_grouped
-from onnxcc.tools.convert.litert.network import Network, Node, topological
+from onnxcc.tools.convert.litert.network import Network, Node, all_nodes
 
 _COMPARISONS = {"EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL"}
 _EVERYWHERE = _COMPARISONS | {
@@ -47,8 +47,8 @@ def operators(network: Network) -> list[Node]:
     """The network's operators, except those that only dequantize weights."""
     return [
         node
-        for node in topological(network.ends)
-        if node.inputs and node.op != "SECOND"
+        for node in all_nodes(network)
+        if node.inputs and node.op != "RESULT"
         if node.op != "DEQUANTIZE" or node.inputs[0].array is None
     ]
 
@@ -105,7 +105,7 @@ def _refusal(node: Node, delegate: str) -> str | None:
     tensors, (taken, limit) = (node, *node.inputs), _DELEGATES[delegate]
     if node.op not in taken:
         return node.op
-    if node.varying:
+    if any(x.op == "SLICE" for x in (node, *node.inputs)):  # only cuts an output to its true size
         return f"{node.op} to a varying size"
     if max(tensor.rank for tensor in tensors) > MAX_RANK:
         return f"{node.op} on over {MAX_RANK} axes"

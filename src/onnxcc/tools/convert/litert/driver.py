@@ -12,15 +12,15 @@ from onnxcc.frontend.infer.tracer import origin_of
 from onnxcc.frontend.ops.containers import MAX_LISTED
 from onnxcc.frontend.simplify.exactness import must_be_exact
 from onnxcc.loops import Tensor
-from onnxcc.loops.control import Repeat
+from onnxcc.loops.control import Branch, Repeat, items_of
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Define, Size
-from onnxcc.tools.convert.litert import armnn, layers, quantizers, selections
+from onnxcc.tools.convert.litert import armnn, free_batch, layers, quantizers, selections
 from onnxcc.tools.convert.litert.calls import Recorder
 from onnxcc.tools.convert.litert.network import Network
-from onnxcc.tools.convert.litert.passes import run_passes
+from onnxcc.tools.convert.litert.passes import run_passes, warn_of_float_layers
 from onnxcc.tools.convert.litert.sizes import Sizes, Unbounded
-from onnxcc.tools.convert.litert.translator import items_in, translate
+from onnxcc.tools.convert.litert.translator import translate
 from onnxcc.tools.convert.litert.values import Rule, Values
 
 _RULES: dict[str, Rule] = {
@@ -49,45 +49,70 @@ def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Netw
             f"{quote(facts.labels.strings[0])} holds strings, which are not written for LiteRT. "
             "Cut it from the graph with --input or --output."
         )
-    _require_fixed_inputs(facts)
     main = prepared.model.graph
     dividing = (node for node in main.all_nodes() if node.op_type in _MAY_ROUND_MORE)
     exact = {origin_of(node) for node in dividing if must_be_exact(node, main)}
     rules = dict(_RULES)
     for name in ("Resize", "Upsample", "Pad") if for_armnn else ():
         rules[name] = partial(armnn.without_sampling_layers, rules[name])
-    values = Values(Sizes(_capacities(facts, options)), recorder.calls, rules, exact)
+    capacities = _capacities(facts, options)
+
+    def translated(batch: int, flat: bool) -> Network:
+        values = Values(Sizes(capacities), recorder.calls, rules, exact)
+        try:
+            with facts.scope.active(), facts.scope.nested():
+                network = translate(facts, values, batch, flat)
+        except Unbounded as error:
+            raise UnsupportedError(f"{error}.\n  {_bounding(facts, error.sizes)}") from None
+        except UnsupportedError as error:
+            remedy = "Export the rest by cutting it off with --input or --output."
+            error.args = (f"{error}.\n  {remedy}",)
+            raise
+        return run_passes(network, options.half_weights(), for_armnn)
+
+    def lowered(flat: bool) -> Network:
+        if all(tensor.static_shape is not None for tensor in facts.inputs.values()):
+            return translated(1, flat)
+        try:
+            if for_armnn:
+                raise free_batch.NotFree("Arm NN takes none")
+            least, *sizes = free_batch.batch_sizes(facts, prepared)
+            return free_batch.generalized([translated(n, flat) for n in sizes], sizes, least)
+        except free_batch.NotFree as error:
+            raise _needs_fixed_sizes(facts, str(error)) from None
+
     try:
-        with facts.scope.active(), facts.scope.nested():
-            network = translate(facts, values)
-    except Unbounded as error:
-        raise UnsupportedError(f"{error}.\n  {_bounding(facts, error.sizes)}") from None
+        network = lowered(flat=for_armnn)
     except UnsupportedError as error:
-        error.args = (f"{error}.\n  Export the rest by cutting it off with --input or --output.",)
-        raise
-    return run_passes(network, options.half_weights(), for_armnn)
+        # Unrolled, a loop may have sizes that are fixed in each trip, and so need no bound.
+        if for_armnn or not any(isinstance(x, Branch | Repeat) for x in facts.scope.root.items):
+            raise
+        try:
+            network = lowered(flat=True)
+        except UnsupportedError:
+            raise error from None
+    warn_of_float_layers(network)
+    return network
 
 
-def _require_fixed_inputs(facts: Facts) -> None:
+def _needs_fixed_sizes(facts: Facts, reason: str) -> UnsupportedError:
     free = {name: x for name, x in facts.inputs.items() if x.static_shape is None}
-    if not free:
-        return
     written = {
         name: ",".join(str(size) if isinstance(size, int) else "SIZE" for size in tensor.shape)
         for name, tensor in free.items()
     }
     axes = [f"axis {axis} of {quote(name)}" for name, axis in facts.sizes.values() if name in free]
     flag = ",".join(f"{name}[{sizes}]" for name, sizes in written.items())
-    raise UnsupportedError(
-        f"LiteRT needs fixed sizes, and these are free: {', '.join(axes)}.\n"
-        f"  Fix them with --input {quote(flag)}."
+    return UnsupportedError(
+        f"these sizes are free: {', '.join(axes)}. LiteRT can keep only a batch free, and here "
+        f"{reason}.\n  Fix them with --input {quote(flag)}."
     )
 
 
 def _capacities(facts: Facts, options: Options) -> dict[Size, int]:
     if options.capacity is None:
         return {}
-    items = [*facts.scope.plan, *items_in(facts.scope.root)]
+    items = [*facts.scope.plan, *items_of(facts.scope.root)]
     shapes = [dim for item in items if isinstance(item, Tensor) for dim in item.shape]
     trips = [item.trips for item in items if isinstance(item, Repeat)]
     deciding = sizes_behind([*shapes, *(x for x in trips if x is not None)])

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT16, INT4, INT8, INT16, UINT4, DType
+from onnxcc.base.dtypes import BOOL, FLOAT16, INT4, INT8, INT16, INT64, UINT4
 from onnxcc.base.errors import UnsupportedError, quote
 from onnxcc.extras import require_extra
-from onnxcc.tools.convert.litert.network import Network, Node, Shape, topological
+from onnxcc.tools.convert.litert.network import Network, Node, topological
 
 SIGNATURE = "serving_default"
 _MAX_BYTES = 2**31 - 2**26  # a flatbuffer's limit, less room for the operators
@@ -25,14 +25,30 @@ _ENUMERATIONS = {
     "padding": "Padding",
     "fusedActivationFunction": "ActivationFunctionType",
     "outputType": "TensorType",
+    "outType": "TensorType",
+}
+_SUBGRAPH_OPTIONS = {
+    "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
+    "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
 }
 _INT8_VERSIONS = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), 3),
-    **dict.fromkeys(("QUANTIZE", "RESHAPE", "HARD_SWISH", "LEAKY_RELU", "WHILE", "CAST"), 1),
+    **dict.fromkeys(
+        (
+            "QUANTIZE",
+            "RESHAPE",
+            "HARD_SWISH",
+            "LEAKY_RELU",
+            "CAST",
+            "SHAPE",
+            "DYNAMIC_UPDATE_SLICE",
+        ),
+        1,
+    ),
     "FULLY_CONNECTED": 4,
 }
 _INT16_VERSIONS = {
-    **dict.fromkeys(("RESHAPE", "QUANTIZE", "WHILE", "IF", "CAST"), 1),
+    **dict.fromkeys(("RESHAPE", "QUANTIZE", "CAST", "SHAPE", "DYNAMIC_UPDATE_SLICE"), 1),
     **dict.fromkeys(("PAD", "PADV2", "LEAKY_RELU", "STRIDED_SLICE"), 2),
     **dict.fromkeys(("CONV_2D", "MUL", "MAXIMUM", "MINIMUM", "GATHER"), 4),
     **dict.fromkeys(("DEPTHWISE_CONV_2D", "TRANSPOSE"), 5),
@@ -52,6 +68,9 @@ def _version(node: Node) -> int:
         (3, node.op == "TRANSPOSE_CONV" or options.get("halfPixelCenters")),
         (3, node.op == "DEQUANTIZE" and source.dtype == FLOAT16),
         (5, node.op == "DEQUANTIZE" and source.qparams and source.qparams.scale.ndim),
+        (2, node.op == "FILL" and node.dtype == BOOL),
+        (3, node.op == "FILL" and node.qparams),
+        (2, node.op == "DYNAMIC_UPDATE_SLICE" and node.dtype == INT64),
         (6, is_grouped(node)),
     ]
     return max((version for version, needed in needs if needed), default=1)
@@ -76,14 +95,14 @@ class _Buffer:
 
 
 class _Writer:
+    """Collects the tables of a file. The main graph is the first of `graphs`."""
+
     def __init__(self) -> None:
         self.schema = require_extra("ai_edge_litert.schema_py_generated", "litert")
-        self.tensors: list[Any] = []
-        self.operators: list[Any] = []
-        self.places: dict[Node, int] = {}
+        self.graphs: list[Any] = []
         self.codes: dict[tuple[str, int], int] = {}
         self.buffers: dict[bytes, int] = {}  # to each its index; buffer 0 is empty
-        self.names: set[str] = set()
+        self._names: set[str] = set()
 
     def make(self, table: str, **fields: Any) -> Any:
         made = getattr(self.schema, f"{table}T")()
@@ -91,14 +110,49 @@ class _Writer:
             setattr(made, name, value)
         return made
 
-    def add(self, node: Node, name: str | None) -> None:
-        if node.op == "SECOND":
-            self.places[node] = self.places[node.inputs[0]] + 1
-            return
-        place = self.places[node] = len(self.tensors)
-        tensor = self._tensor(
-            name or self._fresh(node.name or node.op.lower()), node.shape, node.dtype
-        )
+    def add(self, network: Network, name: str) -> int:
+        """Add a graph and its subgraphs, and give its index."""
+        graph = self.make("SubGraph", name=name, tensors=[], operators=[])
+        index, places = len(self.graphs), dict[Node, int]()
+        self.graphs.append(graph)
+        sides = network.inputs, network.outputs
+        names = {} if index else {node: name for side in sides for name, node in side.items()}
+        self._names.update(names.values())
+        for node in topological([*network.inputs.values(), *network.ends]):
+            if node.op == "RESULT":
+                places[node] = places[node.inputs[0]] + 1 + node.options["number"]
+                continue
+            places[node] = first = len(graph.tensors)
+            stem = names.get(node) or self._fresh(node.name or node.op.lower())
+            graph.tensors.append(self._tensor(stem, node))
+            graph.tensors += [self._tensor(self._fresh(stem), other) for other in node.others]
+            if node.inputs:
+                inputs = [places[source] for source in node.inputs]
+                outputs = list(range(first, len(graph.tensors)))
+                graph.operators.append(self._operator(node, inputs, outputs))
+        graph.inputs, graph.outputs = ([places[x] for x in side.values()] for side in sides)
+        return index
+
+    def _fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._names:
+            name = f"{name}_{len(self._names)}"
+        self._names.add(name)
+        return name
+
+    def _tensor(self, name: str, node: Node) -> Any:
+        kind = getattr(self.schema.TensorType, node.dtype.name.upper(), None)
+        if kind is None or node.dtype in (INT4, UINT4):
+            raise UnsupportedError(
+                f"{quote(name)} is {node.dtype}, which LiteRT cannot take or give. "
+                "Cut the graph short of it with --input or --output."
+            )
+        if node.rank > _MAX_RANK:
+            raise UnsupportedError(
+                f"{quote(name)} needs {node.rank} axes, and LiteRT has at most {_MAX_RANK}. "
+                "Cut the graph short of it with --input or --output."
+            )
+        tensor = self.make("Tensor", name=name, shape=node.shape, type=kind, hasRank=True)
         if node.varying:
             tensor.shapeSignature = [
                 -1 if a in node.varying else n for a, n in enumerate(node.shape)
@@ -113,49 +167,25 @@ class _Writer:
             )
         if node.array is not None:
             tensor.buffer = self.buffers.setdefault(node.array.tobytes(), len(self.buffers) + 1)
-        if node.second:
-            self._tensor(self._fresh(tensor.name), *node.second)
-        if node.inputs:
-            self._operator(node, list(range(place, len(self.tensors))))
+        return tensor
 
-    def _fresh(self, name: str) -> str:
-        while name in self.names:
-            name = f"{name}_{len(self.tensors)}"
-        self.names.add(name)
-        return name
-
-    def _tensor(self, name: str, shape: Shape, dtype: DType) -> Any:
-        kind = getattr(self.schema.TensorType, dtype.name.upper(), None)
-        if kind is None or dtype in (INT4, UINT4):
-            raise UnsupportedError(
-                f"{quote(name)} is {dtype}, which LiteRT cannot take or give. "
-                "Cut the graph short of it with --input or --output."
-            )
-        if len(shape) > _MAX_RANK:
-            raise UnsupportedError(
-                f"{quote(name)} needs {len(shape)} axes, and LiteRT has at most {_MAX_RANK}. "
-                "Cut the graph short of it with --input or --output."
-            )
-        self.tensors.append(self.make("Tensor", name=name, shape=shape, type=kind, hasRank=True))
-        return self.tensors[-1]
-
-    def _operator(self, node: Node, outputs: list[int]) -> None:
-        made = self.make(
-            "Operator",
-            opcodeIndex=self.codes.setdefault((node.op, _version(node)), len(self.codes)),
-            inputs=[self.places[source] for source in node.inputs],
-            outputs=outputs,
+    def _operator(self, node: Node, inputs: list[int], outputs: list[int]) -> Any:
+        code = self.codes.setdefault(
+            (node.op, 1 if node.graphs else _version(node)), len(self.codes)
         )
+        made = self.make("Operator", opcodeIndex=code, inputs=inputs, outputs=outputs)
         table = _OPTIONS.get(node.op, node.op.title().replace("_", "")) + "Options"
         if hasattr(self.schema.BuiltinOptions, table):
             made.builtinOptionsType = getattr(self.schema.BuiltinOptions, table)
             made.builtinOptions = self.make(table, **dict(self._options(node)))
-        self.operators.append(made)
+        return made
 
     def _options(self, node: Node) -> Iterator[tuple[str, Any]]:
         for name, value in node.options.items():
             kind = _ENUMERATIONS.get(name)
             yield name, getattr(getattr(self.schema, kind), value) if kind else value
+        for name, graph in zip(_SUBGRAPH_OPTIONS.get(node.op, ()), node.graphs):
+            yield name, self.add(graph, self._fresh(name.removesuffix("SubgraphIndex")))
 
     def code(self, op: str, version: int) -> Any:
         number = getattr(self.schema.BuiltinOperator, op)
@@ -169,30 +199,15 @@ class _Writer:
 def serialize(network: Network) -> bytes:
     """The bytes of the file. Each input and output must be a distinct node."""
     writer = _Writer()
-    sides = network.inputs, network.outputs
-    borders = {node: name for side in sides for name, node in side.items()}
-    writer.names.update(borders.values())
-    for node in topological([*network.inputs.values(), *network.ends]):
-        writer.add(node, borders.get(node))
+    main = writer.graphs[writer.add(network, "main")]
     if (size := sum(map(len, writer.buffers))) > _MAX_BYTES:
         raise UnsupportedError(
             f"the weights take {size:,} bytes, and a .tflite file holds 2 GB. "
             "Quantize the model, or use --compress_to_fp16."
         )
     inputs, outputs = (
-        [
-            writer.make("TensorMap", name=name, tensorIndex=writer.places[x])
-            for name, x in side.items()
-        ]
-        for side in sides
-    )
-    graph = writer.make(
-        "SubGraph",
-        name="main",
-        tensors=writer.tensors,
-        operators=writer.operators,
-        inputs=[entry.tensorIndex for entry in inputs],
-        outputs=[entry.tensorIndex for entry in outputs],
+        [writer.make("TensorMap", name=name, tensorIndex=place) for name, place in zip(*side)]
+        for side in ((network.inputs, main.inputs), (network.outputs, main.outputs))
     )
     signature = writer.make("SignatureDef", signatureKey=SIGNATURE, inputs=inputs, outputs=outputs)
     model = writer.make(
@@ -200,10 +215,12 @@ def serialize(network: Network) -> bytes:
         version=3,
         description="Written by onnxcc",
         operatorCodes=[writer.code(*key) for key in writer.codes],
-        subgraphs=[graph],
+        subgraphs=writer.graphs,
         buffers=[writer.make("Buffer"), *(_Buffer(writer.schema, data) for data in writer.buffers)],
         signatureDefs=[signature],
     )
-    builder = require_extra("flatbuffers", "litert").Builder(size + 512 * len(writer.tensors))
+    builder = require_extra("flatbuffers", "litert").Builder(
+        size + 512 * sum(len(graph.tensors) for graph in writer.graphs)
+    )
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Node:
 
     INPUT     an input of the model
     CONSTANT  `array`, which with `qparams` and a float type holds dequantized values
-    SECOND    the second result of `inputs[0]`, whose shape and type are in that one's `second`
+    RESULT    a later result of `inputs[0]`: the one like its `others[options["number"]]`
     """
 
     op: str
@@ -42,8 +42,9 @@ class Node:
     options: dict[str, Any] = field(default_factory=dict)
     array: Array | None = None
     qparams: QParams | None = None
-    second: tuple[Shape, DType] | None = None
-    varying: tuple[int, ...] = ()  # the axes on which `shape` is only a bound
+    others: tuple[Node, ...] = ()  # their shapes and types are those of the later results
+    graphs: tuple[Network, ...] = ()  # the arms of an IF, or the condition and the body of a WHILE
+    varying: tuple[int, ...] = ()  # the axes on which `shape` is only a bound or an example
     name: str = ""
     depth: int = field(init=False)
 
@@ -105,33 +106,52 @@ def operator(
     return Node(op, inputs, tuple(shape), dtype or inputs[0].dtype, options)
 
 
+def with_results(node: Node, others: Sequence[Node]) -> list[Node]:
+    """All results of an operator, whose later ones have the shapes and types of `others`."""
+    node.others = tuple(others)
+    later = (
+        replace(x, op="RESULT", inputs=(node,), options={"number": k}) for k, x in enumerate(others)
+    )
+    return [node, *later]
+
+
 def with_second(node: Node, shape: Shape, dtype: DType) -> tuple[Node, Node]:
     """Both results of an operator that has two."""
-    node.second = shape, dtype
-    return node, operator("SECOND", node, shape=shape, dtype=dtype)
+    first, second = with_results(node, [Node("RESULT", (), shape, dtype)])
+    return first, second
 
 
-def topological(outputs: Sequence[Node]) -> list[Node]:
-    """The nodes that the outputs need, each after its inputs."""
+def topological(outputs: Sequence[Node], known: Collection[Node] = ()) -> list[Node]:
+    """The nodes that the outputs need, each after its inputs, but for those `known`."""
     done: dict[Node, None] = {}
     pending = [(node, False) for node in reversed(outputs)]
     while pending:
         node, ready = pending.pop()
         if ready:
             done[node] = None
-        elif node not in done:
+        elif node not in done and node not in known:
             # The deepest input goes first, so that the short branches' results live briefly.
             sources = sorted(node.inputs, key=lambda source: source.depth)
             pending += [(node, True), *((source, False) for source in sources)]
     return list(done)
 
 
-def rewritten(outputs: Sequence[Node], change: NodeRewrite) -> list[Node]:
+def all_nodes(network: Network) -> Iterator[Node]:
+    """The nodes of a network and of its subgraphs."""
+    for node in topological(network.ends):
+        yield node
+        for graph in node.graphs:
+            yield from all_nodes(graph)
+
+
+def rewritten(
+    outputs: Sequence[Node], change: NodeRewrite, replaced: Mapping[Node, Node] | None = None
+) -> list[Node]:
     """Rewrite each node in topological order. `change` also gets the nodes' use counts."""
-    nodes = topological(outputs)
+    new = dict(replaced or {})
+    nodes = topological(outputs, new)
     old_uses = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
     uses: Counter[Node] = Counter()
-    new: dict[Node, Node] = {}
     for node in nodes:
         inputs = tuple(new[source] for source in node.inputs)
         new[node] = change(node if inputs == node.inputs else replace(node, inputs=inputs), uses)

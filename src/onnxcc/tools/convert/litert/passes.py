@@ -14,10 +14,10 @@ from onnxcc.tools.convert.litert.network import (
     Network,
     Node,
     NodeRewrite,
+    all_nodes,
     constant,
     operator,
     rewritten,
-    topological,
 )
 from onnxcc.tools.convert.precision import halved
 
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 def _cse(seen: dict[Hashable, Node], node: Node, _: Counter[Node]) -> Node:
     """Common subexpression elimination, as of the same transpose for two consumers."""
-    if node.op == "INPUT" or (node.array is not None and node.qparams):
+    if node.op == "INPUT" or node.graphs or (node.array is not None and node.qparams):
         return node
     qparams = node.qparams and tuple(part.tobytes() for part in node.qparams)
     contents = repr(node.options) if node.array is None else node.array.tobytes()
@@ -39,13 +39,8 @@ def _halve(node: Node, _: Counter[Node]) -> Node:
     return operator("DEQUANTIZE", constant(half, FLOAT16), shape=node.shape, dtype=FLOAT32)
 
 
-def run_passes(network: Network, half_weights: bool, for_armnn: bool) -> Network:
-    int8: list[NodeRewrite] = [QdqFusion()]
-    if for_armnn:
-        int8 = [armnn.replace_operator, *int8, armnn.adapt_operands]
-    passes: list[NodeRewrite] = [partial(_cse, {}), fuse, *int8, join_reshapes, partial(_cse, {})]
-    outputs = reduce(rewritten, passes, network.ends)
-    layers = [node for node in topological(outputs) if node.op in LAYERS and node.inputs[1].qparams]
+def warn_of_float_layers(network: Network) -> None:
+    layers = [node for node in all_nodes(network) if node.op in LAYERS and _has_int8_weights(node)]
     if floating := sum(layer.dtype == FLOAT32 for layer in layers):
         _log.warning(
             "%d of %d quantized layers run in float, because LiteRT needs a fixed scale for a "
@@ -53,6 +48,28 @@ def run_passes(network: Network, half_weights: bool, for_armnn: bool) -> Network
             "onnxcc quantize --all-integer writes such a model.",
             *(floating, len(layers)),
         )
+
+
+def _has_int8_weights(layer: Node) -> bool:
+    weights = layer.inputs[1]
+    return bool((weights.inputs[0] if weights.op == "DEQUANTIZE" else weights).qparams)
+
+
+def run_passes(network: Network, half_weights: bool, for_armnn: bool) -> Network:
+    def in_subgraphs(node: Node, _: Counter[Node]) -> Node:
+        graphs = tuple(run_passes(graph, half_weights, for_armnn) for graph in node.graphs)
+        if node.op == "WHILE":  # What the body only passes on needs no copy.
+            old, new = node.graphs[1], graphs[1]
+            for (name, output), own in zip(old.outputs.items(), old.inputs.values()):
+                if output is own:
+                    new.outputs[name] = own
+        return replace(node, graphs=graphs) if graphs else node
+
+    int8: list[NodeRewrite] = [QdqFusion()]
+    if for_armnn:
+        int8 = [armnn.replace_operator, *int8, armnn.adapt_operands]
+    passes: list[NodeRewrite] = [partial(_cse, {}), fuse, *int8, join_reshapes, partial(_cse, {})]
+    outputs = reduce(rewritten, [*passes, in_subgraphs], network.ends)
     if not for_armnn:  # Arm NN's layers take only plain constants as weights.
         outputs = pack_weights(outputs)
     if half_weights:
@@ -60,7 +77,7 @@ def run_passes(network: Network, half_weights: bool, for_armnn: bool) -> Network
     own: list[Node] = []
     count = len(network.assertions)
     for node in outputs[count:]:  # Each output needs a tensor and an operator of its own.
-        shared = not node.inputs or node.op == "SECOND" or node in own
+        shared = not node.inputs or node.op == "RESULT" or node in own
         own.append(_copy(node) if shared else node)
     finished = Network(network.inputs, dict(zip(network.outputs, own)), outputs[:count])
     if for_armnn:

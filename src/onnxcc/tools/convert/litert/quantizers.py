@@ -80,13 +80,19 @@ def encoding_of(call: Call) -> Encoding | None:
     return Encoding(qparams, dtype) if (qparams.scale > 0).all() else None
 
 
+def _record(values: Values, integers: Node, encoding: Encoding, real: Node) -> None:
+    if integers.op == "RESHAPE":  # A later reshape would bypass it.
+        integers = integers.inputs[0]
+    values.quantized[integers] = encoding, arrays.reshape(real, integers.shape)
+
+
 def _quantize(values: Values, call: Call) -> Results:
     if (encoding := encoding_of(call)) is None or encoding.qparams.scale.ndim:
         return None
     result = values.by_definition(call.result)
-    node = result.node.inputs[0] if result.node.op == "RESHAPE" else result.node
-    real = arrays.reshape(values[call.input].in_layout(result.axes), node.shape)
-    values.quantized[node] = encoding, encoding.rounded(real)
+    _record(
+        values, result.node, encoding, encoding.rounded(values[call.input].in_layout(result.axes))
+    )
     return [result]
 
 
@@ -125,19 +131,20 @@ def real_values(values: Values, x: Node, encoding: Encoding) -> Node | None:
 
 def integers_of(values: Values, x: Node, encoding: Encoding) -> Node:
     """The plain integers of a quantized tensor that arrives from outside."""
-    integers = arrays.cast(x, INT32)
-    values.quantized[integers] = encoding, dequantized(quantized(x, encoding.format))
+    shift = encoding.qparams.zero - Format.of(x).qparams.zero
+    integers = apply("add", arrays.cast(x, INT32), int(shift))
+    _record(values, integers, encoding, dequantized(quantized(x, encoding.format)))
     return integers
 
 
 def as_quantized(values: Values, integers: Node, encoding: Encoding) -> Node:
-    """The reverse of `integers_of`."""
+    """The reverse of `integers_of`, in LiteRT's format for the encoding."""
     if integers.array is not None:
-        return constant(integers.array, encoding.dtype, encoding.qparams)
+        return quantized(encoding.real(integers.array), encoding.format)
     if (real := real_values(values, integers, encoding)) is None:
         steps = arrays.cast(apply("sub", integers, int(encoding.qparams.zero)), FLOAT32)
         real = apply("mul", steps, float(encoding.qparams.scale))
-    return quantized(quantized(real, encoding.format), Format(encoding.qparams, encoding.dtype))
+    return quantized(real, encoding.format)
 
 
 def can_cross(encoding: Encoding) -> bool:

@@ -5,7 +5,8 @@ is computed beside it as a scalar. Only the model's outputs are cut to their tru
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from onnxcc import symbolic
 from onnxcc.base.errors import UnsupportedError
@@ -15,7 +16,7 @@ from onnxcc.symbolic import Atom, Dim, Symbol
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import where
 from onnxcc.tools.convert.litert.labeled import Label, Labeled, combined
-from onnxcc.tools.convert.litert.network import MAX_ELEMENTS
+from onnxcc.tools.convert.litert.network import MAX_ELEMENTS, Node
 
 _MAX_PADDED_ELEMENTS = 1 << 26  # elements of one padded tensor; more would be no use on a phone
 
@@ -69,6 +70,16 @@ class Sizes:
         """Record an error, to be raised only if the size is used."""
         self._known.pop(size, None)
         self._values[size] = error
+
+    @contextmanager
+    def local(self) -> Iterator[None]:
+        """Forget afterwards what a subgraph defines."""
+        known, unchecked = dict(self._known), dict(self._unchecked)
+        yield
+        self._known, self._unchecked = known, unchecked
+
+    def nodes(self) -> list[Node]:
+        return [value.node for value in self._values.values() if isinstance(value, Labeled)]
 
     def is_defined(self, size: Size) -> bool:
         return size in self._known

@@ -1,59 +1,48 @@
-"""Translates a traced model, step by step, into a LiteRT network.
+"""Translates a traced model into a LiteRT network: its inputs, its steps and its outputs.
 
-Delegates take no control flow, so loops are unrolled and branches are if-converted: both arms are
-computed, and a select keeps one's results. A run-time check, such as that an index is in range,
-becomes an assertion.
+A run-time check, such as that an index is in range, becomes an assertion.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 
-from onnxcc import symbolic
 from onnxcc.base.dtypes import FLOAT32, INT32, INT64
-from onnxcc.base.errors import ModelError, UnsupportedError
 from onnxcc.frontend.graph.port_scales import PortScale
 from onnxcc.frontend.infer import Facts
-from onnxcc.frontend.simplify.analysis import SAFE_ASSUMPTIONS
-from onnxcc.loops import Routine, Tensor
-from onnxcc.loops.control import Assign, Branch, Repeat
-from onnxcc.loops.scalar import as_dim
-from onnxcc.loops.scope import Block, Check, Define, Origin
-from onnxcc.symbolic import Dim
-from onnxcc.tools.convert.litert import arrays, quantizers, scatter, selections
-from onnxcc.tools.convert.litert.arithmetic import where
-from onnxcc.tools.convert.litert.labeled import Extents, Labeled, combined, joined
+from onnxcc.loops import Tensor
+from onnxcc.tools.convert.litert import arrays, quantizers
+from onnxcc.tools.convert.litert.control import Structured
+from onnxcc.tools.convert.litert.int8 import Format, quantized
+from onnxcc.tools.convert.litert.labeled import Labeled
 from onnxcc.tools.convert.litert.network import Network, Node, compute_type, constant, operator
+from onnxcc.tools.convert.litert.steps import Steps
 from onnxcc.tools.convert.litert.values import Values
 from onnxcc.tools.convert.litert.vectorizer import pointwise
 
-MAX_TRIPS = 2048
 
-
-def translate(facts: Facts, values: Values) -> Network:
-    """The network for a model whose inputs have fixed shapes."""
-    inputs = {}
+def translate(facts: Facts, values: Values, batch: int, flat: bool) -> Network:
+    """The network for this size of the inputs' free axes. A `flat` one has no IF or WHILE."""
+    inputs, encodings = {}, {}
     for name, tensor in facts.inputs.items():
-        node = inputs[name] = Node("INPUT", (), tensor.static_shape or (), tensor.dtype)
+        shape = tuple(size if isinstance(size, int) else batch for size in tensor.shape)
+        node = inputs[name] = Node("INPUT", (), shape, tensor.dtype)
         values.known[tensor] = Labeled.plain(arrays.cast(node, compute_type(tensor.dtype)))
         encoding = quantizers.port_encoding(facts.scales.get(name), tensor)
         if encoding and quantizers.can_cross(encoding):
-            node.qparams = encoding.qparams
+            node.qparams, encodings[tensor] = encoding.qparams, encoding
             values.known[tensor] = Labeled.plain(quantizers.integers_of(values, node, encoding))
-    for size, (name, axis) in facts.sizes.items():  # sizes for which only one value is valid
+    for size, (name, axis) in facts.sizes.items():
         values.sizes.define(size, Labeled.plain(constant(inputs[name].shape[axis])))
-    translator = _Translator(values)
+    steps = Steps(values) if flat else Structured(values, facts.scope.root, encodings)
     for item in (*facts.scope.plan, *facts.scope.root.items):
-        translator.step(item, None)
+        steps.step(item, None)
     outputs = {
         name: _output(values, tensor, facts.scales.get(name)) for name, tensor in facts.outputs
     }
-    assertions = [_assertion(translator.failures)] if translator.failures else []
-    return Network(inputs, outputs, assertions)
+    return Network(inputs, outputs, [_assertion(steps.failures)] if steps.failures else [])
 
 
 def _assertion(failures: Sequence[Labeled]) -> Node:
@@ -66,21 +55,13 @@ def _assertion(failures: Sequence[Labeled]) -> Node:
     return arrays.gather(constant([0], INT64), 0, arrays.cast(failed, INT32))
 
 
-def items_in(block: Block) -> Iterator[object]:
-    """The items of a block and of the blocks nested in it."""
-    for item in block.items:
-        yield item
-        if isinstance(item, Branch | Repeat):
-            for inner in item.arms if isinstance(item, Branch) else [item.body]:
-                yield from items_in(inner)
-
-
 def _output(values: Values, tensor: Tensor, scale: PortScale | None) -> Node:
     node, encoding = values.in_layout(tensor), quantizers.port_encoding(scale, tensor)
     sizes = [values.sizes.simplified(size) for size in tensor.shape]
     if tuple(sizes) == node.shape:
         if encoding and quantizers.can_cross(encoding):
-            return quantizers.as_quantized(values, node, encoding)
+            own = Format(encoding.qparams, encoding.dtype)
+            return quantized(quantizers.as_quantized(values, node, encoding), own)
         if encoding and encoding.dtype.itemsize == 1 and (call := values.calls.get(tensor)):
             real = arrays.cast(values.in_layout(call.input), FLOAT32)  # with a scale by position
             return Node("QUANTIZE", (real,), real.shape, tensor.dtype, qparams=encoding.qparams)
@@ -92,137 +73,3 @@ def _output(values: Values, tensor: Tensor, scale: PortScale | None) -> Node:
     cut.varying = tuple(axis for axis, size in enumerate(sizes) if not isinstance(size, int))
     # LiteRT's Python binding cannot return an empty SLICE result, so a CAST copies it.
     return replace(cut, op="CAST", inputs=(cut,), dtype=tensor.dtype)
-
-
-class _Translator:
-    """In each method, `active` is the predicate under which a step runs, or None for always."""
-
-    def __init__(self, values: Values) -> None:
-        self._values, self._sizes = values, values.sizes
-        self._rows: dict[Tensor, list[Labeled]] = {}
-        self._origin = Origin("Model", "inputs")
-        self.failures: list[Labeled] = []  # for each requirement, whether this run breaks it
-
-    def step(self, item: object, active: Labeled | None) -> None:
-        match item:
-            case Tensor():
-                self._origin = item.origin
-                self._node_result(item)
-            case Define():
-                self._define(item, active)
-            case Check():
-                self._check(item, active)
-            case Assign():
-                self._assign(item, active)
-            case Branch():
-                self._branch(item, active)
-            case Repeat():
-                self._repeat(item, active)
-            case Routine() if item.origin.op_type == "Compress":
-                selections.translate_compress(self._values, item)
-            case Routine():
-                with suppress(UnsupportedError):  # Its tensors then raise one when they are read.
-                    scatter.translate(self._values, item)
-
-    def _node_result(self, tensor: Tensor) -> None:
-        """Translate a node's result now, so that recursion stays within one node."""
-        defined = tensor.body is not None or tensor in self._values.calls
-        if tensor.name and defined and not tensor.is_constant:
-            with suppress(UnsupportedError):  # It is raised again if the tensor is needed.
-                node = self._values[tensor].node
-                node.name = node.name or tensor.name
-
-    def _define(self, item: Define, active: Labeled | None) -> None:
-        elements = self._values.elements()
-        try:
-            bound = as_dim(item.value)
-            value = elements.value(item.value) if bound is None else elements.index(bound)
-            unless = None
-            if active and self._sizes.is_defined(item.size):
-                unless = active, elements.index(item.size.expr)
-            self._sizes.define(item.size, value.map(lambda x: arrays.cast(x, INT32)), bound, unless)
-        except UnsupportedError as error:
-            self._sizes.fail(item.size, self._values.located(error, self._origin))
-
-    def _check(self, item: Check, active: Labeled | None) -> None:
-        condition = self._sizes.unchecked(item.condition)
-        broken = self._within(active, self._values.elements().condition(1 - condition))
-        if broken is not None and broken.node.number == 0:
-            return
-        if item.choice and not any(text in item.message for text in SAFE_ASSUMPTIONS):
-            raise UnsupportedError(
-                f"{item.origin} gives a result whose number of axes or of tensors depends on the "
-                "data, and a LiteRT file can hold only one case"
-            )
-        if broken is None or broken.node.number is not None:
-            values = (self._values.elements().index(value).node.number for value in item.values)
-            shown = ("?" if value is None else value for value in values)
-            raise ModelError(f"{item.origin} {item.message.format(*shown)}")
-        self.failures.append(broken)
-
-    def _assign(self, item: Assign, active: Labeled | None) -> None:
-        known, value = self._values.known, self._values[item.source]
-        if item.row is not None and item.source.rank == item.target.rank:
-            raise UnsupportedError(
-                f"{item.target.origin} appends a varying amount to a sequence in each trip, and "
-                "LiteRT has no sequences"
-            )
-        if item.row is not None:
-            self._rows.setdefault(item.target, []).append(value)
-            return
-        if active and isinstance(old := known.get(item.target), Labeled):
-            extents: Extents = {
-                axis: max(value.extents.get(axis, 1), old.extents.get(axis, 1))
-                for axis in range(item.target.rank)
-            }
-            value = combined(where, active, value.fitted(extents), old.fitted(extents))
-        known[item.target] = value
-
-    def _within(self, active: Labeled | None, condition: Labeled) -> Labeled | None:
-        if condition.node.number is not None:
-            return active if condition.node.number else condition
-        return pointwise("and", active, condition) if active else condition
-
-    def _run(self, block: Block, active: Labeled | None) -> bool:
-        """Translate a block. Returns False if it is certain not to run."""
-        if active and active.node.number == 0:
-            return False
-        for item in items_in(block):  # Forget the values of a loop's previous iteration.
-            if isinstance(item, Tensor) and not item.is_constant:
-                self._values.known.pop(item, None)
-        for item in block.items:
-            self.step(item, active)
-        return True
-
-    def _branch(self, item: Branch, active: Labeled | None) -> None:
-        for arm, condition in zip(item.arms, (item.condition, 1 - item.condition)):
-            self._run(arm, self._within(active, self._values.elements().condition(condition)))
-
-    def _repeat(self, item: Repeat, active: Labeled | None) -> None:
-        assigns = [step for step in item.body.items if isinstance(step, Assign)]
-        origin = assigns[-1].target.origin if assigns else self._origin
-        trips: Dim = MAX_TRIPS + 1 if item.trips is None else self._sizes.simplified(item.trips)
-        most = symbolic.bounds(trips)[1]
-        for trip in itertools.count():
-            elements = self._values.elements()
-            active = self._within(active, elements.condition(trip < trips))
-            if item.condition is not None:
-                active = self._within(active, elements.value(item.condition))
-            uncertain = active is not None and active.node.number is None
-            if most > MAX_TRIPS and (uncertain or trip == MAX_TRIPS):
-                raise UnsupportedError(
-                    f"{origin} may run more than {MAX_TRIPS:,} times, and loops are unrolled for "
-                    "LiteRT. Bound its count with --input or --capacity"
-                )
-            self._sizes.define(item.counter, Labeled.plain(constant(trip)))
-            if trip >= most or not self._run(item.body, active):
-                break
-        for step in assigns:
-            if step.row is not None:
-                self._stack(step.target)
-
-    def _stack(self, stack: Tensor) -> None:
-        rows = self._rows.pop(stack, [Labeled.plain(constant(0, compute_type(stack.dtype)))])
-        extents = self._values.extents(stack) | {0: 1}
-        moved = [row.renamed({a: a + 1 for a in range(stack.rank)}).fitted(extents) for row in rows]
-        self._values.known[stack] = joined(moved, [extents] * len(rows), 0)

@@ -4,6 +4,7 @@ This is why an operator needs no export rule of its own. Each loop counter becom
 load a slice or a gather, and each reduction a LiteRT reduction or a matrix product.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 
@@ -16,7 +17,7 @@ from onnxcc.loops import Scalar, Tensor
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.loops.scalar import Opaque, identity_of
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
-from onnxcc.tools.convert.litert import arrays, products
+from onnxcc.tools.convert.litert import arrays, products, subgraphs
 from onnxcc.tools.convert.litert.arithmetic import (
     apply,
     clamp,
@@ -31,6 +32,7 @@ from onnxcc.tools.convert.litert.network import Node, compute_type, constant, op
 from onnxcc.tools.convert.litert.sizes import Sizes
 
 _OVERFLOWING = ("add", "sub", "mul", "neg")
+_MOST_PADDED_TERMS = 256
 
 
 def _as_index(x: Node) -> Node:
@@ -51,6 +53,12 @@ def _on_indices(op: str, *operands: Node) -> Node:
         case "select":
             return where(arrays.cast(first, BOOL), parts[1], last)
     return reduce(partial(apply, op), parts)
+
+
+def _is_read_from_data(dim: Dim) -> bool:
+    atoms = dim.atoms() if isinstance(dim, Expr) else []
+    inner = (arg for atom in atoms if isinstance(atom, Apply) for arg in atom.args)
+    return any(isinstance(atom, Opaque) for atom in atoms) or any(map(_is_read_from_data, inner))
 
 
 def pointwise(primitive: str, *inputs: Labeled) -> Labeled:
@@ -189,6 +197,9 @@ class Vectorizer:
 
     def _reduce(self, node: Scalar) -> Labeled:
         (primitive, variables), body = node.detail, node.args[0]
+        most = math.prod(symbolic.bounds(self._sizes.simplified(dim))[1] for dim in node.dims)
+        if most > _MOST_PADDED_TERMS and any(map(_is_read_from_data, node.dims)):
+            return self._reduce_in_loop(node)
         extents = {label: self._sizes.capacity(size) for label, size in zip(variables, node.dims)}
         self.extents |= extents
         counted = self.in_range(dict(zip(variables, node.dims)))
@@ -207,3 +218,27 @@ class Vectorizer:
         axes = common_axes([terms], variables)
         along = [axes.index(label) for label in variables]
         return Labeled(arrays.reduce(primitive, terms.in_layout(axes, extents), along), axes)
+
+    def _reduce_in_loop(self, node: Scalar) -> Labeled:
+        """A reduction whose length differs between elements, as in RoiAlign: a WHILE over terms."""
+        (primitive, variables), body = node.detail, node.args[0]
+        inner = Vectorizer(self._sizes, self._load, self.extents, self._exact_arithmetic)
+        trip = rest = subgraphs.parameter(constant(0))
+        trips, counted = constant(1), []
+        for variable, dim in zip(variables, node.dims):
+            counts = self.index(dim)
+            longest = arrays.reduce("max", counts.node, range(counts.node.rank))
+            longest = apply("max", arrays.reshape(longest, ()), 1)
+            position = inner._done[variable] = Labeled.plain(floor_mod(rest, longest))
+            rest, trips = floor_div(rest, longest), apply("mul", trips, longest)
+            counted.append(pointwise("lt", position, counts))
+        neutral = self.value(identity_of(primitive, body.dtype))
+        term = combined(
+            where, reduce(partial(pointwise, "and"), counted), inner.value(body), neutral
+        )
+        start = arrays.filled(term.node.shape, neutral.node)
+        total = subgraphs.parameter(start)
+        following = apply("add", trip, 1), apply(primitive, total, term.node)
+        going = apply("lt", trip, trips)
+        _, result = subgraphs.while_loop((constant(0), start), (trip, total), going, following)
+        return Labeled(result, term.axes)
