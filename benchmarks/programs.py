@@ -158,8 +158,10 @@ def ultralytics():
         found = [
             model(file, verbose=False)[0].boxes for file in sorted(ultralytics.ASSETS.iterdir())
         ]
-        classes = [kind for boxes in found for kind in boxes.cls.tolist()]
-        return classes, np.concatenate([np.column_stack([x.xyxyn, x.conf]) for x in found])
+        rows = np.concatenate([np.column_stack([x.cls, x.xyxyn, x.conf]) for x in found])
+        # By class and then by place, since the order by score hangs on the last bits.
+        rows = rows[np.lexsort([rows[:, 1:5] @ [1, 3, 7, 17], rows[:, 0]])]
+        return rows[:, 0].tolist(), rows[:, 1:]
 
     return work
 

@@ -39,3 +39,9 @@ def test_casts(dtype):
         actual, wanted = actual.astype(np.float32), wanted.astype(np.float32)
         np.testing.assert_array_equal(actual, wanted)
         assert (np.signbit(actual) == np.signbit(wanted))[wanted == 0].all()
+
+
+def test_litert_refuses_to_round_to_float8(tmp_path):
+    model = parse("g (float[4] x) => (float[4] y) { a = Cast<to=17>(x)  y = Cast<to=1>(a) }", 19)
+    with pytest.raises(onnxcc.UnsupportedError, match="float8_e4m3fn"):
+        onnxcc.export(model, tmp_path / "model.tflite", format="litert", check=False)

@@ -15,7 +15,8 @@ FEED = {"x": floats(2, 40)}
 
 def test_every_random_operator_passes():
     model = parse(
-        """g (float[2, n] x) => (a, b, c, d, e, f) {
+        """g (float[2, n] x) => (a, b, c, d, e, f, g, h) <bool training = {1}> {
+        g, h = Dropout(x, "", training)
         a = RandomUniform<shape=[9], low=2.0, high=3.0>()
         b = RandomNormal<shape=[3, 2], dtype=11>()
         c = RandomUniformLike(x)  d = RandomNormalLike<seed=1.0>(b)

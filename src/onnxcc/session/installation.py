@@ -135,6 +135,28 @@ def _stand_in() -> None:
                 yield Installed()
 
     sys.meta_path.append(Finder())
-    package = _module(_NAME, _INTERFACE | {"capi": capi, ORIGINAL: None})
-    for module in (package, capi, *(getattr(capi, name) for name in _PARTS_OF_CAPI)):
-        sys.modules[module.__name__] = module
+    helper = _module(f"{_NAME}.transformers.io_binding_helper", {"TypeHelper": _TypeHelper})
+    transformers = _module(f"{_NAME}.transformers", {"io_binding_helper": helper})
+    parts = [getattr(capi, name) for name in _PARTS_OF_CAPI]
+    package = _module(
+        _NAME, _INTERFACE | {"capi": capi, "transformers": transformers, ORIGINAL: None}
+    )
+    sys.modules.update(
+        {each.__name__: each for each in (package, capi, *parts, transformers, helper)}
+    )
+
+
+class _TypeHelper:
+    """From a NodeArg's type to NumPy's or PyTorch's, for libraries that bind memory."""
+
+    @staticmethod
+    def ort_type_to_numpy_type(ort_type: str) -> type:
+        import onnx
+
+        code = onnx.TensorProto.DataType.Value(ort_type.removeprefix("tensor(")[:-1].upper())
+        return onnx.helper.tensor_dtype_to_np_dtype(code).type
+
+    @staticmethod
+    def ort_type_to_torch_type(ort_type: str) -> object:
+        name = _TypeHelper.ort_type_to_numpy_type(ort_type).__name__
+        return getattr(importlib.import_module("torch"), name)

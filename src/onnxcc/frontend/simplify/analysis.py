@@ -31,11 +31,15 @@ MOST_UNROLLED = 64  # trips of a loop that makes a sequence
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
+def may_drop(node: ir.Node) -> bool:
+    """Whether a node is a Dropout that is told whether it is in training mode."""
+    return node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None
+
+
 def is_random(node: ir.Node) -> bool:
     """Whether two runs of a node on the same inputs may differ."""
-    training = node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None
     inner = (each for graph in subgraphs(node) for each in graph)
-    return training or node.op_type.startswith(_RANDOM) or any(map(is_random, inner))
+    return may_drop(node) or node.op_type.startswith(_RANDOM) or any(map(is_random, inner))
 
 
 class UnknownRank(UnsupportedError):

@@ -14,7 +14,7 @@ from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.graph.editor import Editor
 from onnxcc.frontend.infer.tracer import subgraphs
 from onnxcc.frontend.ops import Registry
-from onnxcc.frontend.simplify.analysis import Analysis
+from onnxcc.frontend.simplify.analysis import Analysis, may_drop
 
 _SHAPED = ("RandomUniform", "RandomNormal")
 _OPERATORS = (*_SHAPED, "RandomUniformLike", "RandomNormalLike", "Bernoulli", "Multinomial")
@@ -35,7 +35,7 @@ def replace_random_operators(prepared: Prepared, registry: Registry) -> bool:
 
 
 def _is_random(node: ir.Node) -> bool:
-    return not node.domain and node.op_type in _OPERATORS
+    return not node.domain and (node.op_type in _OPERATORS or may_drop(node))
 
 
 class _Replacer:
@@ -49,12 +49,29 @@ class _Replacer:
             for inner in subgraphs(node):
                 self.fix(inner, (*iterations, *inner.inputs[: int(node.op_type == "Loop")]))
             if _is_random(node):
-                (old,), self._nodes = node.outputs, []
-                dtype = self._known.dtype(old) or np.dtype(np.float32)
-                new = self._add("Cast", self._draw(node, iterations), to=_code(dtype))
+                self._nodes = []
+                if node.op_type == "Dropout":
+                    new = self._dropped(node, iterations)[: len(node.outputs)]
+                else:
+                    new = [self._like(node.outputs[0], self._draw(node, iterations))]
                 ir.convenience.replace_nodes_and_values(
-                    graph, node, [node], self._nodes, [old], [new]
+                    graph, node, [node], self._nodes, node.outputs, new
                 )
+
+    def _like(self, old: ir.Value, new: ir.Value) -> ir.Value:
+        return self._add("Cast", new, to=_code(self._known.dtype(old) or np.float32))
+
+    def _dropped(self, node: ir.Node, iterations: tuple[ir.Value, ...]) -> list[ir.Value]:
+        """Dropout's result and its mask."""
+        add, real = self._add, _code(np.float32)
+        data, ratio, training = node.inputs
+        assert data is not None and training is not None
+        share = add("Cast", ratio or np.array(0.5), to=real)
+        share = add("Mul", share, add("Cast", training, to=real))
+        noise = self._noise(self._generator.random(_TABLE), add("Shape", data), iterations)
+        mask = add("Not", add("Less", noise, share))
+        gain = add("Div", add("Cast", mask, to=real), add("Sub", np.ones((), np.float32), share))
+        return [add("Mul", data, self._like(data, gain)), mask]
 
     def _add(self, op_type: str, *inputs: ir.Value | np.ndarray, **attributes: Any) -> ir.Value:
         values = [

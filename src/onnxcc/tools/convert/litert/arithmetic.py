@@ -5,7 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from onnxcc.base.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, Array, DType, integer_range
+from onnxcc.base.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    INT32,
+    INT64,
+    MINIFLOATS,
+    Array,
+    DType,
+    integer_range,
+)
 from onnxcc.base.errors import UnsupportedError
 from onnxcc.loops.primitives import PRIMITIVES
 from onnxcc.tools.convert.litert import peephole
@@ -39,6 +49,8 @@ _ERF_LIMIT = 4.0
 
 def converted(x: Node, dtype: DType) -> Node:
     """Cast to an ONNX type, held in its `compute_type`. Narrow integers wrap around."""
+    if dtype in MINIFLOATS:
+        raise UnsupportedError(f"rounds to {dtype}, which LiteRT cannot")
     wide = cast(x, compute_type(dtype))
     if dtype in FLOATS or dtype == wide.dtype or x.dtype in (BOOL, FLOAT32):
         return wide
