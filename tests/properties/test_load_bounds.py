@@ -73,6 +73,7 @@ def search(model, feed):
         facts, feed, fixed = traced(model, feed)
     except onnxcc.Error:
         return set(), 0
+    feed = {name: facts.labels.encode(name, x, {}) for name, x in feed.items()}
     changes = list(resized_feeds(feed, fixed))
     random.Random(0).shuffle(changes)
     found, accepted = set(), 0
