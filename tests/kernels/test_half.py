@@ -146,8 +146,8 @@ def test_hand_made_weights_stay_in_float32():
     ("dtype", "options", "kernel"),
     [
         (np.float16, {"target": "cortex-a76"}, "matmul float16"),
-        (np.float16, {"target": "cortex-a76", "precision": "f32"}, "matmul"),
-        (np.float16, {"target": "cortex-a72"}, "matmul"),
+        (np.float16, {"target": "cortex-a76", "precision": "f32"}, "matmul float16 weights"),
+        (np.float16, {"target": "cortex-a72"}, "matmul float16 weights"),
         (np.float32, {"target": "cortex-a76"}, "matmul"),
         (np.float32, {"target": "cortex-a72", "precision": "half"}, "matmul"),
     ],

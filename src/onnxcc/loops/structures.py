@@ -4,9 +4,10 @@ A structure is a hint: the tensor that carries one keeps its plain definition, w
 no generator claims it and which the generators are tested against.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from onnxcc.loops.tensor import Tensor
+from onnxcc.loops.tensor import Index, Tensor
 from onnxcc.symbolic import Dim, ceil_div, maximum, minimum
 
 
@@ -80,6 +81,10 @@ class Dequantized:
     scale: Tensor | None = None
 
 
+class AllowsByteRows:
+    """Quantized weights whose file lets the rows that multiply them be rounded to 8 bits."""
+
+
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """The nearest steps to `source`, for a `scale` and a `zero` that are single or broadcast."""
@@ -87,6 +92,18 @@ class Quantized:
     source: Tensor
     zero: Tensor
     scale: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Appended:
+    """A key-value cache of [batch, heads, rows, width], with `new` behind each sample's kept rows.
+
+    `kept` gives their number for a sample. Any rows after the new ones are zeros.
+    """
+
+    past: Tensor
+    new: Tensor
+    kept: Callable[[Index], Dim]
 
 
 @dataclass(frozen=True, eq=False)

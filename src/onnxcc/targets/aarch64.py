@@ -10,6 +10,7 @@ from onnxcc.targets.description import (
     Intrinsic,
     Multiply,
     Target,
+    by_codes,
     given,
     opaque,
 )
@@ -47,6 +48,7 @@ _DOT = replace(
     _by_lane("int8", "vdotq_laneq_s32({0}, (int8x16_t){1}, (int8x16_t){2}, {lane})"),
     lanewise="vdotq_s32({0}, (int8x16_t){1}, (int8x16_t){2})",
 )
+_CODES = by_codes(_DOT.lanewise, "int8")
 _MATRIX = Multiply("int8", "int8", "vmmlaq_s32({0}, (int8x16_t){2}, (int8x16_t){1})")
 
 
@@ -128,8 +130,6 @@ _HELPERS = {
     "vf vload_one_float16(const void *p)": """vf x;
         __asm__("ldr %h0, %1" : "=w"(x) : "m"(*(const char (*)[2])p));
         return x;""",
-    "vf vfrom_float16(vuint16 x)": "return vcvt_f32_f16((float16x4_t)x);",
-    "vuint16 vfloat16(vf x)": "return (vuint16)vcvt_f16_f32(x);",
     "vf vwiden_low(vf x)": "return vcvt_f32_f16(vget_low_f16((float16x8_t)x));",
     "vf vwiden_high(vf x)": "return vcvt_high_f32_f16((float16x8_t)x);",
     "vf vnarrow(vf a, vf b)": "return (vf)vcvt_high_f16_f32(vcvt_f16_f32(a), b);",
@@ -168,6 +168,8 @@ _INTRINSICS = given(
     vf_add="return vaddvq_f32(x);",
     vf_max="return vmaxvq_f32(x);",
     vf_min="return vminvq_f32(x);",
+    vfloat16="return (vuint16)vcvt_f16_f32(x);",
+    vfrom_float16="return vcvt_f32_f16((float16x4_t)x);",
     vround_float16="return vcvt_f32_f16(vcvt_f16_f32(x));",
     # An estimate of the reciprocal and two of Newton's steps take a third of a division's time.
     vratio="""vf r = vrecpeq_f32(b);
@@ -195,7 +197,7 @@ AARCH64 = InstructionSet(
     slow_functions=True,
     multiplies={"f32": _FLOAT, "int8": _WIDENING, "symmetric int8": _SYMMETRIC},
     extensions={
-        "dotprod": Extension("asimddp", "dotprod", "+dotprod", {"int8": _DOT}),
+        "dotprod": Extension("asimddp", "dotprod", "+dotprod", {"int8": _DOT, **_CODES}),
         "fp16": Extension("asimdhp", "fullfp16", "+fp16", {"half": _HALF}),
         "i8mm": Extension("i8mm", "i8mm", "+i8mm", {"matrix int8": _MATRIX}),
     },

@@ -54,11 +54,19 @@ class Multiply:
     lanewise: str = ""  # a step in which {2} has a word of its own for each lane of the sums
     pair_order: tuple[int, ...] = ()  # of the 16-bit parts of a vector of weights, if unusual
     temporaries: int = 0  # registers
+    halves: bool = False  # each lane of the sums is two of 16 bits, which are added at the end
 
 
 def dot_product(left: str | None, right: str, instructions: float = 1) -> Multiply:
     """The form that calls the helper `vdot_LEFT`."""
     return Multiply(left, right, "$vdot_{left}({0}, $vword(&{2}), {1})", instructions)
+
+
+def by_codes(
+    step: str, right: str = "uint8", bits: tuple[int, ...] = (4, 8)
+) -> dict[str, Multiply]:
+    """The forms for weights' codes of at most so many bits. Their {2} is a word in every lane."""
+    return {f"{n}-bit codes": Multiply("int8", right, step, halves=8 not in bits) for n in bits}
 
 
 # The forms that any instruction set has, by what they are for.

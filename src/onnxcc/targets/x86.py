@@ -13,6 +13,7 @@ from onnxcc.targets.description import (
     Intrinsic,
     Intrinsics,
     Multiply,
+    by_codes,
     by_lane,
     dot_product,
     given,
@@ -26,7 +27,9 @@ _MULTIPLIES = PORTABLE_MULTIPLIES | {
     "int8": dot_product("int16", "int16", instructions=1.5),
     "half": dot_product("int16", "int16", instructions=1.2),
 }
+_NIBBLES = by_codes("$vdot_nibbles({0}, {1}, {2})", bits=(4,))  # these are too small to saturate
 _VNNI = {"int8": dot_product("uint8", "int8"), "half": dot_product("int16", "int16")}
+_VNNI |= by_codes("$vdot_uint8({0}, {1}, {2})")
 _SCALARS = {f"rounded_{kind}": opaque("defined(__SSE2__)", "x") for kind in ("float", "double")}
 
 
@@ -38,6 +41,29 @@ def _accumulate(instruction: str, register: str, qualifier: str = "") -> str:
 def _multiply_pairs(register: str) -> str:
     operands = f'"={register}"(x) : "{register}"(x), "{register}"(w)'
     return f'__asm__("vpmaddwd %2, %1, %0" : {operands});\nreturn (vi)((vu)sums + (vu)x);'
+
+
+def _compact_weights(condition: str, register: str) -> Intrinsics:
+    """The helpers that read 16-bit floats and multiply 4-bit codes."""
+
+    def assembly(text: str, result: str, *operands: str) -> str:
+        given = ", ".join(f'"{register}"({x})' if x.isalpha() else x for x in operands)
+        return f'{result} y; __asm__("{text}" : "={register}"(y) : {given}); return y;'
+
+    return given(
+        condition,
+        vload_float16=assembly("vcvtph2ps %1, %0", "vf", '"m"(*(const char (*)[sizeof y / 2])p)'),
+        vfloat16=assembly("vcvtps2ph $$0, %1, %0", "vuint16", "x"),
+        vfrom_float16=assembly("vcvtph2ps %1, %0", "vf", "x"),
+        vround_float16="return $vfrom_float16($vfloat16(x));",
+        vlarger=assembly("vpmaxsd %2, %1, %0", "vi", "a", "b"),
+        vadd_halves="const vi ones = $visplat(0x10001);\n"
+        + assembly("vpmaddwd %2, %1, %0", "vi", "x", "ones"),
+        vdot_nibbles=f"""vi t;
+            __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+            : "+{register}"(sums), "=&{register}"(t) : "{register}"(codes), "{register}"(x));
+            return sums;""",
+    )
 
 
 def _widening(lanes: int) -> Intrinsics:
@@ -130,7 +156,7 @@ AVX2 = InstructionSet(
     cpu="x86_64_v3",
     flags=("-mavx2", "-mfma", "-mbmi2"),
     features=("AVX2", "FMA3"),
-    multiplies=_MULTIPLIES,
+    multiplies=_MULTIPLIES | _NIBBLES,
     lookup_cost=16,
     extensions={"vnni": Extension("avx_vnni", "avxvnni", "-mavxvnni", _VNNI)},
     intrinsics={
@@ -159,6 +185,7 @@ AVX2 = InstructionSet(
                 : "+x"(a) : "x"(b));
                 memcpy(p, &a, sizeof a);""",
         ),
+        **_compact_weights("defined(__AVX2__)", "x"),
         **given("defined(__AVXVNNI__)", vdot_uint8=_accumulate("%{vex%} vpdpbusd", "x")),
         "vdot_int16": (
             Intrinsic("defined(__AVXVNNI__)", _accumulate("%{vex%} vpdpwssd", "x")),
@@ -178,7 +205,7 @@ AVX512 = InstructionSet(
     cpu="x86_64_v4+prfchw",
     flags=(*AVX2.flags, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprfchw"),
     features=("AVX512_SKX",),
-    multiplies=_MULTIPLIES | {"half": dot_product("int16", "int16", instructions=2)},
+    multiplies=_MULTIPLIES | _NIBBLES | {"half": dot_product("int16", "int16", instructions=2)},
     lookup_cost=math.inf,
     extensions={
         "bf16": Extension(
@@ -229,6 +256,7 @@ AVX512 = InstructionSet(
             Intrinsic("defined(__AVX512VNNI__)", _accumulate("vpdpwssd", "v")),
             Intrinsic("defined(__AVX512BW__)", _multiply_pairs("v")),
         ),
+        **_compact_weights("defined(__AVX512BW__)", "v"),
         **given("defined(__AVX512VNNI__)", vdot_uint8=_accumulate("vpdpbusd", "v")),
         **given(
             "defined(__AVX512BF16__)",

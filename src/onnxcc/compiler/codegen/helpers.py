@@ -107,6 +107,8 @@ _ONE_LANE = {
     "vf vreal(vi x)": "return (float)x;",
     "vf vload_int8(const int8_t *p)": "return *p;",
     "vf vload_uint8(const uint8_t *p)": "return *p;",
+    "vf vload_float16(const uint16_t *p)": "return $float16_of(*p);",
+    "vf vload_bfloat16(const uint16_t *p)": "return $bfloat16_of(*p);",
     "int vany(int x)": "return x;",
     "vf vabs(vf x)": "return fabsf(x);",
     "vf vbelow(vf a, vf b)": "return a < b ? a : b;",
@@ -200,6 +202,21 @@ def _vector(lanes: int) -> dict[str, str]:
         "vf vround_bfloat16(vf x)": """const vu bits = (vu)x, up = bits + 0x7fff + (bits >> 16 & 1);
             return (vf)($vpick(x != x, (vi)bits | 0x400000, (vi)up) & -65536);""",
         "vuint16 vbfloat16(vf x)": "return $vto_uint16((vi)((vu)$vround_bfloat16(x) >> 16));",
+        "vf vfrom_bfloat16(vuint16 x)": "return (vf)((vu)$vfrom_uint16(x) << 16);",
+        "vf vfrom_float16(vuint16 x)": """const vi bits = $vfrom_uint16(x), size = bits & 0x7fff;
+            const vi normal = (size << 13) + 0x38000000 + ((size >= 0x7c00) & 0x38000000);
+            const vi y = $vpick(size < 0x400, (vi)($vreal(size) * 0x1p-24f), normal);
+            return (vf)((vu)y | (vu)(bits & 0x8000) << 16);""",
+        "vuint16 vfloat16(vf x)": """const vi size = (vi)$vabs(x), sign = (vi)x >> 16 & 0x8000;
+            const vi normal = (vi)(((vu)size - 0x37fff001 + (vu)(size >> 13 & 1)) >> 13);
+            const vi y = $vpick(size < 0x38800000, (vi)($vrounded((vf)size) + 0.5f) & 0x7ff, normal);
+            const vi special = ((size > 0x7f800000) & 0x200) | 0x7c00;
+            return $vto_uint16(sign | $vpick(size >= 0x477ff000, special, y));""",
+        **{
+            f"vf vload_{k}(const uint16_t *p)": f"""vuint16 x; memcpy(&x, p, sizeof x);
+                return $vfrom_{k}(x);"""
+            for k in ("float16", "bfloat16")
+        },
         # Adding 2^13 times the value's power of two rounds it to 11 bits.
         "vf vround_float16(vf x)": """const vf size = $vabs($vrounded(x));
             const vf power = $vclamp((vf)((vi)size & 0x7f800000), 0x1p-14f, 0x1p16f) * 0x1p13f;
@@ -212,7 +229,8 @@ def _vector(lanes: int) -> dict[str, str]:
         "int32_t vi_add(vi x)": across("vi", "(vi)((vu)x + (vu)y)"),
         "int32_t vi_mul(vi x)": across("vi", "(vi)((vu)x * (vu)y)"),
         "int32_t vi_min(vi x)": across("vi", "$vpick(x < y, x, y)"),
-        "int32_t vi_max(vi x)": across("vi", "$vpick(x > y, x, y)"),
+        "vi vlarger(vi a, vi b)": "return $vpick(a > b, a, b);",
+        "int32_t vi_max(vi x)": across("vi", "$vlarger(x, y)"),
         # The rest are the multiply forms of micro-kernels.
         "vi vjoin(const int8_t *a, const int8_t *b)": f"""vi x; memcpy(&x, a, {2 * lanes});
             memcpy((char *)&x + {2 * lanes}, b, {2 * lanes});
@@ -227,6 +245,11 @@ def _vector(lanes: int) -> dict[str, str]:
             return (vf)((vd)sums + (vd)w * x);""",
         "vf vsingle(vf sums, vf x, vf w)": "return sums + x * w;",
         "vf vpaired(vf sums, vf a, vf b, vf c, vf d)": "return sums + (a + b) * (c + d);",
+        "vi vadd_halves(vi x)": "return (x >> 16) + ((vi)((vu)x << 16) >> 16);",
+        "vi vdot_nibbles(vi sums, vi codes, vi x)": f"""
+            typedef int16_t halves __attribute__((vector_size({4 * lanes})));
+            const halves q = (halves)codes, a = (halves)x, low = ((a & 255) ^ 128) - 128;
+            return (vi)((halves)sums + (q & 255) * low + (q >> 8) * (a >> 8));""",
         "vf vdot_bfloat16(vf sums, vi x, vi w)": """sums += (vf)((vu)x << 16) * (vf)((vu)w << 16);
             return sums + (vf)(x & -65536) * (vf)(w & -65536);""",
     }

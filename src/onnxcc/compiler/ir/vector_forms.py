@@ -9,6 +9,7 @@ from onnxcc.loops.scalar import Opaque
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
 
 NARROW = (dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16)
+HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 
 
 def vector_type(dtype: DType) -> str | None:
@@ -63,7 +64,8 @@ def is_vectorisable(node: Scalar, variable: Atom) -> bool:
         if gather_index(node, variable):
             return True
         stride = stride_along(node.dims[0], variable)
-        return stride is not None and (node.dtype == FLOAT32 or (stride == 1 and kind == "vi"))
+        packed = kind == "vi" or node.dtype in HALVES
+        return stride is not None and (node.dtype == FLOAT32 or (stride == 1 and packed))
     if (ramp := ramp_of(node)) is not None:
         return stride_along(ramp, variable) is not None
     if not all(vector_type(arg.dtype) for arg in node.args):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnxcc import symbolic
 from onnxcc.base import dtypes
-from onnxcc.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType, value_type
+from onnxcc.base.dtypes import BOOL, FLOAT32, INT32, DType, value_type
 from onnxcc.compiler.ir import loop_costs
 from onnxcc.compiler.ir.buffers import Buffer
 from onnxcc.compiler.ir.loop_transforms import Loop
@@ -22,6 +22,7 @@ from onnxcc.compiler.ir.syntax import (
     template,
 )
 from onnxcc.compiler.ir.vector_forms import (
+    HALVES,
     NARROW,
     gather_index,
     is_vectorisable,
@@ -105,15 +106,10 @@ class VectorBuilder(ScalarBuilder):
         if (node, lanes) not in self.known:
             strided = node.op == "read" and stride_along(node.dims[0], lanes.variable) != 1
             whole = is_vectorisable(node, lanes.variable) and not (strided and lanes.used)
-            whole |= node.op == "read" and not strided and self._converts(node.dtype)
             values = self._vectorised(node, lanes) if whole else self._by_lane(node, lanes)
             self.known[node, lanes] = values
         found: list[Expression] = self.known[node, lanes]
         return found
-
-    def _converts(self, dtype: DType) -> bool:
-        """Whether it is float16, on a target that converts that a vector at a time."""
-        return dtype == FLOAT16 and self.target.isa.has_helper("vfloat16")
 
     def _declare(self, node: Scalar, values: list[Expression]) -> list[Expression]:
         return [self.declare(vector_type(node.dtype) or "", "v", value) for value in values]
@@ -167,9 +163,8 @@ class VectorBuilder(ScalarBuilder):
         if node.dtype != FLOAT32:
             raw = self.declare(_memory_type(node.dtype), "v", listed(_memory_type(node.dtype), 0))
             self.call("memcpy", raw.address(), place, self._bytes(node.dtype, lanes))
-            if node.dtype == FLOAT16:
-                return call("vfrom_float16", raw)
-            wide = raw if node.dtype == INT32 else call(f"vfrom_{raw.kind[1:]}", raw)
+            source = node.dtype if node.dtype in HALVES else raw.kind[1:]
+            wide = raw if node.dtype == INT32 else call(f"vfrom_{source}", raw)
             return wide.ne(0) if node.dtype == BOOL else wide
         if stride != 1:
             return call("vgather", place, self.dim(stride, literal=True))
@@ -230,7 +225,7 @@ class VectorBuilder(ScalarBuilder):
 
     def store_vectors(self, buffer: Buffer, address: Dim, value: Scalar, lanes: Lanes) -> None:
         dtype, stride = buffer.dtype, stride_along(address, lanes.variable)
-        halves = (dtype == BFLOAT16 or self._converts(dtype)) and stride == 1
+        halves = dtype in HALVES and stride == 1
         if halves and value.op == "cast" and value.args[0].dtype == FLOAT32:
             value = value.args[0]  # storing rounds it
         if dtype in NARROW and stride == 1 and value.op == "cast" and value.args[0].dtype == INT32:
@@ -297,8 +292,7 @@ def _select(dtype: DType, *args: Expression) -> Expression:
 
 
 def _memory_type(dtype: DType) -> str:
-    special = {INT32: "vi", BOOL: "vuint8", BFLOAT16: "vuint16", FLOAT16: "vuint16"}
-    return special.get(dtype) or f"v{dtype}"
+    return "vuint16" if dtype in HALVES else {INT32: "vi", BOOL: "vuint8"}.get(dtype, f"v{dtype}")
 
 
 def _convert(vector: Expression, source: DType, target: DType) -> Expression:

@@ -20,6 +20,7 @@ from onnxcc.base.dtypes import (
 )
 from onnxcc.compiler.kernels import integer
 from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
+from onnxcc.compiler.kernels.compact import compact_kernel
 from onnxcc.compiler.kernels.depthwise import Depthwise
 from onnxcc.compiler.kernels.depthwise_dot import DotDepthwise
 from onnxcc.compiler.kernels.depthwise_half import HalfDepthwise
@@ -40,6 +41,8 @@ from onnxcc.compiler.kernels.normalized import NormalizedSpec
 from onnxcc.compiler.kernels.packing import Panels
 from onnxcc.compiler.kernels.paired import PairedSpec
 from onnxcc.compiler.kernels.problems import Conv2d, MatMul, channels_last
+from onnxcc.compiler.kernels.stored_weights import stored_weights
+from onnxcc.compiler.kernels.unpacked import UnpackedMatMul
 from onnxcc.compiler.kernels.winograd import Winograd
 from onnxcc.compiler.kernels.winograd_matrices import Algorithm
 from onnxcc.compiler.kernels.winograd_tiling import tiles
@@ -168,12 +171,20 @@ def _for_product(form: Product, target: Target) -> list[Kernel]:
     sizes = (left.shape, tuple(range(left.rank)), right.shape[-1], left.dtype, form.zero)
     if left.shape[-1] == 0:
         return []
+    spec = MicroKernelSpec(target, target.isa.multiplies["f32"], FLOAT32)
+    stored = stored_weights(right) if left.dtype == FLOAT32 else None
+    # The 16-bit precisions have 16-bit panels of their own.
+    narrow = target.precision != "f32" and target.precision in target.isa.multiplies
+    if stored and not (narrow and stored.scales is None):
+        panels = _panels(spec, stored.columns, uniform=True)[0]
+        return [compact_kernel(MatMul(*sizes), panels, stored)]
     if right.foldable and right.rank == 2 and left.dtype != FLOAT64:
         return _packed(MatMul(*sizes, weights=right.numpy()), target, _Weights(right.numpy().T))
     problem = MatMul(*sizes, batched=right.rank - 2)
+    if left.dtype == FLOAT32 and (unpacked := UnpackedMatMul.of(problem, right, spec)):
+        return [unpacked]
     if 1 in (problem.columns, problem.rows) or left.dtype not in (FLOAT32, FLOAT64):
         return []  # packing would cost as much as the product
-    spec = MicroKernelSpec(target, target.isa.multiplies["f32"], FLOAT32)
     spec = DoubleSpec(target, DOUBLE, FLOAT64) if left.dtype == FLOAT64 else spec
     found: list[Kernel] = [RuntimeMatMul(problem, p) for p in _panels(spec, problem.columns, True)]
     half = target.precision == "half" and target.isa.multiplies.get("half")

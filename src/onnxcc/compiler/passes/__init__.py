@@ -19,6 +19,7 @@ from onnxcc.compiler.passes.requantize import fold_requantization, shorten_requa
 from onnxcc.compiler.passes.select_kernels import Cheapest, select_kernels
 from onnxcc.compiler.passes.signedness import match_signedness
 from onnxcc.compiler.passes.streaming.rewrite import stream_layers
+from onnxcc.compiler.passes.tables import look_up_stored_tables
 from onnxcc.compiler.schedule import Chooser, Schedule
 from onnxcc.frontend.infer import Facts
 from onnxcc.targets import Target
@@ -30,6 +31,7 @@ PASSES: list[tuple[Callable[[Schedule], None], str | None]] = [
     (refresh_shapes, None),
     (match_signedness, None),
     (use_integer_products, None),
+    (look_up_stored_tables, None),
     (recast_convolutions, "speed"),
     (find_exact_tensors, None),
     (select_kernels, None),

@@ -12,6 +12,7 @@ from onnxcc import symbolic
 from onnxcc.compiler.ir.buffers import Buffer, Space, View
 from onnxcc.compiler.kernels.matmul import RuntimeMatMul
 from onnxcc.compiler.kernels.problems import Range
+from onnxcc.compiler.kernels.unpacked import UnpackedMatMul
 from onnxcc.compiler.passes.bands import band_size, narrow
 from onnxcc.compiler.schedule import Banded, BandGrid, Compute, Schedule, Step, walk
 from onnxcc.loops import Shape
@@ -56,7 +57,7 @@ def fuse_attention(schedule: Schedule) -> None:
 
 def _multiplies_tensors(step: Step) -> bool:
     return isinstance(step, Compute) and isinstance(
-        step.product and step.product.kernel, RuntimeMatMul
+        step.product and step.product.kernel, RuntimeMatMul | UnpackedMatMul
     )
 
 

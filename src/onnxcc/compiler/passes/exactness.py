@@ -6,6 +6,7 @@ is rounded as it would be when stored, and Pow and Log are worked out in float64
 """
 
 from onnxcc.base.dtypes import FLOAT32, FLOAT64, FLOATS, computed_as, has_few_bits
+from onnxcc.compiler.kernels.stored_weights import stored_weights, unfolded
 from onnxcc.compiler.passes.blocks import expressions_of, redefine
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.loops import Convolution, Product, Scalar, Tensor, apply
@@ -28,6 +29,9 @@ def has_exact_weights(tensor: Tensor) -> bool:
     if not isinstance(form, Convolution | Product) or tensor.dtype not in FLOATS:
         return False
     weights = form.weights if isinstance(form, Convolution) else form.right
+    if stored := stored_weights(weights):  # these are never expanded all at once
+        value, columns = unfolded(weights[stored.index]), range(stored.columns)
+        return all(has_few_bits(stored.read(value, columns[k : k + 64])) for k in columns[::64])
     return weights.foldable and has_few_bits(weights.numpy())
 
 

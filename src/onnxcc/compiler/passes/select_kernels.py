@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from onnxcc.base.dtypes import FLOAT32
 from onnxcc.compiler.kernels import Kernel, candidates
+from onnxcc.compiler.kernels.compact import CompactMatMul
 from onnxcc.compiler.kernels.kernel import round_up
 from onnxcc.compiler.kernels.problems import typical
 from onnxcc.compiler.kernels.winograd import Winograd
@@ -48,10 +49,10 @@ def select_kernels(schedule: Schedule) -> None:
         assert isinstance(form, Convolution | Product)
         if has_exact_weights(tensor):
             schedule.exact.add(tensor)
-        # Winograd's sums are short already.
+        # Winograd's sums are short already, and splitting would expand compact weights.
         if (
             may_split
-            and not isinstance(kernel, Winograd)
+            and not isinstance(kernel, Winograd | CompactMatMul)
             and (parts := _split_k(tensor, form, target))
         ):
             schedule.exact.update(parts if tensor in schedule.exact else ())

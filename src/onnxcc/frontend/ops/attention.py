@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from onnxcc.base.dtypes import BOOL, FLOAT64, INT64, DType, computed_as
+from onnxcc.base import limits
+from onnxcc.base.dtypes import BOOL, FLOAT64, INT32, INT64, DType, computed_as
 from onnxcc.base.errors import ModelError
+from onnxcc.frontend.ops.activations import clamp
 from onnxcc.frontend.ops.arguments import dtype_of, expect_rank, expect_shape, one_of
 from onnxcc.frontend.ops.arithmetic import add_terms
 from onnxcc.frontend.ops.gathering import gather
@@ -96,12 +98,16 @@ class CausalMask(NamedTuple):
             return None
 
         def element(i: Index) -> Scalar:
-            ahead = cast(i[3] - i[2], INT64) - self.offset(i[0])
-            seen = self.end(i[0]) > i[3] if self.end else cast(True, BOOL)
+            def limit(position: Scalar) -> Scalar:
+                """In 32 bits, which hold any size, so that keys are compared by the vector."""
+                return clamp(position.cast(INT64), -1, limits.MAX_SIZE).cast(INT32)
+
+            key, query = cast(i[3], INT32), self.offset(i[0]) + i[2]
+            seen = key < limit(self.end(i[0])) if self.end else cast(True, BOOL)
             if self.left >= 0:
-                seen &= ahead >= -self.left
+                seen &= key >= limit(query - self.left)
             if self.right >= 0:
-                seen &= ahead <= self.right
+                seen &= key <= limit(query + self.right)
             return where(seen, cast(0, scores.dtype), filler)
 
         batch = scores.shape[0] if self.end else 1

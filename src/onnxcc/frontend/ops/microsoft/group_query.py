@@ -32,6 +32,7 @@ from onnxcc.loops import (
     to_size,
     where,
 )
+from onnxcc.loops.structures import Appended
 from onnxcc.symbolic import Dim, any_of, equal, maximum
 
 
@@ -60,7 +61,8 @@ class _Cache(NamedTuple):
             old = where(step < 0, past[i], 0) if past else cast(0, new.dtype)
             return where(in_bounds([step], [new.shape[2]]), new[replace(i, 2, step)], old)
 
-        present = Tensor(replace(new.shape, 2, maximum(total, rows)), new.dtype, element)
+        shape = replace(new.shape, 2, maximum(total, rows))
+        present = Tensor(shape, new.dtype, element, past and Appended(past, new, kept_of))
         used = narrow(present, 2, 0, total)
         return present, dequantize(used, scale) if scale else used
 

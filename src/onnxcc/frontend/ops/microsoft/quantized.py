@@ -35,6 +35,7 @@ from onnxcc.loops import (
     elementwise,
     require,
 )
+from onnxcc.loops.structures import AllowsByteRows
 from onnxcc.symbolic import Dim
 
 microsoft_op("QuantizeLinear")(quantize)
@@ -301,7 +302,8 @@ def matmul_n_bits(
         centred = steps[i[1], i[0]].cast(working) - zeros[block].cast(working)
         return centred * scales[block].cast(working)
 
-    return add_terms(matmul(a.cast(working), Tensor((K, N), working, element)), bias).cast(a.dtype)
+    weights = Tensor((K, N), working, element, AllowsByteRows() if accuracy_level == 4 else None)
+    return add_terms(matmul(a.cast(working), weights), bias).cast(a.dtype)
 
 
 # What the sixteen codes stand for in bitsandbytes' two formats, FP4 and NF4.
