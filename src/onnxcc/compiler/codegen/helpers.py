@@ -209,7 +209,8 @@ def _vector(lanes: int) -> dict[str, str]:
             return (vf)((vu)y | (vu)(bits & 0x8000) << 16);""",
         "vuint16 vfloat16(vf x)": """const vi size = (vi)$vabs(x), sign = (vi)x >> 16 & 0x8000;
             const vi normal = (vi)(((vu)size - 0x37fff001 + (vu)(size >> 13 & 1)) >> 13);
-            const vi y = $vpick(size < 0x38800000, (vi)($vrounded((vf)size) + 0.5f) & 0x7ff, normal);
+            const vi tiny = (vi)($vrounded((vf)size) + 0.5f) & 0x7ff;
+            const vi y = $vpick(size < 0x38800000, tiny, normal);
             const vi special = ((size > 0x7f800000) & 0x200) | 0x7c00;
             return $vto_uint16(sign | $vpick(size >= 0x477ff000, special, y));""",
         **{

@@ -60,7 +60,7 @@ class ByteRows:
         depth: Expression,
         results: Expression,
     ) -> None:
-        """The loops for one tile. Its float sums stay in memory: the integers fill the registers."""
+        """The loops for one tile. Its floats stay in memory: the integers fill the registers."""
         blocks, lanes = self.blocks, out.target.lanes
         places = [
             [results + (r * blocks.width + at) for at in range(0, blocks.width, lanes)]

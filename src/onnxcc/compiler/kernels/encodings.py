@@ -20,7 +20,7 @@ type Steps = Iterator[tuple[Expression, list[Expression]]]
 
 @dataclass(frozen=True)
 class Encoding(ABC):
-    """A panel is `width` columns. It is a series of lines, which have an element for each column."""
+    """A panel is `width` columns. It is a series of lines, with an element for each column."""
 
     width: int
 

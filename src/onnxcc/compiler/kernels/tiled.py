@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ class Piece(NamedTuple):
     """Some rows of a block, whose sums with one panel go to `results`."""
 
     first: Dim
-    count: Dim
+    rows: Dim
     results: Expression
 
 
@@ -49,7 +48,7 @@ class TiledMatMul(PackedMatMul):
 
     @property
     def _most(self) -> int:
-        """The rows of a block: many, to share the work on each panel, but no more than stay cached."""
+        """The rows of a block, which share the work on each panel and must stay cached."""
         target, tile = self.panels.spec.target, self._tile_rows
         most = min(max(target.blocking_bytes // 2 // self._row_bytes, 8 * tile), _MOST_ROWS)
         every = max(symbolic.bounds(self.problem.rows)[1], 1)
@@ -120,7 +119,7 @@ class TiledMatMul(PackedMatMul):
         plain = RegisterEpilogue.identity(FLOAT32)
         out.call(
             out.library.function(gemm, self.panels.spec, Addressing(), self.panels.vectors, plain),
-            *map(out.dim, (piece.count, rows.depth)),
+            *map(out.dim, (piece.rows, rows.depth)),
             *rows.arguments(out, piece.first),
             *(panel, NULL, ahead, out.dim(pace), piece.results, self.panels.width),
         )
@@ -143,7 +142,7 @@ class Operands(NamedTuple):
 
     @staticmethod
     def given(out: StepBuilder, rows: Rows, piece: Piece) -> list[Expression]:
-        sizes = map(out.dim, (piece.count, rows.depth))
+        sizes = map(out.dim, (piece.rows, rows.depth))
         return [*sizes, *rows.arguments(out, piece.first), piece.results]
 
     def tiles(
