@@ -206,3 +206,34 @@ def test_the_phase_of_a_negative_real_bin_is_plus_pi_in_an_exported_atan2(kind):
     spectrum, above = model.run({"x": x[..., None]}).values()
     assert above[:, [0, 4]].tolist() == [[True, True], [False, False]]
     assert np.abs(spectrum[:, [0, 4], 1]).max() < np.finfo(x.dtype).eps / 100
+
+
+@pytest.mark.parametrize(
+    ("size", "lengths"), [("n", (1, 2, 3, 12, 64, 127, 65536, 100_003)), ("134", (134,))]
+)
+def test_a_dft_of_any_length(size, lengths):
+    """The longest would take minutes in quadratic time."""
+    text = f"""g (double[3, {size}, 2] x) => (double[] forward, double[] backward) {{
+        forward = DFT(x)  backward = DFT <inverse = 1> (x)
+    }}"""
+    model = onnxcc.compile(parse(text, 17))
+    for n in lengths:
+        x = np.random.default_rng(n).standard_normal((3, n, 2))
+        for y, reference in zip(model.run({"x": x}).values(), (np.fft.fft, np.fft.ifft)):
+            expected = reference(x @ [1, 1j])
+            np.testing.assert_allclose(y @ [1, 1j], expected, 0, 1e-13 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_of_long_rows_with_ties_and_nans(largest):
+    text = f"""g (float[3, n] x, int64[1] k) => (float[] y, int64[] places) {{
+        y, places = TopK <largest = {largest}> (x, k)
+    }}"""
+    model = onnxcc.compile(parse(text))
+    x = np.random.default_rng(0).integers(0, 300, (3, 1000)).astype(np.float32)
+    x[1], x[2, [0, 1, 400, 999]] = np.sort(x[1]), np.nan
+    keys = np.nan_to_num(x, nan=1000) * (-1 if largest else 1)
+    for k in (0, 1, 3, 7, 129, 1000):
+        y, places = model.run({"x": x, "k": [k]}).values()
+        np.testing.assert_array_equal(places, np.argsort(keys, stable=True)[:, :k])
+        np.testing.assert_array_equal(y, np.take_along_axis(x, places, 1))

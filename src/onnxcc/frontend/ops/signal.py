@@ -1,12 +1,12 @@
 """Fourier transforms and the mel filter bank."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 
 import ml_dtypes
 
-from onnxcc.base.dtypes import FLOAT64, DType
+from onnxcc.base.dtypes import FLOAT64, INT64, DType
 from onnxcc.base.errors import ModelError
 from onnxcc.frontend.ops.arguments import (
     constant_size,
@@ -19,9 +19,11 @@ from onnxcc.frontend.ops.movement import reshape_to
 from onnxcc.frontend.ops.registry import op
 from onnxcc.loops import (
     Index,
+    Routine,
     Scalar,
     Tensor,
     apply,
+    branch,
     cast,
     flatten_index,
     fold,
@@ -33,68 +35,169 @@ from onnxcc.loops import (
     unflatten_index,
     where,
 )
-from onnxcc.symbolic import Dim, all_of, equal, minimum, product
+from onnxcc.symbolic import Dim, all_of, any_of, equal, minimum, product, select
 
 _UNROLLED = 5  # the largest radix whose sum is written out
+_LARGEST_RADIX = 64  # a length with a larger prime factor is padded to a power of two
+
+type Complex = Sequence[Tensor]  # the real parts, and the imaginary parts
 
 
-def _radices(length: Dim) -> Iterator[Dim]:
-    """The radices of the FFT's passes. A symbolic length gets one pass, which is a plain DFT."""
-    if isinstance(length, int):
-        for factor in (4, *range(2, math.isqrt(length) + 1)):
-            while length % factor == 0:
-                yield factor
-                length //= factor
+def _radices(length: int) -> Iterator[int]:
+    """The radices of the FFT's passes."""
+    for factor in (4, *range(2, math.isqrt(length) + 1)):
+        while length % factor == 0:
+            yield factor
+            length //= factor
     if length != 1:
         yield length
 
 
-def _roots(length: Dim, sign: int) -> tuple[Tensor, Tensor]:
-    """The twiddle factors exp(sign * 2 pi i k / length), with exact zeros where they belong."""
+def _roots(
+    length: Dim, sign: int, count: Dim, power: Callable[[Dim], Dim] = lambda k: k
+) -> Complex:
+    """exp(sign * 2 pi i power(k) / length) for each k below `count`, with exact zeros."""
 
     def part(name: str, zero_at: Dim, factor: int) -> Tensor:
         def element(i: Index) -> Scalar:
-            angle = cast(i[0], FLOAT64) * (2 * math.pi) / length
-            return where(equal(4 * i[0] % (2 * length), zero_at), 0, apply(name, angle) * factor)
+            k = power(i[0])
+            angle = cast(k, FLOAT64) * (2 * math.pi) / length
+            is_zero = any_of(equal(4 * k, zero_at), equal(4 * k, zero_at + 2 * length))
+            return where(is_zero, 0, apply(name, angle) * factor)
 
-        return Tensor([length], FLOAT64, element).stored()
+        return Tensor([count], FLOAT64, element).stored()
 
     return part("cos", length, 1), part("sin", 0, sign)
 
 
-def _transformed(real: Tensor, imaginary: Tensor, sign: int) -> tuple[Tensor, Tensor]:
-    """The transform of each column of a matrix, by Stockham's mixed-radix algorithm.
+def _transformed(x: Complex, sign: int) -> Complex:
+    """The transform of each column of a matrix, in n log n time at any length."""
+    length = x[0].shape[0]
+    if isinstance(length, int):
+        if max(_radices(length), default=1) <= _LARGEST_RADIX:
+            return _mixed_radix(x, sign)
+        return _bluestein(x, sign, 1 << (2 * length - 2).bit_length(), _mixed_radix)
+    is_power = to_size((cast(length, INT64) & (length - 1)).eq(0), "power_of_two")
+    below = cast(select(is_power, length, 2 * length - 1) - 1, INT64)
+    for shift in (1, 2, 4, 8, 16):
+        below = below | apply("shr", below, shift)
+    padded = to_size(below + 1, "padded", 4 * length)
+    return branch(
+        is_power, lambda: _radix_two(x, sign), lambda: _bluestein(x, sign, padded, _radix_two)
+    )
+
+
+def _bluestein(
+    x: Complex, sign: int, padded: Dim, transform: Callable[[Complex, int], Complex]
+) -> Complex:
+    """A transform of any length, as a convolution that transforms of length `padded` can do.
+
+    As jk = (j^2 + k^2 - (k - j)^2) / 2, the result is chirp * ((x * chirp) convolved with the
+    conjugate chirp), where chirp[k] = exp(sign * pi i k^2 / length).
+    """
+    length, columns = x[0].shape
+    chirp = _roots(2 * length, sign, length, lambda k: k * k % (2 * length))
+
+    def product_of(rows: Dim, a: Complex, b: Complex) -> Complex:
+        """Each row of `a` times that entry of `b`, and then zeros up to `rows`."""
+
+        def part(which: int, i: Index) -> Scalar:
+            value = _times([each[i] for each in a], [each[i[0]] for each in b], which)
+            return where(i[0] < a[0].shape[0], value, 0)
+
+        return [Tensor((rows, columns), FLOAT64, partial(part, which)) for which in (0, 1)]
+
+    def tap(which: int, i: Index) -> Scalar:
+        distance = minimum(i[0], padded - i[0])
+        return where(distance < length, chirp[which][distance] * (1 - 2 * which), 0) / padded
+
+    taps = [Tensor((padded, 1), FLOAT64, partial(tap, which)) for which in (0, 1)]
+    response = [reshape_to(each, [padded]) for each in transform(taps, -1)]
+    spectrum = transform(product_of(padded, x, chirp), -1)
+    return product_of(length, transform(product_of(padded, spectrum, response), 1), chirp)
+
+
+def _times(a: Sequence[Scalar], b: Sequence[Scalar], which: int) -> Scalar:
+    """The real or the imaginary part of a product."""
+    return a[0] * b[1] + a[1] * b[0] if which else a[0] * b[0] - a[1] * b[1]
+
+
+def _radix_two(x: Complex, sign: int) -> Complex:
+    """Like `_mixed_radix`, for a power of two that only a run can tell."""
+    (length, columns), size = x[0].shape, x[0].size
+    roots = _roots(length, sign, length // 2)
+    with Routine() as routine:
+        # Each pass reads one side of these, and writes the other.
+        work = [routine.tensor((2, size), FLOAT64) for _ in x]
+        results = [routine.tensor((length, columns), FLOAT64) for _ in x]
+        with routine.loops((length, columns)) as i:
+            for target, source in zip(work, x):
+                routine.store(target, (0, i[0] * columns + i[1]), source[i])
+        side, done, stride = routine.local(0), routine.local(1), routine.local(length // 2)
+        with routine.repeat_while(stride.value > 0):
+            width = stride.index * columns
+            with routine.loop(done.value) as f:
+                root = [routine.local(part[f * stride.index]).value for part in roots]
+                with routine.loop(cast(width, INT64)) as j:
+                    even, odd = (
+                        [
+                            routine.local(part[side.index, (2 * f + k) * width + j]).value
+                            for part in work
+                        ]
+                        for k in (0, 1)
+                    )
+                    for which, part in enumerate(work):
+                        turned = routine.local(_times(odd, root, which)).value
+                        place = f * width + j
+                        routine.store(part, (1 - side.index, place), even[which] + turned)
+                        routine.store(
+                            part,
+                            (1 - side.index, place + length // 2 * columns),
+                            even[which] - turned,
+                        )
+            side.set(1 - side.value)
+            done.set(done.value * 2)
+            stride.set(stride.value / 2)
+        with routine.loops((length, columns)) as i:
+            for target, source in zip(results, work):
+                routine.store(target, i, source[side.index, i[0] * columns + i[1]])
+    return results
+
+
+def _mixed_radix(x: Complex, sign: int) -> Complex:
+    """The transform of each column of a matrix of fixed height, by Stockham's algorithm.
 
     After a pass, row f holds that frequency of every `stride`-th sample, from each start in turn.
     """
-    (length, columns), roots = real.shape, _roots(real.shape[0], sign)
-    done: Dim = 1
-    parts = [reshape_to(x, (1, length * columns)) for x in (real, imaginary)]
+    length, columns = constant_size(x[0].shape[0]), x[0].shape[1]
+    roots, done = _roots(length, sign, length), 1
+    parts = [reshape_to(part, (1, length * columns)) for part in x]
     for radix in _radices(length):
         parts = [_pass(parts, roots, radix, done, length, columns, which) for which in (0, 1)]
         done *= radix
-    return reshape_to(parts[0], real.shape), reshape_to(parts[1], real.shape)
+    return [reshape_to(part, (length, columns)) for part in parts]
 
 
 def _pass(
-    parts: list[Tensor],
-    roots: tuple[Tensor, Tensor],
-    radix: Dim,
-    done: Dim,
-    length: Dim,
+    parts: Complex,
+    roots: Complex,
+    radix: int,
+    done: int,
+    length: int,
     columns: Dim,
     which: int,
 ) -> Tensor:
     frequencies = done * radix
-    stride = 1 if frequencies == length else length // frequencies
+    stride = length // frequencies
 
     def element(i: Index) -> Scalar:
         def term(k: Index) -> Scalar:
-            a, b = (part[i[0] % done, k[0] * stride * columns + i[1]] for part in parts)
-            cosine, sine = (root[k[0] * i[0] % frequencies * stride] for root in roots)
-            return a * sine + b * cosine if which else a * cosine - b * sine
+            value = [part[i[0] % done, k[0] * stride * columns + i[1]] for part in parts]
+            return _times(
+                value, [root[k[0] * i[0] % frequencies * stride] for root in roots], which
+            )
 
-        if isinstance(radix, int) and radix <= _UNROLLED:
+        if radix <= _UNROLLED:
             return reduce(Scalar.__add__, (term((k,)) for k in range(radix)))
         return fold("add", [radix], term)
 
@@ -140,11 +243,13 @@ def _fourier(
 
         return Tensor((n, product(others)), FLOAT64, element)
 
-    real, imaginary = _transformed(part(0), part(1), 1 if inverse else -1)
+    real, imaginary = _transformed([part(0), part(1)], 1 if inverse else -1)
 
     def element(i: Index) -> Scalar:
         place = (i[axis], flatten_index(replace(i[:-1], axis), others))
         a, b = (part[place] / n if inverse else part[place] for part in (real, imaginary))
+        if components == 1:  # Not every algorithm leaves these exactly real.
+            b = where(any_of(equal(i[axis], 0), equal(2 * i[axis], n)), 0, b)
         return where(equal(i[-1], 0), a, _above_the_cut(a, b, dtype))
 
     kept = n // 2 + 1 if onesided and not inverse else n

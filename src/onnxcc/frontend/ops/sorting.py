@@ -21,7 +21,9 @@ from onnxcc.loops import (
     to_size,
     where,
 )
-from onnxcc.symbolic import Dim, product
+from onnxcc.symbolic import Dim, ceil_div, minimum, product
+
+_BLOCK = 128  # elements that TopK passes over at once, if none of them is good enough
 
 
 def _below(a: Scalar, b: Scalar) -> Scalar:
@@ -72,19 +74,38 @@ class Heap:
                 slot.set(child.value)
         self._put(slot.index, key.value, place.value)
 
+    def heapify(self) -> None:
+        with self._routine.loop(self.count.value / 2) as step:
+            slot = (self.count.value / 2).index() - 1 - step
+            self._sift(slot, slot)
+
     @contextmanager
     def drain(self, wanted: Scalar) -> Iterator[tuple[Local, Local]]:
         """Heapify, then loop over the entries, best first, while `wanted` holds; then clear."""
         routine = self._routine
-        with routine.loop(self.count.value / 2) as step:
-            slot = (self.count.value / 2).index() - 1 - step
-            self._sift(slot, slot)
+        self.heapify()
         with routine.repeat_while(wanted & (self.count.value > 0)):
             key, place = map(routine.local, self._entry(0))
             self.count.set(self.count.value - 1)
             self._sift(0, self.count.index)
             yield key, place
         self.count.set(0)
+
+
+class _Best(Heap):
+    """The best entries so far. Its root is the worst of them, which a new one has to beat."""
+
+    def _better(self, one: tuple[Scalar, Scalar], other: tuple[Scalar, Scalar]) -> Scalar:
+        return super()._better(other, one)
+
+    def cannot_enter(self, key: Scalar) -> Scalar:
+        """A quick test for a later entry. It is false wherever a NaN takes part."""
+        return key <= self._keys[0] if self._largest else key >= self._keys[0]
+
+    def offer(self, key: Scalar, place: Dim) -> None:
+        with self._routine.when(self._better(self._entry(0), (key, cast(place, INT32)))):
+            self._put(0, key, place)
+            self._sift(0, 0)
 
 
 @op("TopK")
@@ -97,15 +118,30 @@ def top_k(
     with Routine() as routine:
         shape = replace(x.shape, axis, count)
         values, places = routine.tensor(shape, x.dtype), routine.tensor(shape, INT64)
-        heap = Heap(routine, size, x.dtype, bool(largest))
-        with routine.loops(replace(x.shape, axis, 1)) as row:
-            with routine.loop(size) as j:
-                heap.add(x[replace(row, axis, j)], j)
-            taken = routine.local(0)
-            with heap.drain(taken.value < count) as (key, place):
-                routine.store(values, replace(row, axis, taken.index), key.value)
-                routine.store(places, replace(row, axis, taken.index), place.value)
-                taken.set(taken.value + 1)
+        best = _Best(routine, count, x.dtype, bool(largest))
+        with routine.loops(replace(x.shape, axis, minimum(count, 1))) as row:
+
+            def key_at(j: Dim) -> Scalar:
+                return x[replace(row, axis, j)]
+
+            with routine.loop(count) as j:
+                best.add(key_at(j), j)
+            best.heapify()
+            with routine.loop(ceil_div(size - count, _BLOCK)) as block:
+                first = count + block * _BLOCK
+                length = minimum(size - first, _BLOCK)
+                extreme = fold(
+                    "max" if largest else "min", [length], lambda j: key_at(first + j[0])
+                )
+                with (
+                    routine.when(~best.cannot_enter(extreme)),
+                    routine.loop(length) as j,
+                    routine.when(~best.cannot_enter(key_at(first + j))),
+                ):
+                    best.offer(key_at(first + j), first + j)
+            with best.drain(cast(True, BOOL)) as (key, place):
+                routine.store(values, replace(row, axis, best.count.index), key.value)
+                routine.store(places, replace(row, axis, best.count.index), place.value)
     return values, places
 
 
