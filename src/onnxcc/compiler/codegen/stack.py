@@ -45,4 +45,6 @@ def bound(target: Target, driver: int, steps: int, state: int) -> int:
     """For a call of the model, given what its generated parts need and the bytes of its state."""
     fixed_calls = 3 if target.isa.bare else 6  # the run function, its caller, and any dispatch
     total = fixed_calls * call_bytes(target) + state + driver + steps + _LIBRARY_BYTES
+    if target.lanes > 1:  # a compiler keeps many more vectors once it has unrolled and inlined
+        total *= 2
     return -(-total // 64) * 64
