@@ -85,6 +85,7 @@ def test_the_nodes_inside_branches_and_loops_are_listed(tmp_path):
     assert rows["next"].startswith("model_run")
     assert all(rows[name].startswith("step") for name in ("kept", "new", "flipped"))
     assert rows["size"].startswith("folded")
+    assert "model_run" in rows["any"]  # it is the branch's condition
 
 
 @needs("make", "gcc", "clang")

@@ -14,20 +14,30 @@ from onnxcc.targets import Target
 from onnxcc.targets.description import by_lane
 
 _SCALAR = {
-    "index_t min64(index_t a, index_t b)": "return a < b ? a : b;",
-    "index_t max64(index_t a, index_t b)": "return a > b ? a : b;",
-    "index_t broadcast64(index_t a, index_t b)": "return a == 1 ? b : a;",
+    "index_t min64(index_t a, index_t b)": "return (a < b) ? a : b;",
+    "index_t max64(index_t a, index_t b)": "return (a > b) ? a : b;",
+    "index_t broadcast64(index_t a, index_t b)": "return (a == 1) ? b : a;",
     "index_t quotient(index_t a, index_t b)": "return (index_t)((uindex_t)a / (uindex_t)b);",
     "index_t modulo(index_t a, index_t b)": "return (index_t)((uindex_t)a % (uindex_t)b);",
-    "index_t floor_quotient(index_t a, index_t b)": "return b > 0 ? a / b - (a % b < 0) : 0;",
-    "index_t floor_modulo(index_t a, index_t b)": "return b > 0 ? a % b + (a % b < 0) * b : 0;",
+    "index_t floor_quotient(index_t a, index_t b)": (
+        "return (b > 0) ? ((a / b) - ((a % b) < 0)) : 0;"
+    ),
+    "index_t floor_modulo(index_t a, index_t b)": (
+        "return (b > 0) ? ((a % b) + (((a % b) < 0) * b)) : 0;"
+    ),
     "int64_t divide(int64_t a, int64_t b)": (
         "return b == 0 ? 0 : b == -1 ? (int64_t)-(uint64_t)a : a / b;"
     ),
     "int64_t power(int64_t a, int64_t b)": """
-        uint64_t result = 1, base = (uint64_t)a;
-        if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
-        for (; b; b >>= 1, base *= base) result *= b & 1 ? base : 1;
+        uint64_t result = 1u;
+        uint64_t base = (uint64_t)a;
+        if ((b < 0) && (a != 1) && (a != -1)) {
+            return 0;
+        }
+        for (uint64_t rest = (uint64_t)b; rest != 0u; rest >>= 1) {
+            result *= ((rest & 1u) != 0u) ? base : 1u;
+            base *= base;
+        }
         return (int64_t)result;""",
     "int32_t to_int32(double x)": (
         "return x > -2147483649.0 && x < 2147483648.0 ? (int32_t)x : INT32_MIN;"
@@ -36,10 +46,10 @@ _SCALAR = {
     "uint64_t to_uint64(double x)": (
         "return x >= 0 && x < 0x1p64 ? (uint64_t)x : (uint64_t)$to_int64(x);"
     ),
-    "uint32_t float32_bits(float x)": "uint32_t b; memcpy(&b, &x, 4); return b;",
-    "float float32_of(uint32_t b)": "float x; memcpy(&x, &b, 4); return x;",
-    "uint64_t float64_bits(double x)": "uint64_t b; memcpy(&b, &x, 8); return b;",
-    "double float64_of(uint64_t b)": "double x; memcpy(&x, &b, 8); return x;",
+    "uint32_t float32_bits(float x)": "uint32_t b; (void)memcpy(&b, &x, 4); return b;",
+    "float float32_of(uint32_t b)": "float x; (void)memcpy(&x, &b, 4); return x;",
+    "uint64_t float64_bits(double x)": "uint64_t b; (void)memcpy(&b, &x, 8); return b;",
+    "double float64_of(uint64_t b)": "double x; (void)memcpy(&x, &b, 8); return x;",
     "float bfloat16_of(uint16_t b)": "return $float32_of((uint32_t)b << 16);",
     "uint16_t bfloat16_bits(float x)": """
         uint32_t b = $float32_bits(x);
@@ -102,7 +112,7 @@ _ONE_LANE = {
     "vf vsplat(float x)": "return x;",
     "vf vload(const float *p)": "return *p;",
     "void vstore(float *p, vf x)": "*p = x;",
-    "vi viload(const void *p)": "vi x; memcpy(&x, p, sizeof x); return x;",
+    "vi viload(const void *p)": "vi x; (void)memcpy(&x, p, sizeof x); return x;",
     "vi vword(const void *p)": "return $viload(p);",
     "vf vreal(vi x)": "return (float)x;",
     "vf vload_int8(const int8_t *p)": "return *p;",
@@ -111,7 +121,7 @@ _ONE_LANE = {
     "vf vload_bfloat16(const uint16_t *p)": "return $bfloat16_of(*p);",
     "int vany(int x)": "return x;",
     "vf vabs(vf x)": "return fabsf(x);",
-    "vf vbelow(vf a, vf b)": "return a < b ? a : b;",
+    "vf vbelow(vf a, vf b)": "return (a < b) ? a : b;",
     "float vf_add(vf x)": "return x;",
     "void prefetch(uintptr_t at)": "(void)at;",
 }
@@ -278,11 +288,12 @@ def _header(target: Target) -> str:
 #define NO_UNROLL
 #ifdef __GNUC__ /* each step keeps its own registers, stack frame and symbol */
 #define KERNEL static __attribute__((noinline))
+#define HELPER static inline __attribute__((unused))
 #else
 #define KERNEL static
+#define HELPER static inline
 #endif
 #define COLD KERNEL
-#define HELPER static inline
 typedef float vf;
 typedef int32_t vi;
 typedef uint32_t vu;
@@ -323,6 +334,12 @@ typedef uint32_t vu;
 
 def prelude(target: Target, called: Iterable[str], index_bits: int = 64) -> str:
     """The macros and types of a target, and the helpers that some calls need."""
+    indices = "".join(f"typedef {u}int{index_bits}_t {u}index_t;\n" for u in ("", "u"))
+    return "\n".join([_header(target) + indices, *definitions(target, called)])
+
+
+def definitions(target: Target, called: Iterable[str]) -> list[str]:
+    """Each starts with the macro HELPER, and comes after those that it calls."""
     lanes, used, texts = target.lanes, set(called), []
     bodies = (
         _SCALAR
@@ -342,5 +359,4 @@ def prelude(target: Target, called: Iterable[str], index_bits: int = 64) -> str:
             body, helpers = resolved(body)
             used.update(helpers)
             texts.append(f"HELPER {signature} {{\n{indented(body)}}}\n")
-    indices = "".join(f"typedef {u}int{index_bits}_t {u}index_t;\n" for u in ("", "u"))
-    return "\n".join([_header(target) + indices, *reversed(texts)])
+    return texts[::-1]

@@ -38,6 +38,7 @@ def node_table(graph: ir.Graph, facts: Facts, generated: Generated) -> list[Row]
         return list(dict.fromkeys(generated.function_names[generated.calls[k]] for k in numbers))
 
     rows: dict[ir.Node, Row] = {}
+    driver = f"{generated.tables.name}_run"
     for node in reversed(nodes):
         origin, own = origin_of(node), steps.get(origin_of(node), [])
         if node not in live:
@@ -45,14 +46,17 @@ def node_table(graph: ir.Graph, facts: Facts, generated: Generated) -> list[Row]
         elif not own and constant.issuperset(node.outputs):
             rows[node] = Row(origin, [], [], "constant")
         elif any(subgraphs(node)):
-            rows[node] = Row(origin, own, [f"{generated.tables.name}_run", *names(own)])
+            rows[node] = Row(origin, own, [driver, *names(own)])
         elif own:
             rows[node] = Row(origin, own, names(own))
         else:
-            readers = (rows[n] for value in node.outputs for n in value.consumers() if n in rows)
+            readers = [rows[n] for value in node.outputs for n in value.consumers() if n in rows]
             theirs = sorted({number for row in readers for number in row.steps})
-            why = "into its readers" if theirs else "needs no code"
-            rows[node] = Row(origin, theirs, names(theirs), why)
+            functions = [name for row in readers for name in row.functions]
+            if node.graph is not graph and any(value.is_graph_output() for value in node.outputs):
+                functions.append(driver)  # it is handed on by a branch or a loop
+            why = "into its readers" if functions else "needs no code"
+            rows[node] = Row(origin, theirs, list(dict.fromkeys(functions)), why)
     return [rows[node] for node in nodes]
 
 

@@ -10,7 +10,7 @@ from onnxcc import symbolic
 from onnxcc.base import limits
 from onnxcc.base.errors import printable
 from onnxcc.compiler.codegen import Generated
-from onnxcc.compiler.codegen.helpers import prelude
+from onnxcc.compiler.codegen.helpers import definitions
 from onnxcc.compiler.codegen.text import comment, string
 from onnxcc.compiler.codegen.wrapping import wrapped
 from onnxcc.compiler.ir.buffers import ALIGNMENT
@@ -89,7 +89,7 @@ def write_texts(
         parts=[name, *(f"{name}_{part}" for part in library_parts)],
         archive=archive,
         most_loops=DEEPEST + 1,
-        conversions=prelude(find_target("scalar"), _CONVERSIONS),
+        conversions="\n".join(definitions(find_target("scalar"), _CONVERSIONS)),
         node_rows=node_rows,
         c_array=c_array,
         file_size=lambda file: (folder / file).stat().st_size,
