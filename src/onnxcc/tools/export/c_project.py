@@ -104,7 +104,7 @@ def export_c(
             compact_bytes=weights.stat().st_size if compact_weights else None,
             model_bytes=_model_bytes(source),
             code_bytes=code_bytes(generated) if target.isa.bare else None,
-            stack_bytes=generated.stack_bytes,
+            stack_bytes=max(generated.stack_bytes, archive.stack_bytes if archive else 0),
             port_bytes=arena_bound.port_bytes(facts, tables),
             no_vector=no_vector,
             provenance=provenance(source, options, target, own),

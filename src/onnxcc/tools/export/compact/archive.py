@@ -24,6 +24,7 @@ from onnxcc.tools.export.compact.loop_nests import Nest, Stride, fold
 
 _FEWEST_BYTES = 512  # a smaller buffer ships as it is
 _NEST_BYTES = 100  # about what a nest takes in the tables
+_STACK_BYTES = 1536  # for the frames of `pack.c.in`, without the weights that it holds
 _ABSENT = -1
 
 
@@ -101,6 +102,15 @@ class Archive:
                 whole = Loops(Place(0, 0), [(len(words), Place(1, 1))])
                 parts = [Part(buffer.name, [whole], offset, self._store(words))]
             self.parts += parts or ()
+
+    @property
+    def most_taps(self) -> int:
+        return max((part.taps for part in self.parts), default=1)
+
+    @property
+    def stack_bytes(self) -> int:
+        """At most, for packing, which holds 16 floats for each tap."""
+        return _STACK_BYTES + 64 * self.most_taps
 
     def _store(self, array: Array | None) -> int:
         if array is None:
