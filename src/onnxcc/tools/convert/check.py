@@ -103,7 +103,7 @@ def _run(engine: str, file: Source, feed: Feed) -> Feed:
     feed = {name: array.view(array.dtype.name) for name, array in feed.items()}
     with ExitStack() as stack:
         try:
-            return dict(Worker(engine, stack).ask((engine, file, Options(threads=1), feed)))
+            return dict(Worker(engine, stack).ask((engine, file, Options(threads=1), feed, [])))
         except UnsupportedError as error:
             remedy = "Nothing was written. --no-check writes the file without trying it."
             raise UnsupportedError(f"{error}\n  {remedy}") from None
