@@ -285,7 +285,11 @@ _DOT_PRODUCTS = {
 def _header(target: Target) -> str:
     if target.lanes == 1:
         return """\
+#ifdef __clang__ /* which would fill the flash with copies of loops */
+#define NO_UNROLL _Pragma("nounroll")
+#else
 #define NO_UNROLL
+#endif
 #ifdef __GNUC__ /* each step keeps its own registers, stack frame and symbol */
 #define KERNEL static __attribute__((noinline))
 #define HELPER static inline __attribute__((unused))

@@ -9,19 +9,18 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from onnxcc import symbolic
-from onnxcc.base.dtypes import FLOAT32, FLOATS, INT32, INT64, INTEGERS, UINT8, Array, integer_range
+from onnxcc.base.dtypes import FLOAT32, FLOATS, INT32, INT64, UINT8, Array, integer_range
 from onnxcc.compiler.kernels.integer import IntegerKernel
 from onnxcc.compiler.kernels.kernel import sums_of
 from onnxcc.compiler.passes.blocks import expressions_of
 from onnxcc.compiler.passes.fixed_point_arithmetic import Arithmetic, Fixed, NotFixed
 from onnxcc.compiler.passes.fold_scale_bias import fold_scale_and_bias
 from onnxcc.compiler.passes.inlining import inline
-from onnxcc.compiler.passes.requantize import unclamped, with_constant
+from onnxcc.compiler.passes.requantize import Quantization, quantization_of, with_constant
 from onnxcc.compiler.schedule import Compute, Schedule
 from onnxcc.loops import Scalar, Tensor, apply, where
 from onnxcc.loops.control import items_of
@@ -37,34 +36,6 @@ _NEAR_ZERO = 1 << 20
 _MOST_TRIED = 1 << 16
 _LONGEST_TABLE = 1024
 _EXACT_IN_FLOAT = 1 << 22  # integers up to here stay apart when float32 scales them
-
-
-class _Rounding(NamedTuple):
-    """The integer nearest to `steps`, plus `zero`, and kept from `low` to `high`."""
-
-    steps: Scalar
-    zero: int
-    low: int
-    high: int
-
-
-def _rounding(node: Scalar) -> _Rounding | None:
-    """What a node rounds, if it ends a quantization."""
-    if node.op != "cast" or node.dtype not in INTEGERS or node.dtype.itemsize > 2:
-        return None
-    inner, added = with_constant(node.args[0], "add") or (node.args[0], 0)
-    if inner.op != "cast" or inner.dtype != INT32:  # `shorten_requantization` gives that form
-        inner, added = node, 0
-    moved, low, high = unclamped(inner.args[0])
-    rounded, zero = with_constant(moved, "add") or (moved, 0)
-    if rounded.op != "round" or rounded.dtype != FLOAT32:
-        return None
-    steps, *bounds = unclamped(rounded.args[0])
-    limits = np.clip(np.rint(bounds) + zero, low, high) + added
-    least, most = integer_range(node.dtype)
-    if not least <= limits[0] <= limits[1] <= most or any(x % 1 for x in (zero, *limits)):
-        return None
-    return _Rounding(steps, int(zero + added), int(limits[0]), int(limits[1]))
 
 
 def use_fixed_point(schedule: Schedule) -> None:
@@ -90,7 +61,7 @@ def _requantize_in_kernel(step: Compute) -> None:
     fold_scale_and_bias(folded, step.product)
     assert folded.product is not None
     for node in nodes(folded.value):
-        found = _rounding(node) if node.dtype.itemsize == 1 else None
+        found = quantization_of(node) if node.dtype.itemsize == 1 else None
         if not found or found.steps is not sums:
             continue
         rewriter, channels = Rewriter({}), len(kernel.scaling.table)
@@ -228,7 +199,7 @@ class _Converter(Rewriter):
             table = self._constant(np.frombuffer(node.detail, node.dtype))
             return table[self(node.args[0]).cast(UINT8).index()]
         compares = node.op in ("lt", "le", "eq") and node.args[0].dtype == FLOAT32
-        if (rounding := _rounding(node)) or compares:
+        if (rounding := quantization_of(node)) or compares:
             for arithmetic, tolerance in _WIDTHS:
                 with suppress(NotFixed):
                     if rounding:
@@ -241,7 +212,7 @@ class _Converter(Rewriter):
         with scope.active(), scope.nested():
             return Tensor.constant(array)
 
-    def _rounded(self, rounding: _Rounding, arithmetic: Arithmetic, tolerance: float) -> Scalar:
+    def _rounded(self, rounding: Quantization, arithmetic: Arithmetic, tolerance: float) -> Scalar:
         steps, zero, low, high = rounding
         reach = max(zero - low, high - zero) + 1
         nearest = arithmetic.nearest(self.number(steps, arithmetic), tolerance, reach)

@@ -7,10 +7,11 @@ Floats that do not come from integers are quantized exactly as ONNX says.
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8, integer_range
 from onnxcc.compiler.kernels.fixed_point import FixedPoint
 from onnxcc.compiler.kernels.kernel import sums_of
 from onnxcc.compiler.schedule import Schedule
@@ -20,6 +21,34 @@ from onnxcc.loops.rewrite import Rewriter, cost, nodes
 from onnxcc.loops.scalar import Counter, from_dim
 
 _BYTES = (INT8, UINT8)
+
+
+class Quantization(NamedTuple):
+    """The integer nearest to `steps`, plus `zero`, and kept from `low` to `high`."""
+
+    steps: Scalar
+    zero: int
+    low: int
+    high: int
+
+
+def quantization_of(node: Scalar) -> Quantization | None:
+    """What a node rounds, if it ends a quantization."""
+    if node.op != "cast" or node.dtype not in INTEGERS or node.dtype.itemsize > 2:
+        return None
+    inner, added = with_constant(node.args[0], "add") or (node.args[0], 0)
+    if inner.op != "cast" or inner.dtype != INT32:  # `shorten_requantization` gives that form
+        inner, added = node, 0
+    moved, low, high = _unclamped(inner.args[0])
+    rounded, zero = with_constant(moved, "add") or (moved, 0)
+    if rounded.op != "round" or rounded.dtype != FLOAT32:
+        return None
+    steps, *bounds = _unclamped(rounded.args[0])
+    limits = np.clip(np.rint(bounds) + zero, low, high) + added
+    least, most = integer_range(node.dtype)
+    if not least <= limits[0] <= limits[1] <= most or any(x % 1 for x in (zero, *limits)):
+        return None
+    return Quantization(steps, int(zero + added), int(limits[0]), int(limits[1]))
 
 
 def shorten_requantization(schedule: Schedule) -> None:
@@ -37,23 +66,15 @@ def fold_requantization(schedule: Schedule) -> None:
         if not (product and product.kernel.requantizes and product.scale is not None):
             continue
         for node in nodes(step.value):
-            if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != INT32:
+            found = quantization_of(node) if node.dtype in _BYTES else None
+            if not found or found.steps is not sums_of(FLOAT32):
                 continue
-            steps, zero = with_constant(node.args[0], "add") or (node.args[0], 0)
-            if steps.op != "cast" or steps.args[0].op != "round":
-                continue
-            sums, low, high = unclamped(steps.args[0].args[0])
-            rewriter, kind = Rewriter({}), np.iinfo(node.dtype)
-            if (
-                sums is not sums_of(FLOAT32)
-                or not kind.min <= low + zero <= high + zero <= kind.max
-            ):
-                continue
+            rewriter, (sums, zero, low, high) = Rewriter({}), found
             rewriter.replace(node, sums_of(node.dtype))
             bias = (
                 np.zeros(len(product.scale)) + zero + (0 if product.bias is None else product.bias)
             )
-            fixed = FixedPoint.of(product.scale, bias, int(low + zero), int(high + zero))
+            fixed = FixedPoint.of(product.scale, bias, low, high)
             if fixed and sums not in nodes(value := rewriter(step.value)):
                 step.value = value
                 step.product = replace(product, dtype=node.dtype, fixed_point=fixed)
@@ -101,7 +122,7 @@ def with_constant(node: Scalar, *ops: str) -> tuple[Scalar, float] | None:
     return None
 
 
-def unclamped(node: Scalar) -> tuple[Scalar, float, float]:
+def _unclamped(node: Scalar) -> tuple[Scalar, float, float]:
     low, high = -math.inf, math.inf
     while found := with_constant(node, "min", "max"):
         bound = min(max(found[1], low), high)
@@ -126,7 +147,7 @@ class _Sink(Rewriter):
         node = super().rebuild(node)
         if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != FLOAT32:
             return node
-        moved, low, high = unclamped(node.args[0])
+        moved, low, high = _unclamped(node.args[0])
         rounded, zero = with_constant(moved, "add") or (moved, 0)
         if rounded.op != "round" or not all(float(x).is_integer() for x in (zero, low, high)):
             return node
@@ -139,7 +160,7 @@ class _Sink(Rewriter):
         from_integers = any(x.dtype in INTEGERS for x in varying)
         if from_integers and (found := with_constant(steps, "div")) and 1e-20 < found[1] < 1e20:
             steps = _times(found[0], 1 / found[1])
-        steps, *inner = unclamped(steps)
+        steps, *inner = _unclamped(steps)
         least, most = np.clip(np.rint(inner), low - zero, high - zero).tolist()
         nearest = apply("round", apply("min", apply("max", steps, least), most))
         return (nearest.cast(INT32) + int(zero)).cast(node.dtype)

@@ -421,10 +421,9 @@ class IntegerDepthwise(_Windowed):
 
     def _workspace(self) -> dict[str, Buffer]:
         dtype, count = np.dtype(f"i{self.form.weight_bytes}"), self._channels * self.problem.taps
-        found = _weights(
+        return _weights(
             "weights", dtype, count, lambda: depthwise.pack(self.form, _matrix(self.problem))
         )
-        return found
 
     def _call(
         self, out: StepBuilder, workspace: Workspace, operands: Sequence[Expression], group: Dim
