@@ -63,6 +63,16 @@ def test_random_layers_agree_with_onnxruntime_on_any_threads(seed, tmp_path):
     np.testing.assert_equal(net.run(tmp_path, target, threads=5), alone)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_quantized_layers_without_vectors(seed, tmp_path):
+    net = Layers(2000 + seed)
+    for _ in range(8):
+        add_layer(net, quantized=True)
+    names = [output.name for output in net.outputs]
+    expected = dict(zip(names, text_models.session(net.model()).run(names, net.feed)))
+    assert max(errors(net.run(tmp_path, "scalar", threads=3), expected).values()) < 5e-5
+
+
 @needs("make", "gcc")
 @pytest.mark.parametrize("seed", SEEDS[::5])
 def test_random_layers_stay_inside_their_memory(seed, tmp_path):

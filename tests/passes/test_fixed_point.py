@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+import onnx
 import pytest
 import text_models
 from layers import Layers
@@ -85,6 +86,7 @@ LAYERS = {
     "volume": lambda n: n.steps(n.node("Conv", n.real(1, 2, 5, 5, 5), n.filters(4, 2, 2, 2, 2))),
     "one_dimensional": lambda n: n.steps(one_dimensional(n)),
     "unrounded_residual": lambda n: n.steps(residual(n)),
+    "threshold": lambda n: n.steps(n.node("Where", n.of("Greater", F(0.5)), n.real(), F(1))),
     "argmax": lambda n: n.of("ArgMax", axis=1),
 }
 
@@ -102,6 +104,11 @@ def with_int16(net):
     return model
 
 
+def floats_in(model):
+    steps = filter(None, scheduled(model, "memory", "cortex-m0")[0].stored.values())
+    return [node for step in steps for node in nodes(step.value) if node.dtype in FLOATS]
+
+
 @cache
 def outcomes():
     net = network(*LAYERS)
@@ -117,9 +124,7 @@ def test_within_one_step_and_without_floats(name):
     assert len(np.unique(expected)) > 5
     assert distance.max() <= (name != "argmax")
     assert distance.mean() < 0.01
-    schedule, _ = scheduled(with_int16(network(name)), "memory", "cortex-m0")
-    steps = filter(None, schedule.stored.values())
-    assert not [node for step in steps for node in nodes(step.value) if node.dtype in FLOATS]
+    assert not floats_in(with_int16(network(name)))
 
 
 def test_a_true_tie_goes_to_the_even_side():
@@ -138,6 +143,15 @@ def test_what_fixed_point_cannot_hold_stays_in_floats():
     (expected,) = text_models.session(net.model()).run(None, net.feed)
     actual = onnxcc.compile(net.model(), target="scalar").run(net.feed)[name]
     assert np.abs(actual.astype(int) - expected).max() <= 1
+
+
+def test_a_quantized_recurrent_layer_has_no_floats(tmp_path):
+    text = "g (float[5, 1, 6] x) => (float[1, 1, 8] h) { idle, h = GRU<hidden_size = 8>(x, w, r) }"
+    weights = {"w": text_models.floats(1, 24, 6) / 3, "r": text_models.floats(1, 24, 8) / 3}
+    model, path = text_models.parse(text, **weights), tmp_path / "int8.onnx"
+    sample = {"x": text_models.floats(5, 1, 6)}
+    onnxcc.quantize(model, path, sample, all_integer=True, integer_io=True)
+    assert not floats_in(onnx.load(path))
 
 
 @needs(*CORTEX)

@@ -42,6 +42,9 @@ _SCALAR = {
     "int32_t to_int32(double x)": (
         "return x > -2147483649.0 && x < 2147483648.0 ? (int32_t)x : INT32_MIN;"
     ),
+    "int32_t to_int32_single(float x)": (
+        "return ((x >= -0x1p31f) && (x < 0x1p31f)) ? (int32_t)x : INT32_MIN;"
+    ),
     "int64_t to_int64(double x)": "return x >= -0x1p63 && x < 0x1p63 ? (int64_t)x : INT64_MIN;",
     "uint64_t to_uint64(double x)": (
         "return x >= 0 && x < 0x1p64 ? (uint64_t)x : (uint64_t)$to_int64(x);"

@@ -246,6 +246,7 @@ def _cast(value: Expression, source: DType, target: DType) -> Expression:
         return value.ne(0)
     if source in dtypes.FLOATS and target in dtypes.INTEGERS:
         wide = {dtypes.UINT64: "uint64", dtypes.INT64: "int64", dtypes.UINT32: "int64"}
-        value = call(f"to_{wide.get(target, 'int32')}", value)
+        narrow = "int32" if source == dtypes.FLOAT64 else "int32_single"  # doubles may be slow
+        value = call(f"to_{wide.get(target, narrow)}", value)
     value = value.cast(value_type(target))
     return call(f"{target}_of", call(f"{target}_bits", value)) if target in _ENCODED else value

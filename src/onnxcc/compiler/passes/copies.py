@@ -4,11 +4,13 @@ Such a copy is then fused like any other tensor. If all that remains of it is a 
 computed in that place to begin with.
 """
 
-from onnxcc.compiler.passes.blocks import follow
+from onnxcc.compiler.passes.blocks import expressions_of, follow
 from onnxcc.compiler.passes.views import source_of
 from onnxcc.compiler.schedule import Part, Schedule
-from onnxcc.loops import Concatenation, Tensor, replace
-from onnxcc.loops.control import Assign, blocks_of
+from onnxcc.loops import Concatenation, Routine, Tensor, replace
+from onnxcc.loops.control import Assign, blocks_of, items_of
+from onnxcc.loops.rewrite import loads
+from onnxcc.loops.routine import Invoke
 from onnxcc.loops.scope import Block, is_plan_time
 from onnxcc.loops.tensor import SMALL
 from onnxcc.symbolic import Dim
@@ -17,6 +19,7 @@ from onnxcc.symbolic import Dim
 def insert_copies(schedule: Schedule) -> None:
     scope = schedule.facts.scope
     followers: dict[object, list[Tensor]] = {}
+    needed = _needed(schedule)
 
     def copy(source: Tensor, elidable: bool = False, made: Tensor | None = None) -> Tensor:
         """`made` is the copy, if the caller has built it. The caller has set the origin."""
@@ -57,6 +60,8 @@ def insert_copies(schedule: Schedule) -> None:
                         scope.origin = item.origin
                         concatenate(item, item.structure)
                 if isinstance(item, Assign):
+                    if item.row is not None and item.target not in needed:
+                        continue
                     scope.origin = item.target.origin
                     schedule.required.add(assigned := copy(item.source))
                     schedule.parts[assigned] = Part(item.target, None, item.row)
@@ -69,6 +74,24 @@ def insert_copies(schedule: Schedule) -> None:
 
     rewrite(scope.root)
     schedule.required.update(schedule.results)
+
+
+def _needed(schedule: Schedule) -> set[Tensor]:
+    """The tensors that may be read. A loop need not collect the rows of any other."""
+    pending = [tensor for _, tensor in schedule.facts.outputs]
+    for item in items_of(schedule.facts.scope.root):
+        pending += (load.detail for load in loads(*expressions_of(item)))
+        if isinstance(item, Assign):
+            pending.append(item.source)
+        elif isinstance(item, Routine):
+            calls = (each for each in item.all_statements() if isinstance(each, Invoke))
+            pending += (a for call in calls for a in call.arguments if isinstance(a, Tensor))
+    found = set[Tensor]()
+    while pending:
+        if (tensor := pending.pop()) not in found:
+            found.add(tensor)
+            pending += tensor.sources
+    return found
 
 
 def _rejoined(form: Concatenation) -> list[Tensor]:

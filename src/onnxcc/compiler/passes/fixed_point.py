@@ -20,7 +20,12 @@ from onnxcc.compiler.passes.blocks import expressions_of
 from onnxcc.compiler.passes.fixed_point_arithmetic import Arithmetic, Fixed, NotFixed
 from onnxcc.compiler.passes.fold_scale_bias import fold_scale_and_bias
 from onnxcc.compiler.passes.inlining import inline
-from onnxcc.compiler.passes.requantize import Quantization, quantization_of, with_constant
+from onnxcc.compiler.passes.requantize import (
+    Quantization,
+    quantization_of,
+    tabulated,
+    with_constant,
+)
 from onnxcc.compiler.schedule import Compute, Schedule
 from onnxcc.loops import Scalar, Tensor, apply, where
 from onnxcc.loops.control import items_of
@@ -196,8 +201,7 @@ class _Converter(Rewriter):
 
     def rebuild(self, node: Scalar) -> Scalar:
         if node.op == "lookup":  # among the weights, so that layers with other tables share code
-            table = self._constant(np.frombuffer(node.detail, node.dtype))
-            return table[self(node.args[0]).cast(UINT8).index()]
+            return self._entry(node.args[0], np.frombuffer(node.detail, node.dtype))
         compares = node.op in ("lt", "le", "eq") and node.args[0].dtype == FLOAT32
         if (rounding := quantization_of(node)) or compares:
             for arithmetic, tolerance in _WIDTHS:
@@ -205,7 +209,12 @@ class _Converter(Rewriter):
                     if rounding:
                         return self._rounded(rounding, arithmetic, tolerance).cast(node.dtype)
                     return self._compared(node, arithmetic)
+        if compares and (table := tabulated(node)):
+            return self._entry(*table)
         return super().rebuild(node)
+
+    def _entry(self, byte: Scalar, table: Array) -> Scalar:
+        return self._constant(table)[self(byte).cast(UINT8).index()]
 
     def _constant(self, array: Array) -> Tensor:
         scope = self._schedule.facts.scope

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8, integer_range
+from onnxcc.base.dtypes import FLOAT32, INT8, INT32, INTEGERS, UINT8, Array, integer_range
 from onnxcc.compiler.kernels.fixed_point import FixedPoint
 from onnxcc.compiler.kernels.kernel import sums_of
 from onnxcc.compiler.schedule import Schedule
@@ -39,11 +39,11 @@ def quantization_of(node: Scalar) -> Quantization | None:
     inner, added = with_constant(node.args[0], "add") or (node.args[0], 0)
     if inner.op != "cast" or inner.dtype != INT32:  # `shorten_requantization` gives that form
         inner, added = node, 0
-    moved, low, high = _unclamped(inner.args[0])
+    moved, low, high = unclamped(inner.args[0])
     rounded, zero = with_constant(moved, "add") or (moved, 0)
     if rounded.op != "round" or rounded.dtype != FLOAT32:
         return None
-    steps, *bounds = _unclamped(rounded.args[0])
+    steps, *bounds = unclamped(rounded.args[0])
     limits = np.clip(np.rint(bounds) + zero, low, high) + added
     least, most = integer_range(node.dtype)
     if not least <= limits[0] <= limits[1] <= most or any(x % 1 for x in (zero, *limits)):
@@ -87,14 +87,20 @@ class _Tabulate(Rewriter):
         self._least_cost = least_cost
 
     def rebuild(self, node: Scalar) -> Scalar:
-        key = _only_byte(node) if node.op == "cast" and node.dtype in _BYTES else None
-        if key is not None:
-            byte, function = Counter(256).expr, Rewriter({})
-            function.replace(key, from_dim(byte).cast(key.dtype))
-            if cost(body := function(node)) >= self._least_cost:
-                entries = evaluate(body, (byte,), (256,)).tobytes()
-                return Scalar("lookup", node.dtype, (self(key),), detail=entries)
+        is_byte = node.op == "cast" and node.dtype in _BYTES
+        if is_byte and (found := tabulated(node, self._least_cost)):
+            return Scalar("lookup", node.dtype, (self(found[0]),), detail=found[1].tobytes())
         return super().rebuild(node)
+
+
+def tabulated(node: Scalar, least_cost: float = 0) -> tuple[Scalar, Array] | None:
+    """The one byte on which a node depends, and the node's value for each pattern of its bits."""
+    if (key := _only_byte(node)) is None:
+        return None
+    byte, function = Counter(256).expr, Rewriter({})
+    function.replace(key, from_dim(byte).cast(key.dtype))
+    body = function(node)
+    return (key, evaluate(body, (byte,), (256,))) if cost(body) >= least_cost else None
 
 
 def _only_byte(root: Scalar) -> Scalar | None:
@@ -122,7 +128,7 @@ def with_constant(node: Scalar, *ops: str) -> tuple[Scalar, float] | None:
     return None
 
 
-def _unclamped(node: Scalar) -> tuple[Scalar, float, float]:
+def unclamped(node: Scalar) -> tuple[Scalar, float, float]:
     low, high = -math.inf, math.inf
     while found := with_constant(node, "min", "max"):
         bound = min(max(found[1], low), high)
@@ -147,7 +153,7 @@ class _Sink(Rewriter):
         node = super().rebuild(node)
         if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != FLOAT32:
             return node
-        moved, low, high = _unclamped(node.args[0])
+        moved, low, high = unclamped(node.args[0])
         rounded, zero = with_constant(moved, "add") or (moved, 0)
         if rounded.op != "round" or not all(float(x).is_integer() for x in (zero, low, high)):
             return node
@@ -160,7 +166,7 @@ class _Sink(Rewriter):
         from_integers = any(x.dtype in INTEGERS for x in varying)
         if from_integers and (found := with_constant(steps, "div")) and 1e-20 < found[1] < 1e20:
             steps = _times(found[0], 1 / found[1])
-        steps, *inner = _unclamped(steps)
+        steps, *inner = unclamped(steps)
         least, most = np.clip(np.rint(inner), low - zero, high - zero).tolist()
         nearest = apply("round", apply("min", apply("max", steps, least), most))
         return (nearest.cast(INT32) + int(zero)).cast(node.dtype)
