@@ -7,21 +7,23 @@ micromamba, which fetches an arm64 Python, and `pip install --no-deps ncnn pnnx 
 converters. A bare `--against` leaves them out. docs/arm.md has the method.
 """
 
+import argparse
+import math
 import os
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
-import comparison
 import numpy as np
 import peers
 import pricing
 
 import onnxcc
 from onnxcc.targets.aarch64 import CORES
+from onnxcc.tools.verify.peers import load_reference
 
 HERE = Path(__file__).absolute().parent
 CLOCK_GETTIME, GETPPID = (
@@ -29,6 +31,7 @@ CLOCK_GETTIME, GETPPID = (
     173,
 )  # the example calls the first around a run, and peers.py the other
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+WRONG = {"f32": 1e-3, "half": 0.25, "int8": 0.4}  # errors from which an engine does not count
 WHEELS = "numpy onnxruntime ncnn mnn ai-edge-litert typing_extensions"
 
 
@@ -100,8 +103,62 @@ def measure(given, engine, model, feed, folder):
     return pricing.cycles((folder / "report").read_text(), pricing.CORES[given.core]) / 1e6, results
 
 
+def error(results, reference):
+    """The worst relative error of any output, in the 2-norm. Engines order outputs as they like."""
+
+    def nearest(expected):
+        expected = expected.astype(float).ravel()
+        gaps = (x.ravel() - expected for x in results if x.size == expected.size)
+        norms = filter(math.isfinite, map(np.linalg.norm, gaps))
+        return min(norms, default=math.inf) / (np.linalg.norm(expected) or 1)
+
+    return max(map(nearest, reference.values()))
+
+
+def compare(given):
+    others = peers.BY_PRECISION[given.precision] if given.against is None else given.against
+    print(f"| Million cycles (error) | onnxcc | {''.join(f'{name} | ' for name in others)}Speed |")
+    print("|---|" + "--:|" * (len(others) + 2))
+    speeds = []
+    for model in given.models:
+        feed, cells, times = dict(np.load(model.with_suffix(".npz"))), [], {}
+        reference = load_reference(model)(feed)
+        for engine in ("onnxcc", *others):
+            try:
+                with tempfile.TemporaryDirectory() as folder:
+                    time, results = measure(given, engine, model, feed, Path(folder))
+            except subprocess.CalledProcessError as failure:
+                print(f"{engine} on {model.name}: {failure.stderr[-400:]}", file=sys.stderr)
+                cells.append("fails")
+                continue
+            if (found := error(results, reference)) < WRONG[given.precision]:
+                times[engine] = time
+            cells.append(f"{f'{time:.4g}' if engine in times else 'wrong'} ({found:.0e})")
+        speed, ours = "", times.pop("onnxcc", None)
+        if ours and times:
+            speeds.append(min(times.values()) / ours)
+            speed = f"{speeds[-1]:.2f}x"
+        print(f"| {' | '.join([model.stem, *cells, speed])} |", flush=True)
+    if speeds:
+        print(f"\nAgainst the fastest peer, the mean is {statistics.geometric_mean(speeds):.2f}x.")
+
+
 if __name__ == "__main__":
-    parser = comparison.parser(__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "models",
+        nargs="+",
+        type=lambda text: Path(text).absolute(),
+        help=".onnx files, each with its inputs in an .npz of the same name",
+    )
+    parser.add_argument(
+        "--precision", choices=WRONG, default="f32", help="int8 is for files from onnxcc quantize"
+    )
+    parser.add_argument(
+        "--against", nargs="*", choices=peers.BY_PRECISION["f32"], help="by default, all that can"
+    )
     parser.add_argument("--core", choices=pricing.CORES, default="cortex-a76")
     parser.add_argument("--cc", default="aarch64-linux-gnu-gcc", help="builds onnxcc's export")
     parser.add_argument(
@@ -110,5 +167,4 @@ if __name__ == "__main__":
         default=Path.home() / ".cache/onnxcc-arm-peers",
         help="for the arm64 peers",
     )
-    given = parser.parse_args()
-    comparison.compare(given, partial(measure, given), "Million cycles")
+    compare(parser.parse_args())

@@ -1,6 +1,6 @@
 """The other engines: how each gets a model in its own format, and runs it on one thread.
 
-As a program, it is what the emulator runs:
+Models are converted on this machine. As a program, this file runs in the emulator, without onnxcc:
 
     python peers.py ENGINE FILE PRECISION INPUTS.npz OUTPUTS.npz
 """

@@ -266,19 +266,22 @@ def _narrow_rows(library: Library) -> Function:
     whole = out.declare(INDEX, "whole", depth & -(2 * lanes))
     peaks = out.declare("vf", "peaks", call("vsplat", 0))
 
-    def each_pair() -> Iterator[tuple[Expression, list[Expression]]]:
+    def each_pair(unroll: int = 1) -> Iterator[tuple[Expression, list[Expression]]]:
         """Two vectors of a row at a time, with their place in the target."""
         with out.range("row", 0, rows) as row:
             start = out.declare(source.kind, "start", source + row * stride)
             to = out.declare(target.kind, "to", target + row * pitch)
-            with out.range("k", 0, whole, 2 * lanes) as k:
-                yield to + k, [call("vload", start + k + at) for at in (0, lanes)]
+            done = expression(0)
+            for step in dict.fromkeys((2 * lanes * unroll, 2 * lanes)):
+                with out.range("k", done, done := depth & -step, step) as k:
+                    for at in range(0, step, 2 * lanes):
+                        yield to + k + at, [call("vload", start + k + (at + n)) for n in (0, lanes)]
             with out.when(whole < depth):
                 rest = [call("min64", depth - whole - at, lanes) for at in (0, lanes)]
                 places = start + whole, start + call("min64", whole + lanes, depth)
                 yield to + whole, [call("vload_some", *pair) for pair in zip(places, rest)]
 
-    for to, values in each_pair():
+    for to, values in each_pair(unroll=4):
         narrow = out.declare("vf", "x", call("vnarrow", *values))
         out.call("vstore", to.cast("float *"), narrow)
         out.assign(peaks, call("vpeak_float16", peaks, narrow))
