@@ -56,6 +56,14 @@ def test_clamped_tensors_are_stored_in_float16(tmp_path):
     assert max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 4e-3
 
 
+def test_a_float16_model_stores_its_clamped_tensors_in_float16():
+    net, half = Layers(), np.float16
+    x = net.input(half(net.normal(1, 32, 14, 14)))
+    x = net.node("Clip", net.node("Conv", x, half(net.normal(32, 32, 1, 1))), half(0), half(6))
+    net.output(net.node("Conv", x, half(net.normal(32, 1, 3, 3)), group=32))
+    assert "depthwise float16" in net.kernels(target="cortex-a76")
+
+
 @pytest.mark.parametrize(("high", "gain"), [(1e5, 1), (1e-6, 1), (None, 1), (6, 1e5), (6, 1e-7)])
 def test_maps_that_float16_might_not_hold_stay_in_float32(high, gain):
     net = Layers()
@@ -99,6 +107,16 @@ def test_winograd_tiles_beyond_the_range_of_float16_keep_their_digits(tmp_path):
     assert max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 2e-2
 
 
+def test_logits_are_summed_more_exactly(tmp_path):
+    net = Layers()
+    x, weights = net.normal(40, 128), net.normal(128, 32) / 8
+    plain, logits = (net.node("MatMul", net.input(x), weights) for _ in range(2))
+    net.output(plain), net.output(net.node("Softmax", logits))
+    first, shares = net.run(tmp_path, **HALF).values()
+    gaps = [(y - np.float64(x) @ weights).std(1).mean() for y in (first, np.log(shares))]
+    assert gaps[1] < 0.7 * gaps[0]
+
+
 def test_nan_and_infinity_stay_in_their_rows(tmp_path):
     net = Layers()
     x = net.normal(10, 64) * np.float32(1e6)
@@ -120,7 +138,7 @@ def test_activations_are_as_exact_as_float16(tmp_path):
     assert max(errors(actual, expected).values()) < 2**-12
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 6e-7), ("half", 2**-11)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 6e-7), ("half", 5e-5)])
 def test_gelu_in_each_spelling(tmp_path, precision, tolerance):
     net, number = Layers(), np.float32
     values = number([*np.linspace(-9, 9, 4001), -1e30, 1e30, 1e-20, np.nan])

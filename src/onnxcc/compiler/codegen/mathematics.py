@@ -16,13 +16,20 @@ _COARSE_ERF = (  # over x, in x*x; it passes 1 at 2.75 and goes on rising
     *(1.12745756, -0.370990616, 0.104423339, -0.0205569023),
     *(0.00261375567, -0.000189718017, 5.90373425e-06),
 )
-# The normal distribution's tail beyond x, up to 5.5, is the fourth power of this to 2e-7. Up to
-# 3.75 it is the square of the shorter one to 2.6e-4.
+# The normal distribution's tail beyond x is the fourth power of these: up to 5.5 with an error of
+# 2e-7, and up to 4.25 with one of 4e-5.
 _TAIL = (
     *(0.840896487, -0.167736098, -0.0501844436, 0.00461848406, 0.00383046153),
     *(-5.5698838e-05, -0.000300924119, 5.73685138e-05, -3.3334461e-06),
 )
-_COARSE_TAIL = (0.707066357, -0.278558493, -0.0726930946, 0.0484961383, -0.00603447342)
+_COARSE_TAIL = (
+    0.840881288,
+    -0.167337507,
+    -0.0516882613,
+    0.00626577344,
+    0.00357711152,
+    -0.000578197243,
+)
 # Adding this rounds to an integer n, and leaves n + 127 in the low bits: a float's exponent field.
 _SHIFTER = "12583039.0f"
 _LOG2_E = "1.44269504f"
@@ -55,7 +62,6 @@ def mathematics(lanes: int, coarse: bool) -> dict[str, str]:
     decay = f"""vf t = $vabove($vsplat(-127), x * {_LOG2_E});{split}
         return ({exp2}) * scale;"""
 
-    fourth = "((root * root) * (root * root))"
     bounded = f"$vclamp(x * {_LOG2_E}, -30, 3)"
 
     def by_library(unusual: str, call: str) -> str:
@@ -93,9 +99,9 @@ def mathematics(lanes: int, coarse: bool) -> dict[str, str]:
         "vf vsin(vf x)": f"{by_library('$vabs(x) > 8000', 'sinf(x[l])')}return $vwave(x, 0);",
         "vf vcos(vf x)": f"{by_library('$vabs(x) > 8000', 'cosf(x[l])')}return $vwave(x, 1);",
         "vf verf(vf x)": erf,
-        "vf vgelu(vf x)": f"""vf size = $vbelow($vsplat({3.75 if coarse else 5.5}f), $vabs(x));
+        "vf vgelu(vf x)": f"""vf size = $vbelow($vsplat({4.25 if coarse else 5.5}f), $vabs(x));
             vf root = {_horner("size", _COARSE_TAIL if coarse else _TAIL)};
-            return $vabove($vsplat(0), x) - size * {"(root * root)" if coarse else fourth};""",
+            return $vabove($vsplat(0), x) - size * ((root * root) * (root * root));""",
         "vf vlog(vf x)": f"""
             vi tiny = x < 0x1p-126f;
             vu bits = (vu)$vselect(tiny, x * 0x1p24f, x) - 0x3f3504f3u;

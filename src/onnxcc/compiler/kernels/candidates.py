@@ -201,7 +201,7 @@ def reading_float16(
     """One to take a kernel's place if its operand is in float16, with sizes of at most `peak`."""
     problem = replace(kernel.problem, source=FLOAT16)
     if isinstance(problem, MatMul):
-        return _cheapest_half(problem, target, None)
+        return _cheapest_half(problem, target, None) if type(kernel) is PackedMatMul else None
     if type(kernel) is not Depthwise or problem.taps > _MOST_HALF_TAPS:
         return None
     sizes = abs(kernel.filters(scale, bias))
@@ -213,7 +213,7 @@ def reading_float16(
 
 def clamping_in_float16(kernel: Kernel, target: Target, limits: Limits) -> Kernel | None:
     """One to take a kernel's place, whose results are clamped and stay in float16."""
-    if isinstance(kernel.problem, MatMul):
+    if type(kernel) is PackedMatMul:
         return _cheapest_half(kernel.problem, target, limits)
     if isinstance(kernel, HalfDepthwise):
         return replace(kernel, limits=limits)

@@ -34,7 +34,6 @@ from onnxcc.symbolic import Dim
 
 type Limits = tuple[float, float]
 
-_CHUNK = 128  # terms
 COLUMN_SUM = 64  # at most, of the sizes of a column's weights
 QUIETEST, LOUDEST = 2.0**-8, 2.0**9  # a block's largest value; the product is under 65504
 LARGEST = 65504.0
@@ -69,6 +68,7 @@ class HalfSpec(MicroKernelSpec):
 
     limits: Limits | None = None  # to which results are clamped, if they stay in float16
     loudest: float = LOUDEST
+    chunk: int = 128  # terms
 
     @property
     def sums(self) -> DType:
@@ -89,7 +89,7 @@ class HalfSpec(MicroKernelSpec):
     def cycles(self, rows: float, vectors: int, depth: int) -> float:
         """A word takes two steps. Widening a vector of sums takes as long as ten."""
         plain = super().cycles(rows, vectors, 2 * depth)
-        return plain * (1 + 4 / _CHUNK) + (1 if self.limits else 4) * rows * vectors
+        return plain * (1 + 4 / self.chunk) + (1 if self.limits else 4) * rows * vectors
 
     def stages(self, depth: Dim) -> bool:
         return self.source != FLOAT16
@@ -189,7 +189,9 @@ class HalfSpec(MicroKernelSpec):
         with out.repeat_while(1):
             left = out.declare(tile.left.kind, "left", tile.left + first)
             rest = out.declare(INDEX, "rest", tile.depth - first)
-            depth = out.declare(INDEX, "depth", (rest > _CHUNK * 3 // 2).choose(_CHUNK, rest))
+            depth = out.declare(
+                INDEX, "depth", (2 * rest > 3 * self.chunk).choose(self.chunk, rest)
+            )
             self._sum(out, tile._replace(left=left, depth=depth), addressing, sums, line)
             with out.when(first):
                 for total, kept in pairs:

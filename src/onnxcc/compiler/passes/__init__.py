@@ -9,9 +9,9 @@ from onnxcc.compiler.passes.canonicalize import recast_convolutions, refresh_sha
 from onnxcc.compiler.passes.copies import insert_copies
 from onnxcc.compiler.passes.exactness import find_exact_tensors
 from onnxcc.compiler.passes.fixed_point import use_fixed_point
+from onnxcc.compiler.passes.float16 import sharpen_logits, store_in_float16
 from onnxcc.compiler.passes.fold_scale_bias import fold_scales_and_biases
 from onnxcc.compiler.passes.fusion import fuse
-from onnxcc.compiler.passes.half_storage import store_in_float16
 from onnxcc.compiler.passes.integer_products import use_integer_products
 from onnxcc.compiler.passes.layout import assign_layouts
 from onnxcc.compiler.passes.peepholes import cheapen_activations
@@ -45,6 +45,7 @@ PASSES: list[tuple[Callable[[Schedule], None], str | None]] = [
     (assign_layouts, None),
     (linearize, None),
     (store_in_float16, None),
+    (sharpen_logits, None),
     (fuse_attention, None),
     (stream_layers, None),
     (run_by_image, "speed"),
