@@ -5,6 +5,9 @@ import math
 import numpy as np
 import pytest
 from layers import Layers, errors
+from toolchains import needs, output_of
+
+import onnxcc
 
 HALF = {"target": "cortex-a76", "precision": "half"}
 CLAMPED = ("stem", "pointwise", "depthwise")
@@ -54,6 +57,18 @@ def test_clamped_tensors_are_stored_in_float16(tmp_path):
         net.output(clamped_conv(net, x, wide, wide, kernel, high=None, group=wide))
     assert net.kernels(**HALF) - {"loops", "slide"} == {f"{name} float16" for name in CLAMPED}
     assert max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 4e-3
+
+
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_clang_builds_them_for_a_library_that_passes_its_self_test(tmp_path):
+    net = Layers()
+    x = clamped_conv(net, net.input(net.normal(1, 3, 32, 32)), 3, 32, 3, strides=[2, 2])
+    x = clamped_conv(net, x, 32, 32, 3, group=32)
+    net.output(clamped_conv(net, clamped_conv(net, x, 32, 32, high=None), 32, 32, 3, high=None))
+    assert {"winograd 4x4 float16", "depthwise float16"} < net.kernels(**HALF)
+    onnxcc.export(net.model(), tmp_path, library=True, **HALF)
+    output_of("aarch64-linux-gnu-gcc", "-static", "selftest.c", "libmodel.a", "-lm", cwd=tmp_path)
+    assert output_of("qemu-aarch64", tmp_path / "a.out").endswith("passed\n")
 
 
 def test_a_float16_model_stores_its_clamped_tensors_in_float16():

@@ -14,7 +14,7 @@ from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.loop_transforms import counters, loops_over
 from onnxcc.compiler.ir.nests import fill, prefetch
 from onnxcc.compiler.ir.step_builder import StepBuilder
-from onnxcc.compiler.ir.syntax import INDEX, NULL, Expression, Function, listed, pointer_type
+from onnxcc.compiler.ir.syntax import INDEX, NULL, Expression, Function, call, listed, pointer_type
 from onnxcc.compiler.kernels.addressing import Addressing, Indirect, Overlapping, Rows
 from onnxcc.compiler.kernels.bandwidth import over_sizes, with_weight_traffic
 from onnxcc.compiler.kernels.gemm import Gemm, Weights, block_rows
@@ -362,13 +362,16 @@ def _locate_windows(library: Library) -> Function:
     image_step, y_step, x_step = out.indices("image_step", "y_step", "x_step")
     x, y = out.declare(INDEX, "x", first % width), out.declare(INDEX, "y", first / width % height)
     image = out.declare(INDEX, "image", first / width / height)
-    with out.range("row", 0, count) as row:
-        out.assign(starts[row], image * image_step + y * y_step + x * x_step)
-        out.add(x, 1)
-        with out.when(x.eq(width)):
-            out.assign(x, 0)
-            out.add(image, (y + 1).eq(height))
-            out.assign(y, (y + 1).eq(height).choose(0, y + 1))
+    with out.repeat_while(count > 0):  # a line of the map at a time
+        length = out.declare(INDEX, "length", call("min64", width - x, count))
+        start = out.declare(INDEX, "start", image * image_step + y * y_step + x * x_step)
+        with out.range("k", 0, length) as k:
+            out.assign(starts[k], start + k * x_step)
+        out.add(starts, length)
+        out.assign(count, count - length)
+        out.assign(x, 0)
+        out.add(image, (y + 1).eq(height))
+        out.assign(y, (y + 1).eq(height).choose(0, y + 1))
     return out.function("locate_windows")
 
 
