@@ -190,8 +190,8 @@ def _for_product(form: Product, target: Target) -> list[Kernel]:
     half = target.precision == "half" and target.isa.multiplies.get("half")
     deep = isinstance(problem.depth, int) and problem.depth >= _SHALLOWEST_HALF
     if half and deep and left.dtype == FLOAT32:
-        panels = _panels(RuntimeHalfSpec(target, half, FLOAT32), problem.columns, True)
-        found += [HalfRuntimeMatMul(problem, each) for each in panels]
+        halves = _panels(RuntimeHalfSpec(target, half, FLOAT32), problem.columns, True)
+        found += [HalfRuntimeMatMul(problem, each) for each in halves]
     return found
 
 
