@@ -131,3 +131,15 @@ def test_products_are_made_of_bytes(network):
     kernels = network()[0].kernels(target=TARGETS[0]) - {"loops", "depthwise"}
     assert kernels >= {"pointwise uint8", "indirect uint8", "matmul uint8"}
     assert all(name.endswith("uint8") for name in kernels)
+
+
+def test_quantizing_on_arm_rounds_each_near_tie_as_a_division_would(tmp_path):
+    net, expected = Layers(), {}
+    for scale in np.float32([1 / 255, 0.0422835, 3, 2 - 2**-23, 7e-9]):
+        ties = np.float32(np.arange(-140, 140) + 0.5) * scale
+        near = (ties.view(np.int32)[:, None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
+        x = np.float32([-np.inf, np.inf, 0, 1e25, *near.ravel()])
+        name = net.output(net.node("QuantizeLinear", net.input(x), scale, np.int8(3)))
+        expected[name] = np.clip(np.rint(x / scale) + 3, -128, 127).tolist()
+    assert {k: y.tolist() for k, y in net.run(tmp_path, "cortex-a72").items()} == expected
+    assert "vquotient(" in (tmp_path / "c/model.c").read_text()

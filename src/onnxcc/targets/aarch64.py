@@ -175,6 +175,9 @@ _INTRINSICS = given(
     vratio="""vf r = vrecpeq_f32(b);
         r *= vrecpsq_f32(b, r);
         return a * (r * vrecpsq_f32(b, r));""",
+    # The reciprocal is a constant, and the exact remainder corrects the product's rounding.
+    vquotient="""const vf r = 1 / b, q = a * r;
+        return vfmaq_f32(q, vfmsq_f32(a, q, b), r);""",
     vrough_ratio="const vf r = vrecpeq_f32(b);\nreturn (a * r) * vrecpsq_f32(b, r);",
 )
 

@@ -230,7 +230,9 @@ class _Fuser:
         loops = loops_over(stage.tensor.index, stage.tensor.shape)
         rows = {loop.variable: loop.extent for loop in loops if loop.variable not in used}
         length = math.prod(max(symbolic.nominal(extent), 2) for extent in rows.values())
-        fits = length == self._row[tensor] <= _LONGEST_ROW and length * _size(tensor) == _size(
+        core = self._schedule.target.core  # where memory is slow, the second level is near enough
+        longest = max(_LONGEST_ROW, core.streams * core.l2 // 16)
+        fits = length == self._row[tensor] <= longest and length * _size(tensor) == _size(
             stage.tensor
         )
         own = {loop.variable for loop in loops}

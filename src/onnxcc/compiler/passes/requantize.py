@@ -54,7 +54,9 @@ def quantization_of(node: Scalar) -> Quantization | None:
 def shorten_requantization(schedule: Schedule) -> None:
     for step in filter(None, schedule.stored.values()):
         if any(node.op == "round" for node in nodes(step.value)):
-            step.value = _Sink({})(_Tabulate(schedule.target.isa.lookup_cost)(step.value))
+            step.value = _Sink(schedule.target.isa.slow_functions)(
+                _Tabulate(schedule.target.isa.lookup_cost)(step.value)
+            )
 
 
 def fold_requantization(schedule: Schedule) -> None:
@@ -149,6 +151,10 @@ def _times(node: Scalar, factor: float) -> Scalar:
 
 
 class _Sink(Rewriter):
+    def __init__(self, slow_division: bool) -> None:
+        super().__init__({})
+        self._slow_division = slow_division
+
     def rebuild(self, node: Scalar) -> Scalar:
         node = super().rebuild(node)
         if node.op != "cast" or node.dtype not in _BYTES or node.args[0].dtype != FLOAT32:
@@ -168,5 +174,10 @@ class _Sink(Rewriter):
             steps = _times(found[0], 1 / found[1])
         steps, *inner = unclamped(steps)
         least, most = np.clip(np.rint(inner), low - zero, high - zero).tolist()
-        nearest = apply("round", apply("min", apply("max", steps, least), most))
-        return (nearest.cast(INT32) + int(zero)).cast(node.dtype)
+        found = with_constant(steps, "div")
+        if found and self._slow_division and 1e-20 < (scale := found[1]) < 1e20:
+            within = apply("min", apply("max", found[0], least * scale), most * scale)
+            steps = apply("quotient", within, scale)
+        else:
+            steps = apply("min", apply("max", steps, least), most)
+        return (apply("round", steps).cast(INT32) + int(zero)).cast(node.dtype)
