@@ -138,12 +138,13 @@ _HELPERS = {
         "return (vf)vmaxnmq_f16((float16x8_t)peak, vabsq_f16((float16x8_t)x));"
     ),
     "float vf_max_float16(vf x)": "return vmaxnmvq_f16((float16x8_t)x);",
-    # Every byte of the vector is looked up in a table of 256.
-    "vi vtranslate(const char *bytes, vi x)": """const uint8_t *table = (const uint8_t *)bytes;
-        uint8x16_t k = (uint8x16_t)x, y = vqtbl4q_u8(vld1q_u8_x4(table), k);
-        y = vqtbx4q_u8(y, vld1q_u8_x4(table + 64), k ^ 64);
-        y = vqtbx4q_u8(y, vld1q_u8_x4(table + 128), k ^ 128);
-        return (vi)vqtbx4q_u8(y, vld1q_u8_x4(table + 192), k ^ 192);""",
+    "uint8x16x4_t vload_table(const char *bytes)": "return vld1q_u8_x4((const uint8_t *)bytes);",
+    # Every byte of the vector is looked up in a constant table of 256.
+    "vi vtranslate(const char *table, vi x)": """
+        uint8x16_t k = (uint8x16_t)x, y = vqtbl4q_u8($vload_table(table), k);
+        y = vqtbx4q_u8(y, $vload_table(table + 64), k ^ 64);
+        y = vqtbx4q_u8(y, $vload_table(table + 128), k ^ 128);
+        return (vi)vqtbx4q_u8(y, $vload_table(table + 192), k ^ 192);""",
 }
 
 _INTRINSICS = given(
@@ -217,6 +218,10 @@ AARCH64 = InstructionSet(
             vfrom_uint8=_widen("uxtl %0.8h, %1.8b; uxtl %0.4s, %0.4h"),
             vfrom_int16=_widen("sxtl %0.4s, %1.4h"),
             vfrom_uint16=_widen("uxtl %0.4s, %1.4h"),
+            # As an intrinsic, it would not be moved out of a loop that stores.
+            vload_table="""uint8x16x4_t x;
+                __asm__("ld1 {%S0.16b - %V0.16b}, [%1]" : "=w"(x) : "r"(bytes));
+                return x;""",
             vto_int8="return __builtin_convertvector($vto_uint16(x), vint8);",
             vto_uint8="return __builtin_convertvector($vto_uint16(x), vuint8);",
         ),
