@@ -70,7 +70,10 @@ def test_a_state_that_grows_is_padded_to_a_capacity_or_else_unrolled():
     assert len(lite.assert_right(x=np.float32([[1, 0.5]]))[0]) == 7
     with pytest.raises(RuntimeError, match="GATHER"):
         lite.run(x=np.float32([[0.01, 0]]))
-    assert "WHILE" not in checked(parse(GROWING.format(trips="five"), **constants), feed).operators
+    counted = GROWING.format(trips="five")
+    assert "WHILE" in checked(parse(counted, **constants), feed).operators
+    doubling = counted.replace("(rows, total)", "(rows, rows, total)")
+    assert "WHILE" not in checked(parse(doubling, **constants), feed).operators
 
 
 def test_a_list_that_gains_a_varying_amount_in_each_trip():

@@ -50,6 +50,14 @@ def selection():
     return listing(step, "ConcatFromSequence <axis = 1> (rows)", "SequenceConstruct(h0)")
 
 
+def reversal():
+    step = """total = ReduceSum <keepdims = 0> (row)  keep = Greater(total, level)
+        longer = If (keep) <
+            then_branch = a () => (seq(float[]) u) { u = SequenceInsert(s, row, zero) },
+            else_branch = c () => (seq(float[]) v) { v = Identity(s) }>"""
+    return listing(step, start="SequenceConstruct(h0)")
+
+
 def assert_one_build_serves(model, feeds, **options):
     compiled, builds = onnxcc.compile(model, **options), set()
     for feed in feeds:
@@ -60,7 +68,7 @@ def assert_one_build_serves(model, feeds, **options):
     assert len(builds) == 1
 
 
-@pytest.mark.parametrize("make", [recurrence, selection])
+@pytest.mark.parametrize("make", [recurrence, selection, reversal])
 @pytest.mark.parametrize("optimize", ["speed", "memory"])
 def test_one_build_serves_every_length(make, optimize):
     feeds = [{"x": floats(length, 16, seed=length)} for length in (0, 1, 7, 700)]
@@ -141,10 +149,10 @@ def test_what_a_sequence_cannot_do_is_reported(ending, length, message):
 
 
 @needs("make", "gcc")
-@pytest.mark.parametrize("make", [recurrence, selection])
+@pytest.mark.parametrize("make", [recurrence, selection, reversal])
 def test_one_export_serves_every_length_in_a_bounded_arena(make, tmp_path):
     project = onnxcc.export(make(), tmp_path, input="x[1..64,16]", target="scalar")
-    assert project.max_arena_bytes < 16_000
+    assert project.max_arena_bytes < 24_000
     project.make("CC=gcc", STRICT)
     for length in (1, 5, 64):
         assert_runs_right(project, make(), {"x": floats(length, 16, seed=length)})

@@ -227,6 +227,10 @@ def repeat(
             break
         varying |= changed
 
+    for first, after, sizes in zip(initial, following, owned):
+        for size, start, dim in zip(sizes, first.shape, after.shape):
+            if size and trips is not None:
+                _bound_by_induction(size, start, dim, trips, counter)
     for target, source, sizes in zip(state, initial, owned):
         _assign(target, source, sizes)
     count = (
@@ -243,7 +247,8 @@ def repeat(
         copies = []
         for target, source, sizes in zip(state, following, owned):
             fresh = [
-                size and _run_time_size("size", limits.MAX_SIZE, size.nominal) for size in sizes
+                size and _run_time_size("size", largest(size.expr, counter), size.nominal)
+                for size in sizes
             ]
             copies.append(target if source is target else _like(target, fresh))
             if source is not target:
@@ -259,6 +264,19 @@ def repeat(
     kept = [each.tensor for each in growing]
     scope.block.items.append(Repeat(counter, trips, condition, body, kept))
     return [*state, *kept], stacks
+
+
+def _bound_by_induction(size: Size, start: Dim, following: Dim, trips: Dim, mark: Atom) -> None:
+    """Give a carried size a limit, if it gains no more than a fixed amount in each trip."""
+
+    def known(dim: Dim) -> bool:
+        return made_before(symbolic.substitute(dim, {size: 0}), mark)
+
+    most = ceiling(following, known, {})
+    gain = symbolic.maximum(symbolic.substitute(most, {size: 0}), 0)
+    if symbolic.bounds(gain)[0] < limits.MAX_SIZE and symbolic.proved(most <= size.expr + gain):
+        size.limit = symbolic.minimum(start + trips * gain, limits.MAX_SIZE)
+        size.narrow(high=symbolic.bounds(size.limit)[1])
 
 
 class _Growing:
