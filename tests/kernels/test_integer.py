@@ -142,4 +142,4 @@ def test_quantizing_on_arm_rounds_each_near_tie_as_a_division_would(tmp_path):
         name = net.output(net.node("QuantizeLinear", net.input(x), scale, np.int8(3)))
         expected[name] = np.clip(np.rint(x / scale) + 3, -128, 127).tolist()
     assert {k: y.tolist() for k, y in net.run(tmp_path, "cortex-a72").items()} == expected
-    assert "vquotient(" in (tmp_path / "c/model.c").read_text()
+    assert "vunscale(" in (tmp_path / "c/model.c").read_text()

@@ -145,7 +145,7 @@ PRIMITIVES: dict[str, Primitive] = {
         cost=14,
     ),
     # Only the back end makes it: a division by a constant, with a result of moderate size.
-    "quotient": Primitive(np.divide, "{0} / {1}", vector="$vquotient({0}, {1})", cost=3),
+    "unscale": Primitive(np.divide, "{0} / {1}", vector="$vunscale({0}, {1})", cost=3),
     # Only the back end makes it, from an erf and the arithmetic around it.
     "gelu": Primitive(
         lambda x: x * (_erf(x * 0.5**0.5) + 1) / 2,

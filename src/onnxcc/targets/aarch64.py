@@ -63,13 +63,14 @@ def _widening(sum_of: str, instructions: float) -> Multiply:
         _by_lane("int8", step(_pair(0), _pair(1)), instructions),
         lanewise=step("(int8x16_t){2}", "(int8x16_t){2}"),
         pair_order=(0, 2, 4, 6, 1, 3, 5, 7),
+        intermediate="int16x8_t",
         temporaries=6,
     )
 
 
 _WIDENING = _widening("vpadalq_s16(vpadalq_s16({0}, LOW), vmull_high_s8(HIGH))", 3)
 # Two products fit in 16 bits if no weight is -128.
-_SYMMETRIC = _widening("vpadalq_s16({0}, vmlal_high_s8(LOW, HIGH))", 2)
+_SYMMETRIC = _widening("LOW; vmlal_high_s8({3}, HIGH); vpadalq_s16({0}, {3})", 2)
 
 
 def _pack(kind: str, narrow: str) -> str:
@@ -177,7 +178,7 @@ _INTRINSICS = given(
         r *= vrecpsq_f32(b, r);
         return a * (r * vrecpsq_f32(b, r));""",
     # The reciprocal is a constant, and the exact remainder corrects the product's rounding.
-    vquotient="""const vf r = 1 / b, q = a * r;
+    vunscale="""const vf r = 1 / b, q = a * r;
         return vfmaq_f32(q, vfmsq_f32(a, q, b), r);""",
     vrough_ratio="const vf r = vrecpeq_f32(b);\nreturn (a * r) * vrecpsq_f32(b, r);",
 )

@@ -53,6 +53,8 @@ class Multiply:
     by_lane: bool = False
     lanewise: str = ""  # a step in which {2} has a word of its own for each lane of the sums
     pair_order: tuple[int, ...] = ()  # of the 16-bit parts of a vector of weights, if unusual
+    # A step may have stages, between semicolons. {3} is then the last one's result, of this C type.
+    intermediate: str = ""
     temporaries: int = 0  # registers
     halves: bool = False  # each lane of the sums is two of 16 bits, which are added at the end
 

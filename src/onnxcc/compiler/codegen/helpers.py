@@ -210,7 +210,7 @@ def _vector(lanes: int) -> dict[str, str]:
             memcpy(p, &low, sizeof low);
             memcpy((char *)p + sizeof low, &high, sizeof high);""",
         "vf vrough_ratio(vf a, vf b)": "return a / b;",  # where 15 bits are enough
-        "vf vquotient(vf a, vf b)": "return a / b;",  # exact, where b is a constant
+        "vf vunscale(vf a, vf b)": "return a / b;",  # exact, where b is a constant
         "vf vsqrt(vf x)": elementwise("sqrt"),
         "vf vrounded(vf x)": "volatile vf stored = x; return stored;",
         "vf vround_bfloat16(vf x)": """const vu bits = (vu)x, up = bits + 0x7fff + (bits >> 16 & 1);

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxcc.base.dtypes import FLOAT32, INT8, INT32, UINT8, Array, DType
 from onnxcc.compiler.ir.builder import Builder, Library
-from onnxcc.compiler.ir.syntax import INDEX, Expression, Function, call, pointer_type, template
+from onnxcc.compiler.ir.syntax import INDEX, Expression, Function, call, pointer_type
 from onnxcc.compiler.kernels.depthwise import Depthwise, Run, parameters
 from onnxcc.compiler.kernels.fixed_point import store_bytes
 from onnxcc.compiler.kernels.kernel import Epilogue, padded
@@ -134,9 +134,14 @@ def _depthwise(
                     sums[pixel] = vectors(
                         0, out.declare(weights.kind, "start", call("held_address", weights))
                     )
-                for word, group in enumerate(groups):
-                    for total, w, x in zip(sums[pixel], taps[tap * words + word], group):
-                        out.assign(total, template(form.lanewise, total, w, x))
+            terms = (
+                term
+                for word, group in enumerate(groups)
+                for pixel, tap in readers
+                for term in zip(sums[pixel], taps[tap * words + word], group)
+            )
+            spec.multiply_add(out, form.lanewise, terms)
+            for pixel, tap in readers:
                 if tap == run.taps - 1:
                     finish(
                         (given.results.cast("char *") + to).cast(given.results.kind), sums[pixel]

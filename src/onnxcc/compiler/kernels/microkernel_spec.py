@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import batched
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from onnxcc.compiler.kernels.problems import typical
 from onnxcc.loops import Scalar, where
 from onnxcc.symbolic import Dim
 from onnxcc.targets import Multiply, Target
+
+_TOGETHER = 4
 
 Results = Callable[[int, int], Expression]  # a tile's finished vector, by row and column
 
@@ -203,7 +206,8 @@ class MicroKernelSpec:
             start = out.declare("const float *", "start", call("held_address", source))
             return row(call(load, start + at) for at in columns)
 
-        if self.multiply.by_lane:  # its load units are idle, and a copy would take a multiplier
+        # A copy would take a multiplier, where there are load units to spare.
+        if self.multiply.by_lane and self.target.core.loads_per_cycle >= 2:
             return [loaded() for _ in range(tile.height)]
         first = row(
             call(load, tile.panel + at) if self.header else bias_at(tile.bias, at) for at in columns
@@ -228,9 +232,22 @@ class MicroKernelSpec:
         for totals, word in zip(sums, words):
             row = self.row_vector(out, word, kind) if self.multiply.by_lane else word.start[0]
             step = text.replace("{lane}", str(word.lane or 0))
-            for total, weight in zip(totals, weights):
-                out.assign(total, template(step, total, weight, row))
+            self.multiply_add(out, step, [(*pair, row) for pair in zip(totals, weights)])
         out.add(line, len(weights) * lanes)
+
+    def multiply_add(self, out: Builder, step: str, terms: Iterable[Sequence[Expression]]) -> None:
+        """Each term is a vector of sums and its two factors.
+
+        A few go through each stage of the step together, or an in-order core would wait at each.
+        """
+        *early, last = step.split("; ")
+        for some in batched(terms, _TOGETHER, strict=False):
+            results: list[list[Expression]] = [[] for _ in some]
+            for stage in early:
+                values = (template(stage, *term, *result) for term, result in zip(some, results))
+                results = [[out.declare(self.multiply.intermediate, "t", x)] for x in values]
+            for term, result in zip(some, results):
+                out.assign(term[0], template(last, *term, *result))
 
     def row_vector(self, out: Builder, word: Word, kind: str) -> Variable:
         """The vector that holds a word. It is loaded once for all its lanes."""

@@ -177,7 +177,7 @@ class _Sink(Rewriter):
         found = with_constant(steps, "div")
         if found and self._slow_division and 1e-20 < (scale := found[1]) < 1e20:
             within = apply("min", apply("max", found[0], least * scale), most * scale)
-            steps = apply("quotient", within, scale)
+            steps = apply("unscale", within, scale)
         else:
             steps = apply("min", apply("max", steps, least), most)
         return (apply("round", steps).cast(INT32) + int(zero)).cast(node.dtype)
