@@ -129,6 +129,24 @@ class LoopNest(NamedTuple):
     store: Store
 
 
+class Cache(NamedTuple):
+    """An input and the output that has its new rows. With `spare`, no result shows unused rows."""
+
+    past: Buffer
+    present: Buffer
+    axis: int
+    spare: bool
+    new_rows: Compute
+
+
+class CacheUpdate(NamedTuple):
+    """Only the new rows are stored if the cache's two buffers are one, and else the whole."""
+
+    past: Buffer
+    whole: LoopNest
+    new_rows: LoopNest
+
+
 class KernelCall(NamedTuple):
     kernel: Kernel
     shape: Shape
@@ -163,7 +181,7 @@ class Call:
     origin: Origin
     kind: str  # as reports show it
     summary: str  # the shapes, for reports and comments
-    body: LoopNest | KernelCall | RoutineCall | Slide | BandedCalls
+    body: LoopNest | CacheUpdate | KernelCall | RoutineCall | Slide | BandedCalls
     buffers: list[Buffer]
     written: set[Buffer]
     flops: Dim = 0
@@ -225,6 +243,7 @@ class Schedule:
 
     planning: list[Define | Check] = field(default_factory=list)  # done from the inputs alone
     steps: list[Step] = field(default_factory=list)
+    caches: dict[Compute, Cache] = field(default_factory=dict)
     band_sizes: set[Size] = field(default_factory=set)  # which change from band to band
 
     @property

@@ -7,6 +7,7 @@ no generator claims it and which the generators are tested against.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from onnxcc.loops.scalar import Scalar
 from onnxcc.loops.tensor import Index, Tensor
 from onnxcc.symbolic import Dim, ceil_div, maximum, minimum
 
@@ -96,14 +97,15 @@ class Quantized:
 
 @dataclass(frozen=True, eq=False)
 class Appended:
-    """A key-value cache of [batch, heads, rows, width], with `new` behind each sample's kept rows.
+    """A key-value cache: `past`, with `count` new rows along an axis.
 
-    `kept` gives their number for a sample. Any rows after the new ones are zeros.
+    `row` takes an index among the new rows, and gives its position along that axis.
     """
 
     past: Tensor
-    new: Tensor
-    kept: Callable[[Index], Dim]
+    axis: int
+    count: Dim
+    row: Callable[[Index], Scalar]
 
 
 @dataclass(frozen=True, eq=False)

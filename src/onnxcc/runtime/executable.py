@@ -1,7 +1,7 @@
 """One build of a model, ready to call."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,12 @@ class Executable:
         self._plans: dict[object, Plan | Fault] = {}
         self._idle: list[Workspace] = []
 
+    @property
+    def takes_caches(self) -> bool:
+        """Whether it has key-value caches, and its ports are just those of the generated code."""
+        wrapped = self._containers or self._python_calls or self.manifest.labels
+        return bool(self.manifest.caches) and not wrapped
+
     def _as_written(self, port: Port) -> Port:
         """An output as the generated code writes it."""
         return port
@@ -78,22 +84,33 @@ class Executable:
         return assemble(self.manifest.outputs, containers.outputs, results)
 
     def run_tensors(
-        self, arrays: list[Array], seconds: Array | None = None, stream: Stream | None = None
+        self,
+        arrays: list[Array],
+        seconds: Array | None = None,
+        stream: Stream | None = None,
+        into: Mapping[int, Array] | None = None,
     ) -> list[Array]:
-        """Like `run`, with the inputs and outputs as the generated code has them."""
+        """Like `run`, with the inputs and outputs as the generated code has them.
+
+        `into` has arrays for some outputs, by position, which must have the planned shapes.
+        """
         if not self._python_calls:
-            return self._run(arrays, seconds, stream)
+            return self._run(arrays, seconds, stream, into)
         callbacks = [call.callback() for call in self._python_calls]
         try:
             addresses = [callback.address for callback in callbacks]
-            return self._run(arrays + addresses, seconds, stream)
+            return self._run(arrays + addresses, seconds, stream, into)
         except InputError:
             if not (raised := [each.raised for each in callbacks if each.raised]):
                 raise
         raise raised.pop()
 
     def _run(
-        self, arrays: list[Array], seconds: Array | None, stream: Stream | None
+        self,
+        arrays: list[Array],
+        seconds: Array | None,
+        stream: Stream | None,
+        into: Mapping[int, Array] | None,
     ) -> list[Array]:
         plan = self.plan(arrays)
         try:
@@ -102,6 +119,9 @@ class Executable:
             ]
         except MemoryError, ValueError:
             raise InputError(f"outputs of the shapes {plan.shapes} do not fit in memory") from None
+        for position, array in into.items() if into else ():
+            assert array.shape == plan.shapes[position]
+            results[position] = array
         try:
             space = self._idle.pop()
         except IndexError:

@@ -36,6 +36,15 @@ class Layer:
     seconds: float | None = None
 
 
+class CachePorts(NamedTuple):
+    """An input and an output that may be one buffer. With `spare`, it may have unused rows."""
+
+    input: int
+    output: int
+    axis: int
+    spare: bool
+
+
 class Declared(NamedTuple):
     """An input or output as the file declares it: ONNX's name for the type, and its sizes."""
 
@@ -55,6 +64,7 @@ class Manifest:
     fixed: list[list[int | None]] = field(default_factory=list)  # the sizes that the file fixes
     deciding: list[int] = field(default_factory=list)  # the inputs whose values decide sizes
     requirements: list[Requirement] = field(default_factory=list)
+    caches: list[CachePorts] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     plan_words: int = 0
     draws_random: bool = False
@@ -84,6 +94,7 @@ class Manifest:
             "inputs": _port,
             "outputs": _port,
             "requirements": Requirement,
+            "caches": CachePorts,
             "declared_inputs": Declared,
             "declared_outputs": Declared,
         }

@@ -19,7 +19,7 @@ from onnxcc.frontend.infer import Facts, Specialize
 from onnxcc.frontend.ops.arguments import dtype_of
 from onnxcc.loops import Tensor
 from onnxcc.loops.scope import Check, Define
-from onnxcc.runtime.manifest import Declared, Layer, Manifest, Requirement
+from onnxcc.runtime.manifest import CachePorts, Declared, Layer, Manifest, Requirement
 from onnxcc.symbolic import Atom
 
 _NO_VERSION = 2**63 - 1  # as onnxruntime gives it
@@ -128,6 +128,10 @@ def finished(prepared: Prepared, facts: Facts, generated: Generated) -> Manifest
     ]
     manifest.deciding = sorted(deciding)
     manifest.requirements = [requirement(check) for check in generated.tables.checks]
+    manifest.caches = [
+        CachePorts(cache.past.position, cache.present.position, cache.axis, cache.spare)
+        for cache in generated.tables.schedule.caches.values()
+    ]
     manifest.layers = [
         Layer(c.origin.name, c.origin.op_type, c.kind, c.summary) for c in generated.calls
     ]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from onnxcc.base.options import NATIVE, Options
 from onnxcc.base.sources import Source
 from onnxcc.base.variant import ResultTypeMismatch, Variant
 from onnxcc.runtime import diagnostics
+from onnxcc.runtime.caches import Caches, dense
 from onnxcc.runtime.cpus import available_cpus
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
 from onnxcc.runtime.file_hashes import changed, with_hash
@@ -129,7 +130,11 @@ class Model:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the graph's order. They are the caller's to keep."""
-        executable, results = self.execute(feed)
+        return self.run_with(feed, None)
+
+    def run_with(self, feed: Mapping[str, Any], caches: Caches | None) -> dict[str, Array]:
+        """Like `run`, for a stream whose key-value caches may be updated in place."""
+        executable, results = self.execute(feed, caches)
         return {port[0]: result for port, result in zip(executable.manifest.outputs, results)}
 
     def with_state(
@@ -141,12 +146,14 @@ class Model:
         """
         return Stateful(self, links, initial or {})
 
-    def execute(self, feed: Mapping[str, Any]) -> tuple[Executable | PartitionedModel, list[Array]]:
+    def execute(
+        self, feed: Mapping[str, Any], caches: Caches | None = None
+    ) -> tuple[Executable | PartitionedModel, list[Array]]:
         """Run the build variant that suits the inputs. Returns it, and its results by position."""
         extra = isinstance(feed, Mapping) and not self._names.issuperset(feed)
         if extra and (given := self.optional.intersection(feed)):
-            return self._with_overrides(given).execute(feed)
-        arrays = self.arrays(feed)
+            return self._with_overrides(given).execute(feed, caches)
+        arrays = self.arrays(feed, caches.owned(feed) if caches else ())
         variant, build = self._start
         tried: list[Variant] = []
         stream = None  # shared by all attempts, since random values may select the variant
@@ -159,6 +166,11 @@ class Model:
                 try:
                     if build.manifest.draws_random and isinstance(build, Executable):
                         stream = stream or self._streams.next_run()
+                    if caches:
+                        if isinstance(build, Executable) and build.takes_caches:
+                            return build, caches.run(build, arrays, stream)
+                        arrays = dense(arrays)
+                    if stream and isinstance(build, Executable):
                         return build, build.run(arrays, stream=stream)
                     return build, build.run(arrays)
                 except WrongAssumption as wrong:
@@ -218,7 +230,7 @@ class Model:
             self._builds[variant] = build
         return build
 
-    def arrays(self, feed: Mapping[str, Any]) -> list[Array]:
+    def arrays(self, feed: Mapping[str, Any], as_given: Container[str] = ()) -> list[Array]:
         """The inputs in the graph's order, in the form that the generated code reads."""
         ports, arrays = self._inputs, []
         if not self._plain:
@@ -228,7 +240,7 @@ class Model:
                 value = feed[port[0]]
                 ready = type(value) is np.ndarray and value.dtype == port[1]
                 if not (ready and (flags := value.flags).c_contiguous and flags.aligned):
-                    value = coerce(port, value)
+                    value = value if port[0] in as_given else coerce(port, value)
                 arrays.append(value)
             if len(feed) == len(ports):
                 return arrays

@@ -9,6 +9,7 @@ import numpy as np
 from onnxcc.base.arrays import Port, coerce, coerce_value, kind_of
 from onnxcc.base.dtypes import Array
 from onnxcc.base.errors import UsageError, nearest, quote
+from onnxcc.runtime.caches import Caches
 from onnxcc.runtime.diagnostics import misnamed
 from onnxcc.runtime.manifest import Manifest
 
@@ -27,7 +28,7 @@ class Runnable(Protocol):
     @property
     def optional(self) -> frozenset[str]: ...
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]: ...
+    def run_with(self, feed: Mapping[str, Any], caches: Caches) -> dict[str, Array]: ...
 
 
 def _expect(name: str, names: Sequence[str], kind: str) -> None:
@@ -67,7 +68,19 @@ class Stateful:
             port = self._ports[name]
             if name not in initial and port.shape is None and not (port.sequence or port.optional):
                 raise UsageError(f"input {quote(name)} has no rank. Give it an initial value.")
+        self._caches = Caches(self._links)
         self.reset()
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """The state by input. Later runs do not change the arrays in it."""
+        self._caches.release()
+        return self._state
+
+    @state.setter
+    def state(self, state: dict[str, Array]) -> None:
+        self._caches.release()
+        self._state = state
 
     def reset(self) -> None:
         """Go back to the initial state."""
@@ -80,12 +93,12 @@ class Stateful:
         """
         if not isinstance(feed, Mapping):
             raise misnamed([name for name in self._ports if name not in self._links], feed)
-        whole = {**self.state, **feed}
+        whole = {**self._state, **feed}
         for name in self._links:
             if name not in whole and name in self._ports:  # Any other has a default.
                 whole[name] = self._zeros(self._ports[name], whole)
-        outputs = self.model.run(whole)
-        self.state = {name: outputs[output] for name, output in self._links.items()}
+        outputs = self.model.run_with(whole, self._caches)
+        self._state = {name: outputs[output] for name, output in self._links.items()}
         for output in self._links.values():
             outputs.pop(output, None)
         return outputs

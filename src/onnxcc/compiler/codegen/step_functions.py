@@ -9,7 +9,15 @@ from onnxcc.compiler.ir.nests import build_nest, is_worth_prefetching
 from onnxcc.compiler.ir.routines import build_routine
 from onnxcc.compiler.ir.step_builder import StepBuilder, StepFunction
 from onnxcc.compiler.ir.syntax import INDEX, NULL, listed
-from onnxcc.compiler.schedule import BandedCalls, Call, KernelCall, LoopNest, RoutineCall, Slide
+from onnxcc.compiler.schedule import (
+    BandedCalls,
+    CacheUpdate,
+    Call,
+    KernelCall,
+    LoopNest,
+    RoutineCall,
+    Slide,
+)
 from onnxcc.loops import Scalar
 from onnxcc.loops.scalar import Counter, Opaque
 from onnxcc.symbolic import Apply, Atom, Dim, Expr
@@ -26,6 +34,11 @@ class StepFunctions:
             match body := call.body:
                 case LoopNest(loops, store):
                     build_nest(out, loops, store, whole=True)
+                case CacheUpdate(past, whole, new_rows):
+                    with out.when(out.base(past).ne(out.base(whole.store.buffer))):
+                        build_nest(out, *whole, whole=True)
+                    with out.otherwise(), out.when(out.begin.eq(0).both(out.end > 0)):
+                        build_nest(out, *new_rows)
                 case KernelCall(kernel, shape, views, epilogue, workspace):
                     with out.unless_empty(shape):
                         kernel.build(out, views, epilogue, workspace)
@@ -81,8 +94,10 @@ class _Structure:
 
     def _body(self, call: Call) -> Hashable:
         match call.body:
-            case LoopNest(loops, store):
-                return tuple((self._atom(v), extent) for v, extent in loops), self._store(store)
+            case LoopNest() as nest:
+                return self._nest(nest)
+            case CacheUpdate(past, whole, new_rows):
+                return self._number(past), self._nest(whole), self._nest(new_rows)
             case KernelCall(kernel, _, views, epilogue, workspace):
                 places = tuple((self._number(v.buffer), v.offset, v.strides) for v in views)
                 index = tuple(map(self._dim, epilogue.index))
@@ -90,6 +105,9 @@ class _Structure:
             case BandedCalls(grid, calls):
                 return grid, *((self._body(c), *map(self._number, c.buffers)) for c in calls)
         return call
+
+    def _nest(self, nest: LoopNest) -> Hashable:
+        return tuple((self._atom(v), extent) for v, extent in nest.loops), self._store(nest.store)
 
     def _number(self, thing: Atom | Buffer | Scalar) -> int:
         return self._numbers.setdefault(thing, len(self._numbers))

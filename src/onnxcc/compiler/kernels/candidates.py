@@ -176,8 +176,7 @@ def _for_product(form: Product, target: Target) -> list[Kernel]:
     # The 16-bit precisions have 16-bit panels of their own.
     narrow = target.precision != "f32" and target.precision in target.isa.multiplies
     if stored and not (narrow and stored.scales is None):
-        panels = _panels(spec, stored.columns, uniform=True)[0]
-        return [compact_kernel(MatMul(*sizes), panels, stored)]
+        return [compact_kernel(MatMul(*sizes), _panels(spec, stored.columns, True)[0], stored)]
     if right.foldable and right.rank == 2 and left.dtype != FLOAT64:
         return _packed(MatMul(*sizes, weights=right.numpy()), target, _Weights(right.numpy().T))
     problem = MatMul(*sizes, batched=right.rank - 2)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from onnxcc.compiler.passes.attention import fuse_attention
 from onnxcc.compiler.passes.batches import run_by_image
 from onnxcc.compiler.passes.bufferize import bufferize, copy_operands, linearize, share_scratch
+from onnxcc.compiler.passes.caches import find_caches
 from onnxcc.compiler.passes.canonicalize import recast_convolutions, refresh_shapes
 from onnxcc.compiler.passes.copies import insert_copies
 from onnxcc.compiler.passes.exactness import find_exact_tensors
@@ -50,6 +51,7 @@ PASSES: list[tuple[Callable[[Schedule], None], str | None]] = [
     (stream_layers, None),
     (run_by_image, "speed"),
     (copy_operands, None),
+    (find_caches, None),
     (bufferize, None),
     (share_scratch, "speed"),
 ]

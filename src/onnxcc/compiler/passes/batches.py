@@ -6,11 +6,13 @@ from itertools import groupby
 
 from onnxcc import loops, symbolic
 from onnxcc.compiler.ir.buffers import Buffer, Space, View
+from onnxcc.compiler.kernels.compact import CompactMatMul
 from onnxcc.compiler.memory.liveness import arena_buffers, live_bytes, live_ranges
 from onnxcc.compiler.passes.bands import ImageLoop, divisible_axis, narrow, reads_own_image
 from onnxcc.compiler.schedule import Banded, Compute, Schedule, Step, walk
 from onnxcc.loops.rewrite import loads
 from onnxcc.loops.scope import Size, is_plan_time
+from onnxcc.loops.structures import Appended
 from onnxcc.symbolic import Dim, Expr
 
 _CALL = 1 << 15  # what one more call on fewer rows costs, in bytes fetched
@@ -53,6 +55,8 @@ def _batch_dimension(schedule: Schedule, step: Step) -> Dim | None:
     else:  # the rows of a plain matrix are better off together
         divides = divisible_axis(last, 0) == 0 and (last.product is None or len(last.index) > 2)
     part = schedule.parts.get(last.tensor)
+    if isinstance(last.tensor.structure, Appended):
+        return None  # a cache that is updated in place has no maps to fetch
     if not divides or written.shape[:1] != (batch,) or (part and not part.axis):
         return None
     reads = (
@@ -102,12 +106,9 @@ def _gain(schedule: Schedule, step: Step) -> float:
     computes = _computes(step)
     constants = {x.detail for each in computes for x in loads(each.value) if x.detail.is_constant}
     weights = sum(tensor.nominal_size * tensor.dtype.itemsize for tensor in constants)
-    if (
-        isinstance(step, Compute)
-        and step.product
-        and step.product.kernel.problem.weights is not None
-    ):
-        weights += step.product.kernel.weight_bytes
+    kernel = step.product.kernel if isinstance(step, Compute) and step.product else None
+    if kernel and (kernel.problem.weights is not None or isinstance(kernel, CompactMatMul)):
+        weights += kernel.weight_bytes
     return 2 * schedule.view(computes[-1].tensor).buffer.nominal_bytes - weights - _CALL
 
 

@@ -20,6 +20,7 @@ from onnxcc.compiler.schedule import (
     Banded,
     BandedCalls,
     Branch,
+    CacheUpdate,
     Call,
     Compute,
     KernelCall,
@@ -181,6 +182,12 @@ def _call(schedule: Schedule, step: Compute) -> Call:
     )
     call.fused = tuple(dict.fromkeys(each.origin for each in reversed(fused)))
     call.grows = part is not None and part.axis is None and part.start is not None
+    if cache := schedule.caches.get(step):
+        new = cache.new_rows  # whose place depends on data
+        place, value = (_with_reads(schedule, x) for x in (tensor[new.place], new.value))
+        rows = LoopNest(loops_over(new.index, new.shape), Store(view.buffer, place.dims[0], value))
+        call.body = CacheUpdate(cache.past, nest, rows)
+        buffers += buffers_read(place, value)
     if product := step.product:
         kernel = product.kernel
         pairs = zip(kernel.operands, product.operands)

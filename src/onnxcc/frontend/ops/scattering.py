@@ -18,6 +18,7 @@ from onnxcc.loops import (
     Scalar,
     Tensor,
     apply,
+    cast,
     checked_indices,
     elementwise,
     flatten_index,
@@ -28,7 +29,9 @@ from onnxcc.loops import (
     unflatten_index,
     where,
 )
+from onnxcc.loops.structures import Appended
 from onnxcc.loops.tensor import SMALL
+from onnxcc.symbolic import Dim
 
 Target = Callable[[Index], Index]
 _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -139,14 +142,20 @@ def tensor_scatter(
     period = symbolic.maximum(room, 1)
     read = checked_indices(starts, room - length + 1, negative=False) if mode == "linear" else None
 
+    def first(i: Index) -> Dim:
+        return read(i[:1]) if read else apply("fmod", starts[i[0]].cast(INT64), period).index()
+
+    def wrapped(position: Dim) -> Dim:
+        return position if read else position % period
+
     def element(i: Index) -> Scalar:
-        if read:
-            step = i[axis] - read(i[:1])
-        else:
-            step = (i[axis] - apply("fmod", starts[i[0]].cast(INT64), period).index()) % period
+        step = wrapped(i[axis] - first(i))
         return where(in_bounds([step], [length]), update[replace(i, axis, step)], cache[i])
 
-    return Tensor(cache.shape, cache.dtype, element)
+    def row(i: Index) -> Scalar:
+        return cast(wrapped(first(i) + i[axis]), INT64)
+
+    return Tensor(cache.shape, cache.dtype, element, Appended(cache, axis, length, row)).stored()
 
 
 @op("MaxUnpool")

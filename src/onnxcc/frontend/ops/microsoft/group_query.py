@@ -62,7 +62,10 @@ class _Cache(NamedTuple):
             return where(in_bounds([step], [new.shape[2]]), new[replace(i, 2, step)], old)
 
         shape = replace(new.shape, 2, maximum(total, rows))
-        present = Tensor(shape, new.dtype, element, past and Appended(past, new, kept_of))
+        form = past and Appended(
+            past, 2, new.shape[2], lambda i: cast(kept_of(i[:1]), INT64) + i[2]
+        )
+        present = Tensor(shape, new.dtype, element, form).stored()
         used = narrow(present, 2, 0, total)
         return present, dequantize(used, scale) if scale else used
 
