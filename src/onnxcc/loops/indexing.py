@@ -7,7 +7,7 @@ from onnxcc import symbolic
 from onnxcc.base.dtypes import INT64, INTEGERS, DType
 from onnxcc.base.errors import ModelError
 from onnxcc.loops.scalar import Scalar, fold, where
-from onnxcc.loops.scope import current_scope, holds, require, require_equal
+from onnxcc.loops.scope import current_scope, holds, once, require, require_equal
 from onnxcc.loops.sizes import to_size
 from onnxcc.loops.tensor import Index, Shape, Tensor
 from onnxcc.symbolic import Dim, equal
@@ -102,6 +102,13 @@ def elementwise(
     )
 
 
+def _extreme(indices: Tensor, op: str) -> Dim:
+    if indices.size == 1:
+        return to_size(indices.item(), "index")
+    reduced = Tensor((), INT64, lambda _: fold(op, indices.shape, lambda k: indices[k].cast(INT64)))
+    return to_size(reduced.item(), "index")
+
+
 def checked_indices(indices: Tensor, size: Dim, negative: bool = True) -> Callable[[Index], Dim]:
     """Require all indices to address an axis of `size`, and return a function that reads one.
 
@@ -111,15 +118,7 @@ def checked_indices(indices: Tensor, size: Dim, negative: bool = True) -> Callab
         raise ModelError(f"needs integer indices and gets {indices.dtype}")
     indices.stored()  # the values that are used must be the very ones that were checked
 
-    def extreme(op: str) -> Dim:
-        if indices.size == 1:
-            return to_size(indices.item(), "index")
-        reduced = Tensor(
-            (), INT64, lambda _: fold(op, indices.shape, lambda k: indices[k].cast(INT64))
-        )
-        return to_size(reduced.item(), "index")
-
-    least, most = extreme("min"), extreme("max")
+    least, most = (once(_extreme, indices, op) for op in ("min", "max"))
     message = "gets the index {} for an axis of size {}"
     require(least >= (-size if negative else 0), message, least, size)
     require(most < size, message, most, size)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -76,10 +76,10 @@ class Block:
 
     parent: Block | None = None
     items: list[object] = field(default_factory=list)
-    known: dict[Hashable, Dim] = field(default_factory=dict)  # conditions checked, sizes defined
+    known: dict[Hashable, Any] = field(default_factory=dict)  # checks, sizes and `once` results
     iteration: Size | None = None  # the counter of the loop whose body this is
 
-    def recall(self, key: Hashable) -> Dim | None:
+    def recall(self, key: Hashable) -> Any:
         """Look a key up in `known`, here and then in the enclosing blocks."""
         block: Block | None = self
         while block is not None and key not in block.known:
@@ -226,6 +226,14 @@ _SCOPE: ContextVar[Scope] = ContextVar("scope")
 
 def current_scope() -> Scope:
     return _SCOPE.get()
+
+
+def once[T](make: Callable[..., T], *arguments: Hashable) -> T:
+    """What `make(*arguments)` gives, traced only once for all the nodes that can see its result."""
+    block, key = current_scope().block, (make, arguments)
+    if (found := block.recall(key)) is None:
+        found = block.known[key] = make(*arguments)
+    return cast("T", found)
 
 
 def holds(condition: Dim) -> bool:

@@ -177,6 +177,10 @@ def _vector(lanes: int) -> dict[str, str]:
         "vf vgather(const float *p, int64_t step)": (
             f"return step == 1 ? $vload(p) : (vf){by_lane('p[{} * step]', lanes)};"
         ),
+        "vuint16 vgather_halves(const uint16_t *p, int64_t step)": f"""vuint16 x;
+            if (step != 1) return (vuint16){by_lane("p[{} * step]", lanes)};
+            memcpy(&x, p, sizeof x);
+            return x;""",
         "void vscatter(float *p, vf x, int64_t step)": " ".join(
             f"p[{lane} * step] = x[{lane}];" for lane in range(lanes)
         ),

@@ -64,8 +64,8 @@ def is_vectorisable(node: Scalar, variable: Atom) -> bool:
         if gather_index(node, variable):
             return True
         stride = stride_along(node.dims[0], variable)
-        packed = kind == "vi" or node.dtype in HALVES
-        return stride is not None and (node.dtype == FLOAT32 or (stride == 1 and packed))
+        gathers = node.dtype in (FLOAT32, *HALVES)
+        return stride is not None and (gathers or (stride == 1 and kind == "vi"))
     if (ramp := ramp_of(node)) is not None:
         return stride_along(ramp, variable) is not None
     if not all(vector_type(arg.dtype) for arg in node.args):

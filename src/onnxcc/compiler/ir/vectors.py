@@ -160,6 +160,9 @@ class VectorBuilder(ScalarBuilder):
             return call("vfetch", self.pointer(buffer, address - index.expr), places)
         stride = known_stride(address, lanes.variable)
         place = self._place(buffer, address, stride, copy)
+        if node.dtype in HALVES and stride != 1:
+            halves = call("vgather_halves", place, self.dim(stride, literal=True))
+            return call(f"vfrom_{node.dtype}", halves)
         if node.dtype != FLOAT32:
             raw = self.declare(_memory_type(node.dtype), "v", listed(_memory_type(node.dtype), 0))
             self.call("memcpy", raw.address(), place, self._bytes(node.dtype, lanes))

@@ -20,7 +20,7 @@ from onnxcc.base.dtypes import (
 )
 from onnxcc.compiler.kernels import integer
 from onnxcc.compiler.kernels.addressing import Addressing, Overlapping
-from onnxcc.compiler.kernels.compact import compact_kernel
+from onnxcc.compiler.kernels.compact import compact_kernels
 from onnxcc.compiler.kernels.depthwise import Depthwise
 from onnxcc.compiler.kernels.depthwise_dot import DotDepthwise
 from onnxcc.compiler.kernels.depthwise_half import HalfDepthwise
@@ -176,7 +176,7 @@ def _for_product(form: Product, target: Target) -> list[Kernel]:
     # The 16-bit precisions have 16-bit panels of their own.
     narrow = target.precision != "f32" and target.precision in target.isa.multiplies
     if stored and not (narrow and stored.scales is None):
-        return [compact_kernel(MatMul(*sizes), _panels(spec, stored.columns, True)[0], stored)]
+        return compact_kernels(MatMul(*sizes), _panels(spec, stored.columns, True), stored)
     if right.foldable and right.rank == 2 and left.dtype != FLOAT64:
         return _packed(MatMul(*sizes, weights=right.numpy()), target, _Weights(right.numpy().T))
     problem = MatMul(*sizes, batched=right.rank - 2)

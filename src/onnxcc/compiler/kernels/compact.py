@@ -17,7 +17,7 @@ from onnxcc.compiler.ir.syntax import Function, pointer_type
 from onnxcc.compiler.kernels.addressing import Rows
 from onnxcc.compiler.kernels.byte_rows import ByteRows, round_row
 from onnxcc.compiler.kernels.encodings import Encoding, encoding_of, packed_panels
-from onnxcc.compiler.kernels.kernel import Epilogue, Workspace, scratch
+from onnxcc.compiler.kernels.kernel import Epilogue, Kernel, Workspace, scratch
 from onnxcc.compiler.kernels.packing import Panels
 from onnxcc.compiler.kernels.problems import MatMul, typical
 from onnxcc.compiler.kernels.stored_weights import StoredWeights
@@ -156,8 +156,8 @@ class ByteRowMatMul(CompactMatMul):
         return self.form.tallest(self.panels.spec.target)
 
     @property
-    def _row_bytes(self) -> int:
-        return 4 * self.form.words(self._depth)
+    def _rows_that_fit(self) -> int:
+        return self.panels.spec.target.blocking_bytes // 2 // (4 * self.form.words(self._depth))
 
     @property
     def _expands(self) -> bool:
@@ -196,8 +196,11 @@ def _by_bytes(library: Library, form: ByteRows) -> Function:
     return out.function(f"gemm_{form.blocks.name}_int8_{most}x{width}", crowded=True)
 
 
-def compact_kernel(problem: MatMul, panels: Panels, stored: StoredWeights) -> CompactMatMul:
-    encoding = encoding_of(stored, panels.width)
-    if stored.byte_rows and (form := ByteRows.on(panels.spec.target, encoding)):
-        return ByteRowMatMul(problem, panels, encoding, stored, form)
-    return CompactMatMul(problem, panels, encoding, stored)
+def compact_kernels(
+    problem: MatMul, choices: Sequence[Panels], stored: StoredWeights
+) -> list[Kernel]:
+    """Where rows may be bytes, they are, with the panels that suit the registers best."""
+    first, encoding = choices[0], encoding_of(stored, choices[0].width)
+    if stored.byte_rows and (form := ByteRows.on(first.spec.target, encoding)):
+        return [ByteRowMatMul(problem, first, encoding, stored, form)]
+    return [CompactMatMul(problem, p, encoding_of(stored, p.width), stored) for p in choices]

@@ -20,8 +20,8 @@ from onnxcc.compiler.kernels.problems import typical
 from onnxcc.loops import Index, Scalar, unflatten_index
 from onnxcc.symbolic import Dim
 
-_MOST_ROWS = 128
-_TILES = 6  # that go through the epilogue together
+_MOST_ROWS = 256
+_TILES = 8  # that go through the epilogue together
 
 
 class Piece(NamedTuple):
@@ -43,14 +43,15 @@ class TiledMatMul(PackedMatMul):
         return self.panels.rows
 
     @property
-    def _row_bytes(self) -> int:
-        return 4 * typical(self.problem.depth)
+    def _rows_that_fit(self) -> int:
+        """Rows of floats are multiplied slowly enough to come from beyond the nearest caches."""
+        return self.panels.spec.target.blocking_bytes // typical(self.problem.depth)
 
     @property
     def _most(self) -> int:
-        """The rows of a block, which share the work on each panel and must stay cached."""
+        """The rows of a block, which share the work of preparing each panel."""
         target, tile = self.panels.spec.target, self._tile_rows
-        most = min(max(target.blocking_bytes // 2 // self._row_bytes, 8 * tile), _MOST_ROWS)
+        most = min(max(self._rows_that_fit, _TILES * tile), _MOST_ROWS)
         every = max(symbolic.bounds(self.problem.rows)[1], 1)
         return int(min(tile if target.saves_memory else most, every))
 

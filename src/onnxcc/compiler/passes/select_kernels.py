@@ -47,7 +47,7 @@ def select_kernels(schedule: Schedule) -> None:
             return
         form, kernel = tensor.structure, schedule.choose(tensor, found)
         assert isinstance(form, Convolution | Product)
-        if has_exact_weights(tensor):
+        if not isinstance(kernel, CompactMatMul) and has_exact_weights(tensor):
             schedule.exact.add(tensor)
         # Winograd's sums are short already, and splitting would expand compact weights.
         if (

@@ -32,6 +32,7 @@ from onnxcc.loops import (
     to_size,
     where,
 )
+from onnxcc.loops.scope import once
 from onnxcc.loops.structures import Appended
 from onnxcc.symbolic import Dim, any_of, equal, maximum
 
@@ -78,6 +79,17 @@ class _Cache(NamedTuple):
         if self.quantization == "PER_TENSOR":
             return scalar(self.scale)
         return reshape(self.scale, Tensor.of([x.shape[1], 1, x.shape[3]]), allowzero=1)
+
+
+def _spans(lasts: Tensor, batch: Dim, length: Dim, total: Dim) -> tuple[Tensor, Tensor]:
+    """Where each sample's new tokens start and end.
+
+    The first prompt starts at zero and may be padded. Later tokens end at their sample's length.
+    """
+    lasts = reshape(lasts, Tensor.of([batch]), allowzero=1)
+    checked_indices(lasts, total, negative=False)
+    ends = lasts.map(lambda last: last.cast(INT64) + 1, INT64)
+    return ends.map(lambda end: where(equal(length, total), 0, end - length)), ends
 
 
 def _positions(given: Tensor | None, starts: Tensor, length: Dim, first_prompt: Dim) -> Tensor:
@@ -149,17 +161,13 @@ def group_query_attention(
     require(any_of(equal(added, length), shared), "gets {} queries and {} keys", length, added)
     total = to_size(total_sequence_length.item(), "total")
     require(length <= total, "gets {} tokens and a total length of {}", length, total)
-    lasts = reshape(seqlens_k, Tensor.of([batch]), allowzero=1)
-    checked_indices(lasts, total, negative=False)
-    ends = lasts.map(lambda last: last.cast(INT64) + 1, INT64)
-    # The first prompt starts at zero and may be padded. Later tokens end at their sample's length.
-    first_prompt = equal(length, total)
-    starts = ends.map(lambda end: where(first_prompt, 0, end - length))
+    # Every layer of a decoder has the same spans and angles.
+    starts, ends = once(_spans, seqlens_k, batch, length, total)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise ModelError("has do_rotary and lacks cos_cache or sin_cache")
-        places = _positions(position_ids, starts, length, first_prompt)
-        cos, sin = gather(cos_cache, places), gather(sin_cache, places)
+        places = once(_positions, position_ids, starts, length, equal(length, total))
+        cos, sin = once(gather, cos_cache, places), once(gather, sin_cache, places)
         q = apply_rotary(q, cos, sin, rotary_interleaved)
         k = apply_rotary(k, narrow(cos, 1, 0, added), narrow(sin, 1, 0, added), rotary_interleaved)
     kept = starts
