@@ -57,7 +57,7 @@ def batch_sizes(facts: Facts, prepared: Prepared) -> list[int]:
     for n, sizes in zip(probes, solved):
         if sizes.failed:
             raise NotFree(f"{sizes.failed.origin} does not take a size of {n}")
-    for origin, dim in _size_formulas(facts):
+    for dim, origin in {dim: origin for origin, dim in _size_formulas(facts)}.items():
         values = [sizes.known(dim) for sizes in solved]
         if None not in values and _polynomial(np.array(values), probes) is None:
             raise NotFree(f"{origin} does not treat every size alike")
@@ -78,29 +78,26 @@ def _require_one_size(facts: Facts, prepared: Prepared, axes: Sequence[tuple[str
 
 def _size_formulas(facts: Facts) -> Iterator[tuple[object, Dim]]:
     """The parts of the model's sizes and indices that might not be polynomials."""
-
-    def parts(dim: Dim | None) -> Iterator[Dim]:
-        for atom in dim.atoms() if isinstance(dim, Expr) else ():
-            if isinstance(atom, Apply):
-                yield atom.expr
-                yield from (part for arg in atom.args for part in parts(arg))
-
-    seen: set[Dim] = set()
     for item in (*facts.scope.plan, *items_of(facts.scope.root)):
-        dims: list[Dim | None] = []
         if isinstance(item, Define):
             yield f"size {quote(item.size.name)}", item.size.expr
         elif isinstance(item, Branch | Repeat):
-            dims = [item.condition if isinstance(item, Branch) else item.trips]
+            dim = item.condition if isinstance(item, Branch) else item.trips
+            yield from (("a branch or a loop", atom.expr) for atom in _operations(dim))
         elif isinstance(item, Tensor):
-            dims = (
-                [*item.shape, *(dim for x in nodes(item.body) for dim in x.dims)]
-                if item.body is not None
-                else [*item.shape]
-            )
-        for part in (part for dim in dims for part in parts(dim) if part not in seen):
-            seen.add(part)
-            yield getattr(item, "origin", "a branch or a loop"), part
+            atoms = [atom for dim in item.shape for atom in _operations(dim)]
+            for node in nodes(item.body) if item.body is not None else ():
+                found = (atom for dim in node.dims for atom in _operations(dim))
+                # A broadcast tests for a size of 1, at which its index is 0 in any case.
+                atoms += (atom for atom in found if (node.op, atom.op) != ("load", "zero"))
+            yield from ((item.origin, atom.expr) for atom in atoms)
+
+
+def _operations(dim: Dim | None) -> Iterator[Apply]:
+    for atom in dim.atoms() if isinstance(dim, Expr) else ():
+        if isinstance(atom, Apply):
+            yield atom
+            yield from (inner for arg in atom.args for inner in _operations(arg))
 
 
 def _polynomial(values: Array, sizes: Sequence[float]) -> tuple[Array, Array, int] | None:
