@@ -114,6 +114,7 @@ def test_regions_take_as_many_samples_as_they_need(mode):
         "s = Shape(x)  n = Gather(s, zero)  k = Range(zero, n, one)  y = Gather(x, k)",
         "best = ArgMax <axis = 3> (x)  y = GatherElements <axis = 3> (x, best)",
         "y = Concat <axis = 0> (x, x)",
+        "high = Greater(x, limit)  flat = Reshape(high, last)  y = Compress(x, flat)",
         "y = Slice(x, last, before, first, last)",
         """f = Reshape(x, rows)  t = Transpose <perm = [1, 0, 2]> (f)
             y = LSTM <hidden_size = 2, direction = "reverse"> (t, u, r)""",
@@ -157,13 +158,14 @@ def test_a_network_with_a_free_batch_is_still_delegated_whole():
     [
         ("float[n, 2] x", "y = Slice(x, first, hundred)", "every size alike"),
         ("float[n, 2] x", "y = Reshape(x, threes)", "a size of 1"),
+        ("float[n, 2] x", "y = Slice(x, second, end)", "empty tensor at a size of 1"),
         ("float[n, 2] x, float[m, 2] z", "y = Concat <axis = 0> (x, z)", "independent"),
     ],
 )
 def test_other_free_sizes_are_refused_with_the_reason(inputs, body, reason):
     text = f"g ({inputs}) => (float[] y) {{ {body} }}"
     with pytest.raises(onnxcc.UnsupportedError, match=rf"{reason}.\n.*x\[SIZE,2\]"):
-        free(parse(text, first=[0], hundred=[100], threes=[3, -1]))
+        free(parse(text, first=[0], second=[1], end=[2**62], hundred=[100], threes=[3, -1]))
 
 
 def test_a_quantized_recurrence_has_no_floats(tmp_path):

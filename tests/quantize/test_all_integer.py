@@ -77,6 +77,19 @@ def test_layers_inside_if_and_loop(out, all_integer):
     assert ("f" in carried_types(out)) != all_integer
 
 
+def test_ports_that_only_a_loop_touches_have_their_scales(out):
+    text = """g (float[5, 8] x) => (float[5, 8] y) {
+        y = Scan(x) <num_scan_inputs = 1,
+            body = b (float[8] row) => (float[8] z) { z = MatMul(row, w) }>
+    }"""
+    model, data = parse(text, w=floats(8, 8)), batches(shape=(5, 8))
+    scale, zero, _ = onnxcc.quantize(model, out, *data, all_integer=True, integer_io=True).scales[
+        "y"
+    ]
+    (result,) = onnxcc.run(out, data[0])
+    assert snr(scale * (result["y"] - zero), run(model, **data[0])[0]) > 30
+
+
 def test_a_branch_that_the_data_never_takes_stays_in_float(out, caplog):
     model = parse(NESTED, w=floats(8, 8) / 3, three=3)
     data = [{"x": floats(4, 8, seed=k), "wide": np.array(True)} for k in range(5)]

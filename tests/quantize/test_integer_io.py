@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import pytest
 from converted import Lite
+from PIL import Image
 from quantized_models import batches, branches, chain, snr
-from text_models import run
+from text_models import floats, parse, run
 
 import onnxcc
 
@@ -64,3 +65,22 @@ def test_the_header_has_the_scales(tmp_path):
 def test_a_type_alone_is_refused(tmp_path):
     with pytest.raises(onnxcc.Error, match="--integer-io"):
         onnxcc.quantize(chain(), tmp_path / "q.onnx", *batches(), io_type="uint8")
+
+
+def test_the_commands_quantize_floats_and_images_for_an_integer_input(tmp_path):
+    text = "g (float[1, 3, 8, 8] x) => (float[1, 4, 8, 8] y) { y = Conv(x, w) }"
+    model, path = parse(text, w=floats(4, 3, 1, 1)), tmp_path / "q.onnx"
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "photo.png")
+    x = pixels.transpose(2, 0, 1)[None] / np.float32(255)
+    result = onnxcc.quantize(model, path, {"x": 4 * x - 1}, integer_io=True, all_integer=True)
+    (expected,) = run(onnx.load(path), x=integers(x, *annotated(onnx.load(path))["x"]))
+    for data in (tmp_path / "photo.png", {"x": x}):
+        assert np.abs(onnxcc.run(result.path, data)[0]["y"] - expected.astype(int)).max() <= 1
+
+
+def test_the_annotations_survive_simplifying(tmp_path):
+    path, simpler = tmp_path / "q.onnx", tmp_path / "simpler.onnx"
+    onnxcc.quantize(branches(), path, *batches(), integer_io=True, all_integer=True)
+    onnxcc.simplify(path, simpler)
+    assert annotated(onnx.load(simpler)) == annotated(onnx.load(path))

@@ -27,6 +27,7 @@ class Sizes:
     feed: Mapping[str, Array] = field(default_factory=dict)
     failed: Check | None = None
     passed: int = 0
+    reads_inputs: bool = True  # If not, what follows from an input's values stays unknown.
     _roots: dict[Atom, frozenset[Atom]] = field(default_factory=dict)
 
     def known(self, dim: Dim) -> int | None:
@@ -67,7 +68,7 @@ class Sizes:
 
     def _element(self, load: Scalar, index: tuple[Dim, ...]) -> Scalar:
         tensor, place = load.detail, tuple(i for i in index if isinstance(i, int))
-        if not tensor.is_input or len(place) < len(index):
+        if not (tensor.is_input and self.reads_inputs) or len(place) < len(index):
             return load
         given = self.feed.get(tensor.name)
         if given is None or any(not 0 <= i < size for i, size in zip(place, given.shape)):
@@ -88,8 +89,11 @@ def of_feed(facts: Facts, feed: Mapping[str, Array]) -> Sizes:
 
 
 def exactly(facts: Facts, wanted: Mapping[tuple[str, int], int]) -> Sizes:
-    """The sizes for exactly those `wanted` by (input, axis). Any other is typical."""
-    sizes = Sizes({size: wanted.get(axis, size.nominal) for size, axis in facts.sizes.items()})
+    """What follows from the sizes `wanted` by (input, axis) alone. Any other is typical."""
+    sizes = Sizes(
+        {size: wanted.get(axis, size.nominal) for size, axis in facts.sizes.items()},
+        reads_inputs=False,
+    )
     sizes.follow(_steps(facts))
     return sizes
 

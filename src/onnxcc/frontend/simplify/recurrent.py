@@ -116,7 +116,9 @@ class _Cell:
         def stored(position: int) -> Array | None:
             if (value := operand(node, position)) is None:
                 return None
-            return np.asarray(need(build.known.stored(value), "its weights are not constant")[way])
+            tensor = need(build.known.tensor(value))
+            only_if(tensor.foldable, "its weights are not constant")
+            return np.asarray(tensor.numpy()[way])
 
         self._node, self._build, self._functions = node, build, functions
         self._weights, self._recurrence = need(stored(1)).T, need(stored(2)).T

@@ -7,15 +7,21 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnxcc.base.arrays import Port, coerce_value, kind_of
+from onnxcc.base.dtypes import FLOAT32
 from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.files import AnyPath, atomic_write
 from onnxcc.base.labels import without_maps
 from onnxcc.tools.data import discovery, formats, input_matching
 from onnxcc.tools.data.discovery import Note
+from onnxcc.tools.data.quantized_inputs import quantized, takes_raw_pixels
+
+if TYPE_CHECKING:
+    from onnxcc.frontend.graph.port_scales import PortScale
 
 Feed = dict[str, np.ndarray]
 
@@ -33,16 +39,17 @@ def read_feeds(
     raw_pixels: bool = False,
     fit: Callable[[str, int, int], int] = lambda name, axis, size: size,
     defaults: Mapping[str, Callable[[], np.ndarray]] = {},
+    scales: Mapping[str, PortScale] = {},
 ) -> Iterator[Sample]:
     """One feed for each sample, read only when it is asked for.
 
     `note` is told once of each thing that was done to the data. `raw_pixels` leaves images at
     0..255, for a model with its own mean or scale built in. `fit` gives the size that an image is
     to have on a free axis of an input, in place of its own. `defaults` gives the values of the
-    inputs that a sample may leave out.
+    inputs that a sample may leave out. An input with one of the `scales` takes floats too.
     """
     note = functools.cache(note)
-    reader = _Reader({port.name: port for port in ports}, defaults, note, raw_pixels, fit)
+    reader = _Reader({port.name: port for port in ports}, defaults, note, raw_pixels, fit, scales)
     names = [port.name for port in ports]
     named: dict[str, list[Path]] = {}
     unnamed: list[Path] = []
@@ -75,7 +82,8 @@ def read_feeds(
         sample = Sample()
         sample.origin = ", ".join(map(quote, origins))
         try:
-            sample.update((port.name, coerce_value(port, feed[port.name])) for port in ports)
+            for port in ports:
+                sample[port.name] = coerce_value(port, quantized(port, feed[port.name], scales))
         except InputError as error:
             raise InputError(f"{sample.origin}: {error}") from error
         yield sample
@@ -128,6 +136,7 @@ class _Reader:
     note: Note
     raw_pixels: bool
     fit: Callable[[str, int, int], int]
+    scales: Mapping[str, PortScale]
 
     def whole(self, path: Path, names: Sequence[str]) -> Feed:
         """The arrays of an archive or of a folder of test data."""
@@ -145,7 +154,10 @@ class _Reader:
             return formats.read_npy(path)
         from onnxcc.tools.data.images import read_image
 
-        pixels, treatment = read_image(path, self.ports[name], self.raw_pixels, self.fit)
+        port, raw = self.ports[name], self.raw_pixels
+        if name in self.scales:
+            port, raw = port._replace(dtype=FLOAT32), takes_raw_pixels(port, self.scales[name])
+        pixels, treatment = read_image(path, port, raw, self.fit)
         self.note(treatment)
         return pixels
 

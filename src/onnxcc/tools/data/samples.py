@@ -17,9 +17,11 @@ from onnxcc.base.errors import InputError, UsageError, quote
 from onnxcc.base.options import Options
 from onnxcc.base.sources import Source
 from onnxcc.tools.data.files import Feed, inputs_named, read_feeds
+from onnxcc.tools.data.quantized_inputs import input_scales, quantized
 from onnxcc.tools.data.random import random_feed
 
 if TYPE_CHECKING:
+    from onnxcc.frontend.graph.port_scales import PortScale
     from onnxcc.frontend.infer import Facts
 
 type Data = str | os.PathLike[str] | Mapping[str, Any]
@@ -43,17 +45,22 @@ def samples(
                 f"data is a path or a dict of arrays by input name, not {type(item).__name__}."
             )
     raw_pixels = bool(options.mean_values or options.scale_values or options.scale)
-    fit = _size_fitter(source, options)
+    fit, scales = (
+        _size_fitter(source, options),
+        input_scales(source, options, ports) if data else {},
+    )
     defaults = {port.name: _left_out for port in ports if port.optional} | _defaults(
         source, options
     )
     for _, group in itertools.groupby(data, lambda item: isinstance(item, Mapping)):
         items = list(group)
         yield from (
-            _coerced_feed(item, ports, defaults) for item in items if isinstance(item, Mapping)
+            _coerced_feed(item, ports, defaults, scales)
+            for item in items
+            if isinstance(item, Mapping)
         )
         paths = [i for i in items if not isinstance(i, Mapping)]
-        yield from read_feeds(paths, ports, note, raw_pixels, fit, defaults)
+        yield from read_feeds(paths, ports, note, raw_pixels, fit, defaults, scales)
 
 
 def with_overrides(source: Source, options: Options, data: Sequence[Data]) -> Options:
@@ -123,6 +130,7 @@ def _coerced_feed(
     given: Mapping[str, Any],
     ports: Sequence[Port],
     defaults: Mapping[str, Callable[[], np.ndarray]],
+    scales: Mapping[str, PortScale],
 ) -> Feed:
     names = [port.name for port in ports]
     given = {n: defaults[n]() for n in names if n in defaults and n not in given} | dict(given)
@@ -131,7 +139,9 @@ def _coerced_feed(
             f"the data has {', '.join(map(quote, given)) or 'no arrays'}, and the model takes "
             f"{', '.join(map(quote, names)) or 'none'}. Give one array for each input."
         )
-    return {port.name: coerce_value(port, given[port.name]) for port in ports}
+    return {
+        port.name: coerce_value(port, quantized(port, given[port.name], scales)) for port in ports
+    }
 
 
 def _random(source: Source, options: Options, ports: Sequence[Port]) -> Feed:

@@ -5,11 +5,9 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnxcc.frontend.graph.editor import Editor
+from onnxcc.frontend.graph.port_scales import annotate
 from onnxcc.frontend.simplify.driver import remove_unused
 from onnxcc.tools.quantize.dataflow import activations
-
-# Where onnx_ir keeps a value's entry in the graph's `quantization_annotation`.
-_ANNOTATION = "quant_parameter_tensor_names"
 
 
 def data_ports(graph: ir.Graph) -> set[str]:
@@ -41,4 +39,4 @@ def _annotate(port: ir.Value, conversion: ir.Node) -> None:
     _, scale, zero = conversion.inputs
     assert scale is not None and zero is not None and zero.dtype is not None
     port.type = ir.TensorType(zero.dtype)
-    port.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name, "ZERO_POINT_TENSOR": zero.name}
+    annotate(port, scale, zero)

@@ -341,7 +341,8 @@ class QdqWriter:
         return value
 
     def _round_constants(self, node: ir.Node) -> None:
-        if node.outputs[0].name not in self._plan.activations:
+        name, plan = node.outputs[0].name, self._plan
+        if name not in plan.activations or any(layer.product == name for layer in plan.layers):
             return
         for position, value in list(data_inputs(node)):
             array, name = constant_array(value), str(value.name)

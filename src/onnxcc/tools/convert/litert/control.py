@@ -15,11 +15,11 @@ from onnxcc.loops.scope import Block, Define, Size
 from onnxcc.symbolic import Dim, bounds
 from onnxcc.tools.convert.litert import arrays, quantizers, subgraphs
 from onnxcc.tools.convert.litert.arithmetic import apply, where
+from onnxcc.tools.convert.litert.encoding import Encoding
 from onnxcc.tools.convert.litert.indexing import read
 from onnxcc.tools.convert.litert.int8 import quantized
 from onnxcc.tools.convert.litert.labeled import Extents, Label, Labeled, combined, common_axes
 from onnxcc.tools.convert.litert.network import Node, compute_type, constant, operator
-from onnxcc.tools.convert.litert.quantizers import Encoding
 from onnxcc.tools.convert.litert.steps import Steps
 from onnxcc.tools.convert.litert.values import Values
 from onnxcc.tools.convert.litert.vectorizer import pointwise

@@ -76,7 +76,7 @@ def lower(prepared: Prepared, options: Options, for_armnn: bool = False) -> Netw
         try:
             if for_armnn:
                 raise free_batch.NotFree("Arm NN takes none")
-            least, *sizes = free_batch.batch_sizes(facts, prepared)
+            least, *sizes = free_batch.batch_sizes(facts, prepared, capacities)
             return free_batch.generalized([translated(n, flat) for n in sizes], sizes, least)
         except free_batch.NotFree as error:
             raise _needs_fixed_sizes(facts, str(error)) from None

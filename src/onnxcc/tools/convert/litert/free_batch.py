@@ -5,21 +5,23 @@ what differs between them is a function of the batch: a shape gets -1 in the fil
 computed from the input's shape. Two sizes give that function, and the third confirms it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from onnxcc import symbolic
 from onnxcc.base.dtypes import FLOAT32, INT32, INT64, Array
 from onnxcc.base.errors import UnsupportedError, quote
+from onnxcc.base.limits import MAX_SIZE
 from onnxcc.frontend.graph import Prepared
 from onnxcc.frontend.infer import Facts, solving
 from onnxcc.loops import Tensor
 from onnxcc.loops.control import Branch, Repeat, items_of
 from onnxcc.loops.rewrite import nodes
-from onnxcc.loops.scope import Define
-from onnxcc.symbolic import Apply, Dim, Expr
+from onnxcc.loops.scope import Define, Size
+from onnxcc.symbolic import Apply, Atom, Dim, Expr, Symbol
 from onnxcc.tools.convert.litert import arrays, subgraphs
 from onnxcc.tools.convert.litert.arithmetic import apply
 from onnxcc.tools.convert.litert.network import Network, Node, constant, operator
@@ -35,7 +37,7 @@ class NotFree(UnsupportedError):
     """The free sizes cannot stay free. The text says why."""
 
 
-def batch_sizes(facts: Facts, prepared: Prepared) -> list[int]:
+def batch_sizes(facts: Facts, prepared: Prepared, capacities: Mapping[Size, int]) -> list[int]:
     """The least size, and three to translate for. The model must treat all sizes alike."""
     free = {
         size: at for size, at in facts.sizes.items() if facts.inputs[at[0]].static_shape is None
@@ -61,7 +63,26 @@ def batch_sizes(facts: Facts, prepared: Prepared) -> list[int]:
         values = [sizes.known(dim) for sizes in solved]
         if None not in values and _polynomial(np.array(values), probes) is None:
             raise NotFree(f"{origin} does not treat every size alike")
+    for dim, origin in {dim: x.origin for x in tensors for dim in x.shape}.items():
+        padded = [_padded_size(dim, sizes, capacities) for sizes in solved]
+        if min(padded) == 0 < max(padded):  # LiteRT mishandles empty tensors.
+            raise NotFree(f"{origin} gives an empty tensor at a size of {probes[padded.index(0)]}")
+        if max(padded) < MAX_SIZE and _polynomial(np.array(padded), probes) is None:
+            raise NotFree(f"{origin} does not treat every size alike")
     return [low, *chosen]
+
+
+def _padded_size(dim: Dim, sizes: solving.Sizes, capacities: Mapping[Size, int]) -> float:
+    """A size, or its bound if it depends on data."""
+
+    def bounded(leaf: Atom) -> Dim:
+        if not isinstance(leaf, Size) or leaf.limit is None:
+            return leaf.expr
+        limit = _padded_size(leaf.limit, sizes, capacities)
+        high = int(min(leaf.high, limit, capacities.get(leaf, MAX_SIZE)))
+        return Symbol(leaf.name, min(leaf.low, high), high).expr
+
+    return symbolic.bounds(symbolic.substitute(dim, sizes.values, bounded))[1]
 
 
 def _require_one_size(facts: Facts, prepared: Prepared, axes: Sequence[tuple[str, int]]) -> None:

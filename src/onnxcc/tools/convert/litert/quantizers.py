@@ -6,19 +6,19 @@ also through a Clip or a rearrangement, and `int8.QdqFusion` then finds the inte
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, INT8, INT16, INT32, INTEGERS, UINT8, DType, integer_range
+from onnxcc.base.dtypes import FLOAT32, INT8, INT16, INT32, INTEGERS, UINT8
 from onnxcc.frontend.graph.port_scales import PortScale
 from onnxcc.loops import Tensor, normalize_axis
 from onnxcc.tools.convert.litert import arrays
 from onnxcc.tools.convert.litert.arithmetic import apply
 from onnxcc.tools.convert.litert.calls import Call
+from onnxcc.tools.convert.litert.encoding import Encoding
 from onnxcc.tools.convert.litert.int8 import MOVING, Format, dequantized, qparams_of, quantized
 from onnxcc.tools.convert.litert.labeled import Labeled
-from onnxcc.tools.convert.litert.network import Node, QParams, constant
+from onnxcc.tools.convert.litert.network import Node, constant
 from onnxcc.tools.convert.litert.values import Results, Rule, Values
 
 # The positions of the inputs among whose elements these operators choose.
@@ -28,41 +28,6 @@ _CHOOSING = {
     "SELECT_V2": slice(1, None),
     "PADV2": slice(0, None, 2),
 }
-
-
-class Encoding(NamedTuple):
-    """How ONNX stores a tensor: real = scale * (integer - zero)."""
-
-    qparams: QParams
-    dtype: DType
-
-    def equals(self, other: Encoding) -> bool:
-        return self.dtype == other.dtype and self.qparams.equals(other.qparams)
-
-    @property
-    def format(self) -> Format:
-        """The nearest that LiteRT has: int8, or int16 with a zero point of 0."""
-        scale, zero = self.qparams
-        if self.dtype.itemsize == 1:
-            return Format(qparams_of(scale, zero - 128 * (self.dtype == UINT8)), INT8)
-        low, high = (end - int(zero) for end in integer_range(self.dtype))
-        return Format(qparams_of(scale * max(-low / 2**15, high / (2**15 - 1)), 0), INT16)
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether `format` has the same steps."""
-        return bool(np.array_equal(self.format.qparams.scale, self.qparams.scale))
-
-    def real(self, integers: object) -> Node:
-        values = (np.asarray(integers, INT32) - self.qparams.zero) * self.qparams.scale
-        return constant(values, FLOAT32)
-
-    def rounded(self, x: Node) -> Node:
-        """A float tensor after quantizing and dequantizing."""
-        x, (low, high) = arrays.cast(x, FLOAT32), integer_range(self.dtype)
-        if high - low < 255 or not self.is_exact:  # LiteRT's type has a wider range.
-            x = apply("min", apply("max", x, self.real(low)), self.real(high))
-        return arrays.each(lambda part: dequantized(quantized(part, self.format)), x)
 
 
 def encoding_of(call: Call) -> Encoding | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from onnxcc.base.dtypes import FLOAT64, INTEGERS
 from onnxcc.base.errors import UnsupportedError
@@ -12,13 +11,11 @@ from onnxcc.loops.scope import Origin
 from onnxcc.symbolic import Dim, Expr
 from onnxcc.tools.convert.litert import arrays, products
 from onnxcc.tools.convert.litert.calls import Call
+from onnxcc.tools.convert.litert.encoding import Encoding
 from onnxcc.tools.convert.litert.labeled import Label, Labeled, joined
 from onnxcc.tools.convert.litert.network import Node, compute_type, constant
 from onnxcc.tools.convert.litert.sizes import Sizes
 from onnxcc.tools.convert.litert.vectorizer import Vectorizer
-
-if TYPE_CHECKING:
-    from onnxcc.tools.convert.litert.quantizers import Encoding
 
 type Results = Sequence[Labeled] | None  # None leaves them to the operator's definition.
 type Rule = Callable[["Values", Call], Results]
