@@ -56,7 +56,8 @@ def test_a_session_describes_them_as_onnxruntime_does():
             [(a.name, a.type, a.shape) for a in getattr(s, side)()] for s in (ours, theirs)
         )
         assert mine == other
-    assert described(ours.run(None, FEEDS[1])) == described(theirs.run(None, FEEDS[1]))
+    for feed in FEEDS:
+        assert described(ours.run(None, feed)) == described(theirs.run(None, feed))
 
 
 def test_another_backend_takes_them():
