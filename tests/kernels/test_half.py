@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 from layers import Layers, errors
 from toolchains import needs, output_of
@@ -28,6 +29,7 @@ def test_every_kernel_is_near_its_definition(tmp_path):
         (32, 21, 36, 3, 2),
         (48, 3, 64, 3, 1),
         (3, 45, 32, 3, 2),
+        (17, 20, 64, 3, 3),
     ]:
         x = net.input(net.normal(1, channels, size, size + 1))
         weights = net.normal(filters, channels, kernel, kernel)
@@ -190,3 +192,15 @@ def test_where_it_is_used(dtype, options, kernel):
     x, weights = net.normal(50, 64).astype(dtype), net.normal(64, 32).astype(dtype)
     net.output(net.node("MatMul", net.input(x), weights))
     assert net.kernels(**options) - {"loops"} == {kernel}
+
+
+def test_float16_tensors_are_converted_exactly(tmp_path):
+    net = Layers()
+    every = np.arange(2**16 - 3, dtype=np.uint16).view(np.float16)
+    wide = net.normal(1003) * np.float32(10) ** np.linspace(-9, 6, 1003, dtype=np.float32)
+    for x, kind in ((every, onnx.TensorProto.FLOAT), (wide, onnx.TensorProto.FLOAT16)):
+        net.output(net.node("Cast", net.input(x), to=kind))
+    widened, narrowed = net.run(tmp_path, "aarch64-linux").values()
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(narrowed, wide.astype(np.float16), strict=True)
+    np.testing.assert_array_equal(widened, every.astype(np.float32), strict=True)

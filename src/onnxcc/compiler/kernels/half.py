@@ -186,12 +186,11 @@ class HalfSpec(MicroKernelSpec):
         earlier = out.array("vf", "earlier", tile.height, tile.vectors)
         pairs = [(x, earlier[r][v]) for r, row in enumerate(sums) for v, x in enumerate(row)]
         first = out.declare(INDEX, "first", 0)
+        short = 2 * tile.depth <= 3 * self.chunk  # and so not worth cutting
+        most = out.declare(INDEX, "most", short.choose(tile.depth, self.chunk))
         with out.repeat_while(1):
             left = out.declare(tile.left.kind, "left", tile.left + first)
-            rest = out.declare(INDEX, "rest", tile.depth - first)
-            depth = out.declare(
-                INDEX, "depth", (2 * rest > 3 * self.chunk).choose(self.chunk, rest)
-            )
+            depth = out.declare(INDEX, "depth", call("min64", tile.depth - first, most))
             self._sum(out, tile._replace(left=left, depth=depth), addressing, sums, line)
             with out.when(first):
                 for total, kept in pairs:
