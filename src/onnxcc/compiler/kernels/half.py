@@ -68,7 +68,7 @@ class HalfSpec(MicroKernelSpec):
 
     limits: Limits | None = None  # to which results are clamped, if they stay in float16
     loudest: float = LOUDEST
-    chunk: int = 128  # terms
+    chunk: int = 96  # terms
 
     @property
     def sums(self) -> DType:
@@ -186,7 +186,7 @@ class HalfSpec(MicroKernelSpec):
         earlier = out.array("vf", "earlier", tile.height, tile.vectors)
         pairs = [(x, earlier[r][v]) for r, row in enumerate(sums) for v, x in enumerate(row)]
         first = out.declare(INDEX, "first", 0)
-        short = 2 * tile.depth <= 3 * self.chunk  # and so not worth cutting
+        short = tile.depth <= 2 * self.chunk  # and so not worth cutting
         most = out.declare(INDEX, "most", short.choose(tile.depth, self.chunk))
         with out.repeat_while(1):
             left = out.declare(tile.left.kind, "left", tile.left + first)
