@@ -2,7 +2,7 @@
 
 from onnxcc.targets.description import Board, InstructionSet, given, opaque
 from onnxcc.targets.integer_units import IntegerUnit
-from onnxcc.targets.thumb import DSP, HAS_DSP, HELIUM, THUMB1
+from onnxcc.targets.thumb import DSP, HAS_DSP, HELIUM, HELIUM_HELPERS, THUMB1
 
 _MB = 1 << 20
 
@@ -35,6 +35,7 @@ def _cortex_m(
 ) -> InstructionSet:
     """Without `llvm_fpu` there is no floating-point unit."""
     abi = "hard" if llvm_fpu else "soft"
+    helium = HELIUM_HELPERS if unit is HELIUM else {}
     return InstructionSet(
         f"cortex-{core}",
         "thumb",
@@ -49,7 +50,7 @@ def _cortex_m(
         board=board,
         integer_unit=unit,
         lookup_cost=1,
-        intrinsics=_BY_HALVES if unit is THUMB1 else _INTRINSICS,
+        intrinsics=_BY_HALVES if unit is THUMB1 else _INTRINSICS | helium,
     )
 
 

@@ -338,6 +338,21 @@ def _helium_copy(step: int, flip: bool) -> Intrinsic:
     return Intrinsic(_HAS_HELIUM, _statement(lines, ("target", "source"), ["count"], clobbered))
 
 
+def _helium_bytes(before: Sequence[str], each: Sequence[str], *names: str) -> tuple[Intrinsic]:
+    """Stores `count` bytes at `to`, from q0."""
+    store = ("vstrb.8 q0, [%[to]], #16", "letp lr, 1b", "2:")
+    lines = (*before, "wlstp.8 lr, %[count], 2f", "1:", *each, *store)
+    code = _statement(lines, ("to", *names), ["count"], ("lr", *_vectors(1)))
+    return (Intrinsic(_HAS_HELIUM, code),)
+
+
+# The C library's own take a word at a time.
+HELIUM_HELPERS = {
+    "fill_bytes": _helium_bytes(["vdup.8 q0, %[byte]"], [], "byte"),
+    "move_down": _helium_bytes([], ["vldrb.8 q0, [%[from]], #16"], "from"),
+}
+
+
 def _helium_requantize(rule: Rounding) -> Intrinsic:
     """VSTRB can narrow only through a low register, so `target` is bound to one."""
     parity = ("vmov q1, q0", "vshl.s32 q1, %[left]", *["vmvn q1, q1"] * (rule.ties or 0))

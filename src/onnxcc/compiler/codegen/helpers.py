@@ -39,6 +39,8 @@ _SCALAR = {
             base *= base;
         }
         return (int64_t)result;""",
+    # To a lower address, which may overlap.
+    "void move_down(void *to, const void *from, size_t count)": "(void)memmove(to, from, count);",
     "int32_t to_int32(double x)": (
         "return x > -2147483649.0 && x < 2147483648.0 ? (int32_t)x : INT32_MIN;"
     ),
@@ -79,6 +81,7 @@ _SCALAR = {
 
 # For integer kernels and fixed point. A word's first byte is its lowest.
 _INTEGER = {
+    "void fill_bytes(void *to, int byte, size_t count)": "(void)memset(to, byte, count);",
     "int32_t multiply_high(int32_t a, int32_t b)": "return (int32_t)(((int64_t)a * b) >> 32);",
     "int32_t saturate_int8(int32_t x)": "return (x < -128) ? -128 : ((x > 127) ? 127 : x);",
     "int32_t saturate_uint8(int32_t x)": "return (x < 0) ? 0 : ((x > 255) ? 255 : x);",

@@ -46,7 +46,7 @@ class StepFunctions:
                     build_routine(out, *body)
                 case Slide(buffer, gone, kept):
                     count = out.dim(kept * buffer.dtype.itemsize).cast("size_t")
-                    out.call("memmove", out.base(buffer), out.pointer(buffer, gone), count)
+                    out.call("move_down", out.base(buffer), out.pointer(buffer, gone), count)
                 case BandedCalls():
                     self._banded(out, body)
             self._built[key] = out.finish("part")

@@ -103,7 +103,9 @@ def _gather(library: Library, dtype: DType, wide: bool) -> Function:
     pitch = out.declare(OFFSET, "pitch", rows * channels)
 
     def pad(start: Expression | int, count: Expression) -> None:
-        out.call("memset", band + start * pitch, zero.cast("int"), (count * pitch).cast("size_t"))
+        out.call(
+            "fill_bytes", band + start * pitch, zero.cast("int"), (count * pitch).cast("size_t")
+        )
 
     with out.when((end_row - first_row) < rows):
         pad(0, columns)

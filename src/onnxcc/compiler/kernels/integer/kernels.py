@@ -299,7 +299,10 @@ class _Windowed(IntegerKernel):
         band, grain, width = self._band, self._grain[0], typical(self.problem.x.count)
         results = 0 if self._is_direct(epilogue) else self._shape[2] * self.scaling.dtype.itemsize
         own = sum(b.nominal_bytes for b in self._workspace().values() if b.space is Space.SCRATCH)
-        room = (_SCRATCH_BYTES - own - band.size(0)) // (band.pixel_step + results)
+        # Beside a small map's windows, which are a few lines each, a band would count for much.
+        line = typical(self.problem.x.size) * self._shape[1]
+        budget = min(_SCRATCH_BYTES - own, max(4 * line, _SCRATCH_BYTES // 2))
+        room = (budget - band.size(0)) // (band.pixel_step + results)
         most = max(room // grain * grain, round_up(_SHORTEST_RUN, grain))
         if not isinstance(self.problem.x.count, int):
             return most
