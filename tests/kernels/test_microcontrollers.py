@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import text_models
 from layers import Layers
-from toolchains import CORTEX, STRICT, needs, run_on_board
+from toolchains import CORTEX, STRICT, needs, output_of, run_on_board
 
 import onnxcc
 from onnxcc.compiler import passes
@@ -133,6 +133,15 @@ def test_every_candidate_gives_exact_sums(target, form, monkeypatch, tmp_path):
     np.testing.assert_equal(results(net, target, form, tmp_path), expected)
     unit = TARGETS[target].isa.integer_unit
     assert set().union(*taken.values()) == {*unit.products, *unit.depthwise}
+
+
+@needs("arm-none-eabi-gcc")
+@pytest.mark.parametrize("target", CORES)
+def test_the_assembly_builds_for_a_debugger(target, tmp_path):
+    """Without optimisation, one register is the frame pointer and the others are poorly shared."""
+    onnxcc.export(quantized_layers()[0].model(), tmp_path, target=target, check=False)
+    flags = (*TARGETS[target].isa.flags, "-O0", "-std=c99", "-pedantic", "-Wall", "-Wextra")
+    output_of("arm-none-eabi-gcc", *flags, "-Werror", "-c", "model.c", cwd=tmp_path)
 
 
 @pytest.mark.parametrize(("target", "form"), BUILDS)

@@ -14,6 +14,9 @@ _GNU = "defined(__GNUC__) && defined(__thumb__)"
 HAS_DSP = f"{_GNU} && defined(__ARM_FEATURE_SIMD32)"
 _HAS_HELIUM = f"{_GNU} && defined(__ARM_FEATURE_MVE)"
 
+_PRAGMA = "#pragma GCC diagnostic"
+_LONGEST_STRING = 4095  # in C99, to which Clang holds assembly too
+
 _PRODUCT = ("rows", "weights", "sums", "steps", "panels")
 _DEPTHWISE = ("window", "weights", "sums", "blocks", "tap_step")
 
@@ -52,7 +55,10 @@ def _with_all_registers(
     )
     code = (".syntax unified", "push {r7}", *lines, "pop {r7}")
     others = ("r5", "r6", "r8", "r9", "r10", "r11", "r12", "lr", *_vectors(vectors))
-    return Intrinsic(condition, "".join(bound) + _statement(code, names, (), others))
+    text = "".join(bound) + _statement(code, names, (), others)
+    if len(text) > _LONGEST_STRING:
+        text = f'{_PRAGMA} push\n{_PRAGMA} ignored "-Woverlength-strings"\n{text}\n{_PRAGMA} pop'
+    return Intrinsic(condition, text)
 
 
 # Thumb-1 multiplies in r0 to r7 alone, but it can add to the higher registers.
@@ -354,12 +360,12 @@ HELIUM_HELPERS = {
 
 
 def _helium_requantize(rule: Rounding) -> Intrinsic:
-    """VSTRB can narrow only through a low register, so `target` is bound to one."""
+    """VSTRB narrows only through a low register, and unoptimised GCC finds no high ones itself."""
     parity = ("vmov q1, q0", "vshl.s32 q1, %[left]", *["vmvn q1, q1"] * (rule.ties or 0))
     to_even = (*parity, "vshl.i32 q1, q1, #31", "vshr.s32 q1, q1, #31", "vadd.i32 q0, q0, q1")
     lines = (
-        "vdup.32 q3, %[low]",
-        "vdup.32 q4, %[high]",
+        "vdup.32 q3, %[least]",
+        "vdup.32 q4, %[most]",
         "dlstp.32 lr, %[count]",
         "1: vldrw.32 q0, [%[sums]], #16",
         "vmul.i32 q0, q0, %[factor]",
@@ -374,12 +380,15 @@ def _helium_requantize(rule: Rounding) -> Intrinsic:
         "vstrb.32 q0, [%[place]], #4",
         "letp lr, 1b",
     )
-    read, clobbered = ("count", "factor", "left", "low", "high"), ("lr", *_vectors(5))
-    return Intrinsic(
-        _HAS_HELIUM,
-        'const int32_t left = -shift;\nregister void *place __asm__("r0") = target;\n'
-        + _statement(lines, ("place", "sums", "pairs"), read, clobbered),
+    bound = {"place": "r0", "least": "r8", "most": "r10", "left": "r12"}
+    values = ("(intptr_t)target", "low", "high", "-shift")
+    declared = "".join(
+        f'register intptr_t {name} __asm__("{register}") = {value};\n'
+        for (name, register), value in zip(bound.items(), values)
     )
+    read, clobbered = ("count", "factor", "left", "least", "most"), ("lr", *_vectors(5))
+    code = _statement(lines, ("place", "sums", "pairs"), read, clobbered)
+    return Intrinsic(_HAS_HELIUM, declared + code)
 
 
 HELIUM = IntegerUnit(
