@@ -1,5 +1,6 @@
-"""Speeds up importing the compiler, which is part of the first compile's latency."""
+"""Speeds up importing the compiler for a first compile, and cleans up after that."""
 
+import ctypes
 import gc
 import importlib
 import sys
@@ -19,6 +20,18 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def memory_returned() -> Iterator[None]:
+    """Give the system back what the block leaves behind, such as a compile's copy of the weights.
+
+    With the collector paused throughout, all of that is in its youngest generation.
+    """
+    with collector_paused():
+        yield
+        gc.collect(0)
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class _LazySympy(ModuleType):

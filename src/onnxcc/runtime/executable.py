@@ -115,13 +115,12 @@ class Executable:
         plan = self.plan(arrays)
         try:
             results = [
-                np.empty(shape or (), dtype) for shape, dtype in zip(plan.shapes, self._types)
+                into[k] if into and k in into else np.empty(shape or (), dtype)
+                for k, (shape, dtype) in enumerate(zip(plan.shapes, self._types))
             ]
         except MemoryError, ValueError:
             raise InputError(f"outputs of the shapes {plan.shapes} do not fit in memory") from None
-        for position, array in into.items() if into else ():
-            assert array.shape == plan.shapes[position]
-            results[position] = array
+        assert not into or all(array.shape == plan.shapes[k] for k, array in into.items())
         try:
             space = self._idle.pop()
         except IndexError:

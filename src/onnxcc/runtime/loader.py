@@ -40,7 +40,7 @@ def load(
 
             from onnxcc.runtime import builder
 
-        with ThreadPoolExecutor(1) as beside:
+        with startup.memory_returned(), ThreadPoolExecutor(1) as beside:
             beside.submit(glue)  # on a core that Python leaves idle; `Library` reports any failure
             builder.draft(source, options, variant).write(folder)
 
