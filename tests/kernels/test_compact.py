@@ -87,6 +87,14 @@ def test_float_rows_get_the_dequantized_weights(target, tmp_path):
     assert max(errors(net.run(tmp_path, target, precision="f32"), net.expected).values()) < 2e-6
 
 
+def test_bytes_that_wrap_around_are_not_taken_for_codes(tmp_path):
+    net = Compact()
+    codes, scales = net.random.integers(0, 256, (32, COLUMNS), np.uint8), net.normal(COLUMNS)
+    steps = net.node("Cast", net.node("Sub", codes, np.uint8(100)), to=TensorProto.FLOAT)
+    net.product(net.node("Mul", steps, scales), (codes - np.uint8(100)) * scales)
+    assert max(errors(net.run(tmp_path), net.expected).values()) < 2e-6
+
+
 def test_saving_memory_expands_no_panel(tmp_path):
     net = float_products()
     assert max(errors(net.run(tmp_path, optimize="memory"), net.expected).values()) < 2e-6
@@ -155,7 +163,9 @@ def test_attention_reads_a_cache_in_place(target, tmp_path):
         parts = [[net.normal(2, 3, n, 32).astype(dtype) for n in (30, queries)] for _ in "kv"]
         joined = [net.node("Concat", *(net.input(x, [2]) for x in p), axis=2) for p in parts]
         k, v = (net.node("Cast", name, to=TensorProto.FLOAT) for name in joined)
-        scores = net.node("MatMul", net.input(q, [2]), net.node("Transpose", k, perm=[0, 1, 3, 2]))
+        scores = net.node(
+            "MatMul", net.input(q, [2] * (queries > 1)), net.node("Transpose", k, perm=[0, 1, 3, 2])
+        )
         keys, values = (np.concatenate(p, 2).astype(np.float64) for p in parts)
         powers = np.exp(q @ keys.swapaxes(2, 3))
         y = net.node("MatMul", net.node("Softmax", scores), v)

@@ -96,7 +96,8 @@ def stored_weights(matrix: Tensor) -> StoredWeights | None:
         return None
     steps, scales = value.args
     steps = _uncast(steps)
-    codes, zeros = steps.args if steps.op == "sub" else (steps, const(0, INT32))
+    centred = steps.op == "sub" and steps.dtype in (FLOAT32, INT32)  # bytes would wrap around
+    codes, zeros = steps.args if centred else (steps, const(0, INT32))
     codes = _uncast(codes)
     bits, block = _bits(codes), _block(index[0], shape[0], zeros, scales)
     if not (bits and block) or (block < shape[0] and block % (32 // bits)):

@@ -96,7 +96,7 @@ def _goes_by_rows(
             return False
     reads = ((step, read) for step in chain for read in step.reads() if read.tensor in inner)
     aligned = all(read.place[:-1] == step.index[:-1] for step, read in reads)
-    return aligned and rows[-1] != 1 and all(step.shape[:-1] == rows for step in chain)
+    return aligned and all(step.shape[:-1] == rows for step in chain)
 
 
 def _banded(schedule: Schedule, chain: Sequence[Compute], grid: BandGrid) -> Banded:
