@@ -100,18 +100,25 @@ class _Run:
                         tensor._array = np.zeros(self.shape(tensor), tensor.dtype)
                     self.statements(item.body, _Place(self.sizes), item.origin)
                 case Assign(target, source, row):
-                    whole = row is None
                     target._array = np.resize(source.numpy(), self.shape(target))
-                    if source.numpy().shape != target._array.shape[0 if whole else 1 :]:
+                    if not self.fits(source.numpy().shape, target._array.shape, row):
                         self.found.append(f"{target.origin} copies {source} into {target}")
                 case Branch(condition, arms):
                     self.follow(arms[0 if self.number(condition) else 1].items)
-                case Repeat(counter, trips, condition, body):
+                case Repeat(counter, trips, condition, body, kept):
                     if not (count := _TRIPS if trips is None else self.number(trips)):
                         raise NotRun  # nothing gives the stacks a value
                     for trip in range(min(count, _TRIPS)):
                         self.sizes[counter] = np.array(trip)
                         self.follow(body.items)
+                    if kept and count > _TRIPS:
+                        raise NotRun  # what the loop grows would be too short for its readers
+
+    def fits(self, source, target, row):
+        if row is None:
+            return source == target
+        count, *rest = source if len(source) == len(target) else (1, *source)
+        return tuple(rest) == target[1:] and 0 <= self.number(row) <= target[0] - count
 
     def compute(self, tensor):
         shape, place = self.shape(tensor), _Place(self.sizes)

@@ -141,7 +141,7 @@ def optional_element(node: ir.Node, build: GraphBuilder) -> ir.Value:
 def _inlined(node: ir.Node, arguments: Sequence[ir.Value], build: GraphBuilder) -> list[ir.Value]:
     """Put a copy of the node's body before it, under new names, and give the copy's results."""
     graph, names = need(node.graph), build.context.editor.names
-    results, nodes, weights = copy_of_body(attribute(node, "body"), arguments)
+    results, nodes, weights = copy_of_body(need(attribute(node, "body")), arguments)
     inner = list(ir.traversal.RecursiveGraphIterator(nodes))  # type: ignore[arg-type]
     graphs = [each for part in inner for each in subgraphs(part)]
     values = [*weights, *(v for part in nodes for v in part.outputs)]
@@ -199,7 +199,7 @@ def branches_of_tensors(node: ir.Node, build: GraphBuilder) -> list[ir.Value]:
     names, counts = ("then_branch", "else_branch"), {}
     for k, result in enumerate(node.outputs):
         with suppress(Declined):
-            lists = (_tensors(attribute(node, name).outputs[k]) for name in names)
+            lists = (_tensors(need(attribute(node, name)).outputs[k]) for name in names)
             first, second = ([len(need(build.known.shape(x))) for x in each] for each in lists)
             only_if(first and first == second and result.uses())
             counts[k] = len(first)
