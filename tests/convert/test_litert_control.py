@@ -103,6 +103,20 @@ def test_regions_take_as_many_samples_as_they_need(mode):
     checked(parse(text, 16, images=[0, 1, 1, 0]), {"x": floats(2, 3, 20, 24), "rois": rois})
 
 
+def test_regions_that_the_data_selects_are_pooled():
+    text = """g (float[1, 3, 20, 24] x, float[4, 5] found, bool[4] keep) => (float[] y, float[] z) {
+        kept = Compress <axis = 0> (found, keep)
+        z = MaxRoiPool <pooled_shape = [2, 2]> (x, kept)
+        first, rois = Split <axis = 1> (kept, sizes)
+        column = Squeeze(first, one)
+        images = Cast <to = 7> (column)
+        y = RoiAlign <output_height = 2, output_width = 3> (x, rois, images)
+    }"""
+    found = np.float32([[0, 0, 0, 5, 5], [0, 1, 2, 23, 19], [0, 3, 3, 3, 4], [0, 4, 0, 20, 3]])
+    feed = {"x": floats(1, 3, 20, 24), "found": found, "keep": np.array([1, 1, 0, 1], bool)}
+    checked(parse(text, 16, sizes=[1, 4], one=[1]), feed)
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -179,3 +193,9 @@ def test_a_quantized_recurrence_has_no_floats(tmp_path):
     assert lite.operators["WHILE"] == 1 and "DEQUANTIZE" not in lite.operators
     for ours, theirs in zip(lite.run(x=x), run(lite.model, x=x)):
         assert np.abs(ours - theirs.astype(int)).mean() < 1
+    assert (
+        "WHILE"
+        not in onnxcc.export(
+            path, tmp_path / "q.tflite", format="armnn", input="x[7,2,6]"
+        ).operators
+    )

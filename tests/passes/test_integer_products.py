@@ -1,5 +1,6 @@
 """Quantized files from training, and outputs with several scales, stay in integers."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from text_models import floats, parse, run
@@ -7,12 +8,12 @@ from text_models import floats, parse, run
 import onnxcc
 
 
-@pytest.mark.parametrize("zero", [np.int16(-300), np.uint16(40000)])
+@pytest.mark.parametrize("zero", [np.int16(-300), np.uint16(40000), np.array(3, ml_dtypes.uint4)])
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [("Conv <pads = [1, 1, 1, 1]>", (8, 80, 3, 3)), ("MatMul", (6, 9))],
 )
-def test_16_bit_activations_are_multiplied_as_two_bytes(layer, shape, zero):
+def test_activations_of_other_widths_are_multiplied_as_bytes(layer, shape, zero):
     text = f"""g (float[1, 80, 5, 6] x) => (float[] y) {{
         q = QuantizeLinear(x, step, zero)
         real = DequantizeLinear(q, step, zero)
@@ -21,12 +22,22 @@ def test_16_bit_activations_are_multiplied_as_two_bytes(layer, shape, zero):
     }}"""
     # The convolution's sums pass 32 bits.
     codes = np.random.default_rng(0).integers(120, 128, shape, np.int8)
-    model = parse(text, 21, step=np.float32(1e-4), small=np.float32(0.01), zero=zero, codes=codes)
+    model = parse(
+        text,
+        21,
+        step=np.float32(1e-4 if zero.itemsize == 2 else 1.3),
+        small=np.float32(0.01),
+        zero=zero,
+        codes=codes,
+    )
     x = floats(1, 80, 5, 6) - 3.5
     compiled = onnxcc.compile(model)
     (expected,), actual = run(model, x=x), compiled.run({"x": x})["y"]
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
-    assert sum(step.kernel.endswith(("int8", "int16")) for step in compiled.manifest.layers) == 2
+    assert (
+        sum(step.kernel.endswith(("int8", "int16")) for step in compiled.manifest.layers)
+        == zero.itemsize
+    )
 
 
 @pytest.mark.parametrize("second", [0.5, 0.3])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcc.base.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, Array
+from onnxcc.base.dtypes import FLOAT32, INT4, INT8, INT16, INT32, INT64, UINT4, UINT8, UINT16, Array
 from onnxcc.compiler.passes.blocks import follow, redefine, revise
 from onnxcc.compiler.schedule import Schedule
 from onnxcc.frontend.ops.convolution import unchecked_convolution
@@ -32,7 +32,7 @@ from onnxcc.loops.scalar import from_dim, is_const
 from onnxcc.loops.structures import Dequantized, Quantized
 from onnxcc.symbolic import maximum, nominal
 
-_ACTIVATIONS = (INT8, UINT8, INT16, UINT16)
+_ACTIVATIONS = (INT4, UINT4, INT8, UINT8, INT16, UINT16)
 _LONGEST = 16  # rearrangements in a row that are looked through
 _DEEPEST = 2**31 // (255 * 255)  # terms, beyond which a sum might not fit in 32 bits
 
@@ -198,8 +198,10 @@ def _multiply_bytes(tensor: Tensor, form: Convolution | Product) -> None:
     scales = _by_column(w.alike(w.form.scale).numpy(), axis) if w.form.scale else None
     if (w.form.scale and scales is None) or not 0 < weights.size <= _DEEPEST * weights.shape[axis]:
         return
-    multiply = _sums if x.form.values.dtype.itemsize == 1 else _sums_by_bytes
-    sums = multiply(tensor, form, x.alike(x.form.values), x.form.zero, weights)
+    steps = x.alike(x.form.values)
+    steps = steps.cast(INT8) if steps.dtype in (INT4, UINT4) else steps
+    multiply = _sums if steps.dtype.itemsize == 1 else _sums_by_bytes
+    sums = multiply(tensor, form, steps, x.form.zero, weights)
     if scales is None or x.form.scale is None:
         redefine(tensor, sums)
         return

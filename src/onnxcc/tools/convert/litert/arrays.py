@@ -21,7 +21,9 @@ _REDUCERS = {"add": "SUM", "mul": "REDUCE_PROD", "min": "REDUCE_MIN", "max": "RE
 
 def _moved(x: Node, move: Callable[[Array], Array]) -> Node:
     assert x.array is not None
-    qparams = x.qparams and QParams(*(move(np.broadcast_to(part, x.shape)) for part in x.qparams))
+    qparams = x.qparams
+    if qparams and (qparams.scale.ndim or qparams.zero.ndim):
+        qparams = QParams(*(move(np.broadcast_to(part, x.shape)) for part in qparams))
     return constant(move(x.array), x.dtype, qparams)
 
 
