@@ -204,3 +204,13 @@ def test_float16_tensors_are_converted_exactly(tmp_path):
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(narrowed, wide.astype(np.float16), strict=True)
     np.testing.assert_array_equal(widened, every.astype(np.float32), strict=True)
+
+
+def test_free_sizes_in_little_memory(tmp_path):
+    net, options = Layers(), HALF | {"optimize": "memory"}
+    x = clamped_conv(net, net.input(net.normal(2, 16, 37, 9), free=[0, 2]), 16, 40)
+    net.output(clamped_conv(net, clamped_conv(net, x, 40, 40, 3, group=40), 40, 16, high=None))
+    q, k = (net.input(net.normal(2, 53, 64), free=[1]) for _ in range(2))
+    net.output(net.node("MatMul", q, net.node("Transpose", k, perm=[0, 2, 1])))
+    assert {"depthwise float16", "matmul float16"} < net.kernels(**options)
+    assert max(errors(net.run(tmp_path, **options), net.plainly()).values()) < 4e-3
