@@ -91,7 +91,7 @@ def test_start_up_packs_what_the_compiler_would(target, quantized, tmp_path, mon
 def test_start_up_packs_for_float16_arithmetic(tmp_path, monkeypatch):
     model, options = network("float16"), {"target": "cortex-a76", "precision": "half"}
     ahead, late, shipped = packed_both_ways(model, tmp_path, monkeypatch, **options)
-    assert "winograd" in (tmp_path / "late/model_pack.c").read_text()
+    assert "winograd 4x4 float16" in (tmp_path / "late/model_pack.c").read_text()
     assert shipped < 1.4 * model.ByteSize() < ahead.nbytes / 2
     assert (ahead != late).mean() < 0.01
     ahead, late = (words[ahead != late].view(np.float16) for words in (ahead, late))

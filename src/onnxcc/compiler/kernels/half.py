@@ -89,7 +89,8 @@ class HalfSpec(MicroKernelSpec):
     def cycles(self, rows: float, vectors: int, depth: int) -> float:
         """A word takes two steps. Widening a vector of sums takes as long as ten."""
         plain = super().cycles(rows, vectors, 2 * depth)
-        return plain * (1 + 4 / self.chunk) + (1 if self.limits else 4) * rows * vectors
+        chunks = depth // self.chunk if depth > 2 * self.chunk else 0
+        return plain + (2 * chunks + (1 if self.limits else 4)) * rows * vectors
 
     def stages(self, depth: Dim) -> bool:
         return self.source != FLOAT16
