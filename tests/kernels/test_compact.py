@@ -1,5 +1,7 @@
 """Products by weights that stay as they are stored, against NumPy in float64."""
 
+import subprocess
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -121,6 +123,15 @@ def test_byte_rows_round_each_run_alone_and_keep_nans(tmp_path):
     error = np.abs(actual - expected)[0, :4].max(1) / np.abs(expected)[0, :4].max(1)
     assert error.max() < 0.02
     assert not np.isfinite(actual[0, 4:]).any()
+
+
+def test_an_export_that_keeps_rows_in_float32_passes_its_own_check(tmp_path):
+    net = Compact()
+    net.n_bits(net.normal(1, 2, 64), 4, 32, accuracy_level=4)
+    onnxcc.export(net.model(), tmp_path / "c", target="scalar")
+    subprocess.run(
+        ["make", "-s", "check", "CFLAGS=-O1 -DTOLERANCE=1e-5"], cwd=tmp_path / "c", check=True
+    )
 
 
 def test_tables_are_converted_row_by_row(tmp_path):

@@ -21,7 +21,7 @@ from onnxcc.compiler.memory.bounds import most_arena_bytes
 from onnxcc.frontend.infer import Facts, solving
 from onnxcc.loops import Tensor
 from onnxcc.loops.control import items_of
-from onnxcc.loops.structures import Quantized
+from onnxcc.loops.structures import AllowsByteRows, Quantized
 from onnxcc.runtime.executable import Executable, Stream, WrongAssumption
 from onnxcc.runtime.model import Model
 from onnxcc.targets import find_target
@@ -66,7 +66,10 @@ def make_vector(
 ) -> SelfTestVector:
     """Run the model on `feed`, and find which outputs are near ties. Call this before lowering."""
     # Fixed point rounds a few values the other way than floats do, and alike on all its targets.
-    twin = "scalar" if find_target(options.target).isa.integer_unit else "host"
+    # The host may round a product's rows to bytes where the target does not.
+    isa = find_target(options.target).isa
+    keeps_floats = _allows_byte_rows(facts) and "4-bit codes" not in isa.multiplies
+    twin = "scalar" if isa.integer_unit or keeps_floats else "host"
     native = replace(options, target=twin, precision="f32", threads=1, seed=0)
     model = Model(source, native)
     build, _ = model.execute(feed)
@@ -111,7 +114,13 @@ def _rounds_narrowly(facts: Facts, options: Options) -> bool:
     tensors = (item for item in items_of(facts.scope.root) if isinstance(item, Tensor))
     computed = (tensor for tensor in tensors if not tensor.is_constant)
     halves = pipeline.precision_of(facts, options) != "f32"
-    return halves or any(isinstance(t.structure, Quantized) for t in computed)
+    quantizes = any(isinstance(t.structure, Quantized) for t in computed)
+    return halves or quantizes or _allows_byte_rows(facts)
+
+
+def _allows_byte_rows(facts: Facts) -> bool:
+    tensors = (item for item in items_of(facts.scope.root) if isinstance(item, Tensor))
+    return any(isinstance(tensor.structure, AllowsByteRows) for tensor in tensors)
 
 
 def arena_bytes(vector: SelfTestVector, facts: Facts, tables: Tables) -> int:

@@ -90,7 +90,8 @@ def find_discontinuities(
 def _kind(node: ir.Node, dtypes: Mapping[str, np.dtype], quantizers: bool) -> Kind | None:
     if node.op_type in OUTPUT_SCALES:
         return Kind.QUANTIZER if quantizers else None
-    if node.op_type in _DYNAMIC_QUANTIZERS:
+    rounds_rows = node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level") == 4
+    if node.op_type in _DYNAMIC_QUANTIZERS or rounds_rows:
         return Kind.SELECTION if quantizers else None
     if node.op_type in _STEPS or _narrows(node, dtypes):
         return Kind.STEP
