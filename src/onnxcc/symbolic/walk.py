@@ -44,12 +44,13 @@ def substitute(
     `foreign` is called on every other atom that is not an `Apply`, such as an index read from data.
     """
 
+    # A closure that named itself would be a cycle, and stay in memory for the whole compile.
     def change(atom: Atom) -> Dim:
         if atom in values:
             return values[atom]
         if not isinstance(atom, Apply):
             return foreign(atom) if foreign else atom.expr
-        args = tuple([_map_atoms(arg, change) for arg in atom.args])
+        args = tuple([substitute(arg, values, foreign) for arg in atom.args])
         return atom.expr if args == atom.args else build(atom.op, args)
 
     return _map_atoms(dim, change)
