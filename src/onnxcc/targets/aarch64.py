@@ -7,13 +7,11 @@ from onnxcc.targets.description import (
     Core,
     Extension,
     InstructionSet,
-    Intrinsic,
     Multiply,
     Target,
     by_codes,
-    given,
-    opaque,
 )
+from onnxcc.targets.intrinsics import Intrinsic, given, opaque
 
 _NEON = "defined(__aarch64__)"
 

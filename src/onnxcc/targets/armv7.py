@@ -1,6 +1,7 @@
 """32-bit Arm with NEON and VFPv4: Cortex-A7 and later, as under a 32-bit Raspberry Pi OS."""
 
-from onnxcc.targets.description import InstructionSet, Multiply, dot_product, given, opaque
+from onnxcc.targets.description import InstructionSet, Multiply, dot_product
+from onnxcc.targets.intrinsics import given, opaque
 
 _NEON = "defined(__arm__) && defined(__ARM_NEON)"
 

@@ -1,7 +1,8 @@
 """Arm microcontrollers, and the boards on which QEMU runs them."""
 
-from onnxcc.targets.description import Board, InstructionSet, given, opaque
+from onnxcc.targets.description import Board, InstructionSet
 from onnxcc.targets.integer_units import IntegerUnit
+from onnxcc.targets.intrinsics import given, opaque
 from onnxcc.targets.thumb import DSP, HAS_DSP, HELIUM, HELIUM_HELPERS, THUMB1
 
 _MB = 1 << 20

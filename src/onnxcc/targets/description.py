@@ -3,13 +3,13 @@
 Element types are given by their names, so that a cached start imports no package for them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from onnxcc.targets.integer_units import IntegerUnit
+from onnxcc.targets.integer_units import IntegerUnit
+from onnxcc.targets.intrinsics import Intrinsics
 
 KB = 1024
 
@@ -20,19 +20,6 @@ SEMANTICS = (*_FLOAT_SEMANTICS, "-fno-strict-aliasing", "-fwrapv")
 
 type Goal = Literal["speed", "memory"]
 type Precision = Literal["f32", "half", "bf16"]
-
-
-class Intrinsic(NamedTuple):
-    """A faster body for one of the portable C helpers, used where a preprocessor test holds.
-
-    `$name` in the body calls another helper. A body that is costly to write can be a function.
-    """
-
-    condition: str
-    body: str | Callable[[], str]
-
-
-type Intrinsics = Mapping[str, tuple[Intrinsic, ...]]  # by helper, the best first
 
 
 @dataclass(frozen=True)
@@ -228,18 +215,3 @@ class Target:
     def blocking_bytes(self) -> int:
         """The cache that kernels size their blocks for. Larger blocks take more scratch."""
         return min(self.core.l1, self.core.l2) if self.saves_memory else self.core.l2
-
-
-def given(condition: str, **bodies: str) -> Intrinsics:
-    """Intrinsics that share one preprocessor test."""
-    return {name: (Intrinsic(condition, body),) for name, body in bodies.items()}
-
-
-def opaque(condition: str, constraint: str) -> tuple[Intrinsic, ...]:
-    """The body of a helper that returns `x` from a register, hiding where it came from."""
-    return (Intrinsic(condition, f'__asm__("" : "+{constraint}"(x));\nreturn x;'),)
-
-
-def by_lane(pattern: str, lanes: int) -> str:
-    """A C initializer list in which {0} is each lane's number."""
-    return "{" + ", ".join(map(pattern.format, range(lanes))) + "}"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from onnxcc.targets.description import Intrinsic
+from onnxcc.targets.intrinsics import Intrinsic
 
 
 @dataclass(frozen=True)

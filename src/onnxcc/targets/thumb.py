@@ -7,8 +7,8 @@ function from `compiler/kernels/integer`, where its parameters are described.
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from onnxcc.targets.description import Intrinsic
 from onnxcc.targets.integer_units import DepthwiseTile, IntegerUnit, ProductTile, Rounding
+from onnxcc.targets.intrinsics import Intrinsic
 
 _GNU = "defined(__GNUC__) && defined(__thumb__)"
 HAS_DSP = f"{_GNU} && defined(__ARM_FEATURE_SIMD32)"

@@ -10,15 +10,11 @@ from onnxcc.targets.description import (
     PORTABLE_MULTIPLIES,
     Extension,
     InstructionSet,
-    Intrinsic,
-    Intrinsics,
     Multiply,
     by_codes,
-    by_lane,
     dot_product,
-    given,
-    opaque,
 )
+from onnxcc.targets.intrinsics import Intrinsic, Intrinsics, by_lane, given, opaque
 
 _GCC = "!defined(__clang__)"
 _NARROW = {"int8": 1, "uint8": 1, "int16": 2, "uint16": 2}  # with their bytes

@@ -11,7 +11,7 @@ from onnxcc.compiler.codegen.minifloats import minifloats
 from onnxcc.compiler.codegen.printer import resolved
 from onnxcc.compiler.codegen.text import indented
 from onnxcc.targets import Target
-from onnxcc.targets.description import by_lane
+from onnxcc.targets.intrinsics import by_lane
 
 _SCALAR = {
     "index_t min64(index_t a, index_t b)": "return (a < b) ? a : b;",

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from onnxcc.base import dtypes
 from onnxcc.base.dtypes import DType, storage_type
-from onnxcc.targets.description import Intrinsic
+from onnxcc.targets.intrinsics import Intrinsic
 
 type Operand = Expression | int | float
 
