@@ -48,7 +48,7 @@ def test_input_syntax(text, expected):
         ({"data_type": "int8"}, "FP16"),
         ({"freeze_placeholder_with_value": "a"}, "name->value"),
         ({"threads": 0}, "1 or more"),
-        ({"precision": "f16"}, "f32 or bf16"),
+        ({"precision": "f16"}, "f32, half or bf16"),
         ({"input_shapes": "[1]"}, 'mean "input_shape"'),
     ],
 )

@@ -143,7 +143,7 @@ def test_bad_models(command, body, words):
         ("run neck.onnx --dump relu_ot", 1, 'Did you mean "relu_out"'),
         ("run neck.onnx --state images", 1, "INPUT=OUTPUT"),
         ("run neck.onnx --input image[1,3,8,8]", 1, 'Did you mean "images"'),
-        ("run neck.onnx --target cortex-m8", 1, 'Did you mean "cortex-m7"'),
+        ("run neck.onnx --target cortex-m8", 1, "The target scalar runs on any core"),
         ("run neck.onnx --plugin absent.py", 1, "is not a file"),
         ("run neck.onnx --threads 0", 1, "1 or more"),
         ("run neck.onnx --threads many", 2, "--threads"),

@@ -47,3 +47,16 @@ def test_zeros_nan_and_infinity_stay_in_their_rows(tmp_path):
     assert (np.isfinite(actual) == finite).all()
     assert not actual[4].any()
     assert errors({name: actual[finite]}, {name: expected[finite]})[name] < 5e-4
+
+
+def test_clamped_maps_and_computed_factors_stay_in_float32(tmp_path):
+    """Arm has these in float16, for which x86 has no arithmetic."""
+    net = Layers()
+    y = net.input(net.normal(1, 64, 9, 8))
+    for shape, groups in [((128, 64, 1, 1), 1), ((128, 1, 3, 3), 128), ((64, 128, 1, 1), 1)]:
+        y = net.node("Conv", y, net.normal(*shape) / 8, group=groups)
+        y = net.node("Clip", y, np.float32(0), np.float32(6))
+    net.output(y)
+    product(net, net.normal(100, 64), net.input(net.normal(64, 100)))
+    assert net.kernels(**HALF) - {"loops"} == {"pointwise int16", "depthwise", "matmul"}
+    assert max(errors(net.run(tmp_path, **HALF), net.plainly()).values()) < 1e-3

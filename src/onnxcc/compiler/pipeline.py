@@ -98,8 +98,7 @@ def exported_threads(options: Options) -> int:
 
 def precision_of(facts: Facts, options: Options) -> Precision:
     """The option or, without one, float16 where both the weights and the target have it."""
-    half = find_target(options.target).isa.multiplies.get("half")
-    if options.precision or not half or half.left != "float16":
+    if options.precision or not find_target(options.target).isa.has_float16:
         return options.precision or "f32"
     elements = Counter[DType]()
     for item in items_of(facts.scope.root):

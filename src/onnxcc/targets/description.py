@@ -120,6 +120,11 @@ class InstructionSet:
     extensions: Mapping[str, Extension] = field(default_factory=dict)
     enabled: frozenset[str] = frozenset()  # of those
 
+    @property
+    def has_float16(self) -> bool:
+        """Whether its 16-bit arithmetic is in floats, and not in integers."""
+        return "half" in self.multiplies and self.multiplies["half"].left == "float16"
+
     def has_helper(self, name: str) -> bool:
         return any(f" {name}(" in signature for signature in self.helpers)
 

@@ -138,7 +138,7 @@ def _specs(target: Target, source: DType, weights: _Weights) -> list[MicroKernel
     if target.precision == "bf16":
         found.append(MicroKernelSpec(target, forms["bf16"], source))
     elif target.precision == "half" and "half" in forms and weights.trained:
-        kind = HalfSpec if forms["half"].left == "float16" else NormalizedSpec
+        kind = HalfSpec if target.isa.has_float16 else NormalizedSpec
         found.append(kind(target, forms["half"], source))
     if "paired" in forms and not target.saves_memory and weights.transformable and weights.dense:
         found.append(PairedSpec(target, forms["paired"], source))
@@ -186,10 +186,12 @@ def _for_product(form: Product, target: Target) -> list[Kernel]:
         return []  # packing would cost as much as the product
     spec = DoubleSpec(target, DOUBLE, FLOAT64) if left.dtype == FLOAT64 else spec
     found: list[Kernel] = [RuntimeMatMul(problem, p) for p in _panels(spec, problem.columns, True)]
-    half = target.precision == "half" and target.isa.multiplies.get("half")
+    half = target.precision == "half" and target.isa.has_float16
     deep = isinstance(problem.depth, int) and problem.depth >= _SHALLOWEST_HALF
     if half and deep and left.dtype == FLOAT32:
-        halves = _panels(RuntimeHalfSpec(target, half, FLOAT32), problem.columns, True)
+        halves = _panels(
+            RuntimeHalfSpec(target, target.isa.multiplies["half"], FLOAT32), problem.columns, True
+        )
         found += [HalfRuntimeMatMul(problem, each) for each in halves]
     return found
 

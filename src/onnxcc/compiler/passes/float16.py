@@ -39,7 +39,7 @@ def store_in_float16(schedule: Schedule) -> None:
 
     The kernels on both sides are spared the conversions. Every other tensor stays in float32.
     """
-    if schedule.target.precision != "half" or "half" not in schedule.target.isa.multiplies:
+    if schedule.target.precision != "half" or not schedule.target.isa.has_float16:
         return
     users: dict[Buffer, dict[Step | None, None]] = {each: {None: None} for each in schedule.outputs}
     for step in walk(schedule.steps):
