@@ -38,8 +38,7 @@ class PackedMatMul(Kernel):
 
     @property
     def name(self) -> str:
-        last = self.problem.order[-1] == len(self.problem.order) - 1
-        return self.panels.spec.labelled("matmul" if last else "pointwise")
+        return self.panels.spec.labelled(self.problem.algorithm)
 
     @property
     def requantizes(self) -> bool:
@@ -161,12 +160,16 @@ class RuntimeMatMul(PackedMatMul):
         axes = tuple(range(len(self._packed_shape)))
         return [*super().operands, Operand(self._packed_shape, axes, axes[-2:])]
 
-    def inputs(self, first: Tensor, second: Tensor) -> list[Tensor]:
-        def element(i: Index) -> Scalar:
-            column = i[-3] * self.panels.width + i[-1]
-            return where(column < self.panels.columns, second[(*i[:-3], i[-2], column)], 0)
+    def _column(self, packed: Index) -> Dim:
+        """Of the right operand, at a place in its packed form."""
+        return packed[-3] * self.panels.width + packed[-1]
 
-        return [first, Tensor(self._packed_shape, second.dtype, element)]
+    def _element(self, second: Tensor, packed: Index) -> Scalar:
+        column = self._column(packed)
+        return where(column < self.panels.columns, second[(*packed[:-3], packed[-2], column)], 0)
+
+    def inputs(self, first: Tensor, second: Tensor) -> list[Tensor]:
+        return [first, Tensor(self._packed_shape, second.dtype, lambda i: self._element(second, i))]
 
     def narrowed(self, ranges: Ranges) -> tuple[Self, list[Ranges]]:
         kernel, read = super().narrowed(ranges)

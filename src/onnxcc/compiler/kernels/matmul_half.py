@@ -47,9 +47,7 @@ class HalfRuntimeMatMul(RuntimeMatMul):
         inverses.must_store = True  # or each element would cost a division
 
         def element(i: Index) -> Scalar:
-            column = i[-3] * self.panels.width + i[-1]
-            value = where(column < self.panels.columns, second[(*i[:-3], i[-2], column)], 0)
-            return value * inverses[(*i[:-3], column)]
+            return self._element(second, i) * inverses[(*i[:-3], self._column(i))]
 
         return [first, Tensor(self._packed_shape, FLOAT16, element), scales]
 

@@ -6,7 +6,7 @@ loads one line of a weight panel and broadcasts one word from each row of the le
 
 from typing import NamedTuple
 
-from onnxcc.base.dtypes import FLOAT16, FLOAT32, INT32, DType
+from onnxcc.base.dtypes import FLOAT32, INT32, DType
 from onnxcc.compiler.ir.buffers import Buffer, Space
 from onnxcc.compiler.ir.builder import Builder, Library
 from onnxcc.compiler.ir.step_builder import StepBuilder
@@ -79,7 +79,7 @@ def gemm(
     epilogue: RegisterEpilogue,
 ) -> Function:
     """Multiplies any number of rows by one panel, a tile at a time."""
-    out, lanes = Builder(library), min(spec.lanes, library.target.lanes)
+    out = Builder(library)
     rows, depth = out.indices("rows", "depth")
     left = out.parameter(pointer_type(spec.left), "left")
     layout = [out.parameter(*parameter) for parameter in addressing.parameters]
@@ -89,6 +89,7 @@ def gemm(
     (result_stride,) = out.indices("result_stride")
     most, size = spec.rows(vectors, addressing.tallest), epilogue.dtype.itemsize
     width = vectors * spec.lanes
+    columns = library.target.lanes if size in (1, 4) else spec.lanes  # in a vector of results
     if spec.header:  # the bias is not read until a tile ends
         for at in range(0, 4 * width, library.target.core.line):
             out.call("prefetch", bias.cast("uintptr_t") + at)
@@ -101,21 +102,17 @@ def gemm(
     def build(tile: Tile) -> None:
         finished = spec.accumulate(out, tile, addressing, epilogue.dtype)
         for r in range(tile.height):
-            if epilogue.dtype == FLOAT16:
-                for v in range(vectors):
-                    out.call("vstore", place(r, v * spec.lanes).cast("float *"), finished(r, v))
-                continue
-            line = [finished(r, v) for v in range(width // lanes)]
+            line = [finished(r, v) for v in range(width // columns)]
             if size == 1:
                 store_bytes(out, place(r, 0), line, bias, epilogue.dtype)
                 continue
             for v, vector in enumerate(line):
-                if size == 8:
-                    out.call("vstore", place(r, v * lanes).cast("float *"), vector)
-                else:
+                if size == 4:
                     out.call(
-                        library.function(store_function, epilogue), place(r, v * lanes), vector
+                        library.function(store_function, epilogue), place(r, v * columns), vector
                     )
+                else:  # float16 and float64 have no register epilogue
+                    out.call("vstore", place(r, v * columns).cast("float *"), vector)
 
     height = out.declare(INDEX, "height", most)
     with out.range("row", 0, rows, height) as row:

@@ -60,6 +60,11 @@ class MatMul:
     weights: Array | None = field(default=None, compare=False, repr=False)
 
     @property
+    def algorithm(self) -> str:
+        """As reports name it. A pointwise convolution sums along an axis other than its last."""
+        return "matmul" if self.order[-1] == len(self.order) - 1 else "pointwise"
+
+    @property
     def depth(self) -> Dim:
         return self.left[self.order[-1]]
 

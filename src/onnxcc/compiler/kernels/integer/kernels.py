@@ -179,8 +179,7 @@ class IntegerMatMul(IntegerKernel):
 
     @property
     def name(self) -> str:
-        last = self.problem.order[-1] == len(self.problem.order) - 1
-        return f"{'matmul' if last else 'pointwise'} {self.problem.source}"
+        return f"{self.problem.algorithm} {self.problem.source}"
 
     @property
     def tile(self) -> str:
